@@ -1,0 +1,172 @@
+/* Errors, types, devices, memory and weights.
+ *
+ * A struct that starts with `struct_size` only ever grows. Zero it, set `struct_size` to its sizeof, and fill in
+ * what you need: zero is the default of every field. */
+#ifndef MOEBLAS_CORE_H
+#define MOEBLAS_CORE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define MOEBLAS_API extern "C" __attribute__((visibility("default")))
+#else
+#define MOEBLAS_API __attribute__((visibility("default")))
+#endif
+
+/* "major.minor.patch" */
+MOEBLAS_API const char* moeblas_version(void);
+
+/* ---- Errors */
+
+typedef int32_t moeblas_status;
+enum {
+    MOEBLAS_OK = 0,
+    MOEBLAS_INVALID_ARGUMENT = 1,
+    MOEBLAS_UNSUPPORTED = 2, /* well formed, but beyond this build or device */
+    MOEBLAS_NO_DEVICE = 3,
+    MOEBLAS_OUT_OF_MEMORY = 4,
+    MOEBLAS_DEVICE_ERROR = 5,
+    MOEBLAS_BAD_FILE = 6,
+    MOEBLAS_INTERNAL_ERROR = 7
+};
+
+/* Why this thread's last failed call failed. Valid until its next failure. */
+MOEBLAS_API const char* moeblas_last_error(void);
+
+/* ---- Types */
+
+/* A type that GGUF has keeps its GGUF number. */
+typedef int32_t moeblas_type;
+enum {
+    MOEBLAS_F32 = 0,
+    MOEBLAS_F16 = 1,
+    MOEBLAS_Q4_0 = 2,
+    MOEBLAS_Q5_0 = 6,
+    MOEBLAS_Q8_0 = 8,
+    MOEBLAS_Q4_K = 12,
+    MOEBLAS_Q5_K = 13,
+    MOEBLAS_Q6_K = 14,
+    MOEBLAS_I32 = 26, /* for ids and tables, not for weights */
+    MOEBLAS_BF16 = 30,
+    MOEBLAS_MXFP4 = 39
+};
+
+typedef struct moeblas_type_info {
+    size_t struct_size;
+    moeblas_type type;
+    const char* name;     /* lower case: "q4_k" */
+    int64_t block_values; /* a row holds a whole number of blocks */
+    int64_t block_bytes;
+} moeblas_type_info;
+
+/* The weight types, by position, by number and by name. */
+MOEBLAS_API int32_t moeblas_type_count(void);
+MOEBLAS_API moeblas_status moeblas_type_at(int32_t index, moeblas_type_info* info);
+MOEBLAS_API moeblas_status moeblas_type_describe(moeblas_type type, moeblas_type_info* info);
+MOEBLAS_API moeblas_status moeblas_type_find(const char* name, moeblas_type_info* info);
+
+/* ---- Devices */
+
+typedef struct moeblas_device moeblas_device;
+
+typedef struct moeblas_device_options {
+    size_t struct_size;
+    int32_t threads; /* host threads for packing and for CPU calls; 0 takes OpenMP's default */
+} moeblas_device_options;
+
+typedef struct moeblas_device_info {
+    size_t struct_size;
+    char name[32];         /* what moeblas_device_open takes: "cpu", "cuda:0" */
+    char description[128]; /* the processor or card */
+    char kernels[32];      /* the instruction set in use: "avx512", "wgmma" */
+    int64_t memory_bytes;
+    int32_t threads; /* host threads */
+} moeblas_device_info;
+
+/* The devices that can be opened. A missing driver is no error: its devices are not listed. */
+MOEBLAS_API moeblas_status moeblas_device_count(int32_t* count);
+MOEBLAS_API moeblas_status moeblas_device_at(int32_t index, moeblas_device_info* info);
+
+/* `name` is "cpu", "cuda" or "cuda:N". CUDA uses the card's primary context, which the CUDA runtime and PyTorch use
+ * too. `options` may be NULL. Weights, plans and layers keep their device alive, so close in any order. */
+MOEBLAS_API moeblas_status moeblas_device_open(const char* name, const moeblas_device_options* options,
+                                               moeblas_device** device);
+MOEBLAS_API void moeblas_device_close(moeblas_device* device);
+MOEBLAS_API moeblas_status moeblas_device_describe(const moeblas_device* device, moeblas_device_info* info);
+
+/* Where a hot call runs: a cudaStream_t on CUDA, a `const moeblas_threads*` on the CPU. NULL is CUDA's default
+ * stream, or OpenMP with the device's thread count. */
+typedef void* moeblas_stream;
+
+/* The caller's own thread pool. */
+typedef struct moeblas_threads {
+    size_t struct_size;
+    int32_t count; /* how many tasks can run at once */
+    void* pool;
+    /* Calls task(data, i) once for each i in [0, tasks), in any order and on any threads, and returns when all have.
+     * Tasks never wait for one another, so running them one after the other is correct too. */
+    void (*parallel_for)(void* pool, int32_t tasks, void (*task)(void* data, int32_t index), void* data);
+} moeblas_threads;
+
+/* ---- Memory */
+
+/* Bytes on a device. On the CPU and CUDA, `data` is a pointer. */
+typedef struct moeblas_buffer {
+    void* data;
+    int64_t offset; /* in bytes */
+    int64_t bytes;
+} moeblas_buffer;
+
+/* A row-major matrix on a device, aligned to its element. With `data` NULL it is an operand left out. */
+typedef struct moeblas_view {
+    void* data;
+    moeblas_type type;
+    int64_t stride; /* elements from one row to the next; 0 means no gap */
+    int64_t offset; /* in bytes */
+} moeblas_view;
+
+/* Helpers for callers with no GPU code of their own. The copies wait for the default stream, and for themselves. */
+MOEBLAS_API moeblas_status moeblas_buffer_allocate(moeblas_device* device, int64_t bytes, moeblas_buffer* buffer);
+MOEBLAS_API void moeblas_buffer_free(moeblas_device* device, moeblas_buffer buffer);
+MOEBLAS_API moeblas_status moeblas_buffer_write(moeblas_device* device, moeblas_buffer to, const void* from,
+                                                int64_t bytes);
+MOEBLAS_API moeblas_status moeblas_buffer_read(moeblas_device* device, moeblas_buffer from, void* to, int64_t bytes);
+MOEBLAS_API moeblas_status moeblas_stream_wait(moeblas_device* device, moeblas_stream stream);
+
+/* ---- Weights */
+
+/* Weights in host memory, as a file stores them: [experts][rows][columns], with blocks along the columns. The strides
+ * let one tensor that holds both gate and up, in halves or interleaved, be described as two. */
+typedef struct moeblas_tensor {
+    size_t struct_size;
+    moeblas_type type;
+    int64_t experts; /* 0 means 1 */
+    int64_t rows;    /* N, the outputs */
+    int64_t columns; /* K, the inputs */
+    const void* data;
+    int64_t row_stride;    /* in bytes; 0 means no gap */
+    int64_t expert_stride; /* in bytes; 0 means rows * row_stride */
+} moeblas_tensor;
+
+/* A tensor in the order that one device's kernels want. Immutable, so any number of threads may use it. */
+typedef struct moeblas_weights moeblas_weights;
+
+typedef struct moeblas_weights_options {
+    size_t struct_size;
+    /* CPU only. Nonzero: make no copy, and read the tensor's own memory on every call. It must outlive the weights. */
+    int32_t borrow;
+    /* CPU only. The NUMA node for each expert's pages, or -1 for the system's choice. May be NULL. */
+    const int32_t* expert_nodes;
+} moeblas_weights_options;
+
+/* Packing loses nothing. `options` may be NULL. */
+MOEBLAS_API moeblas_status moeblas_weights_create(moeblas_device* device, const moeblas_tensor* tensor,
+                                                  const moeblas_weights_options* options, moeblas_weights** weights);
+MOEBLAS_API void moeblas_weights_destroy(moeblas_weights* weights);
+/* The device memory that the weights own. */
+MOEBLAS_API int64_t moeblas_weights_bytes(const moeblas_weights* weights);
+/* Writes the tensor's original bytes, with no gaps, to host memory. `bytes` must be their size. */
+MOEBLAS_API moeblas_status moeblas_weights_unpack(const moeblas_weights* weights, void* to, int64_t bytes);
+
+#endif

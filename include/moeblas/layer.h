@@ -1,0 +1,67 @@
+/* A whole MoE block that owns its weights: router, routed experts and shared expert, built from the calls of ops.h. */
+#ifndef MOEBLAS_LAYER_H
+#define MOEBLAS_LAYER_H
+
+#include "moeblas/ops.h"
+
+/* Feed-forward experts in host memory. Biases are dense f32 and optional. */
+typedef struct moeblas_experts {
+    size_t struct_size;
+    const moeblas_tensor* gate; /* [E][I][H]; NULL for ungated experts */
+    const moeblas_tensor* up;   /* [E][I][H] */
+    const moeblas_tensor* down; /* [E][H][I] */
+    const float* gate_bias;     /* [E][I] */
+    const float* up_bias;       /* [E][I] */
+    const float* down_bias;     /* [E][H] */
+    moeblas_activation activation;
+    float limit; /* as in moeblas_moe_gemm_desc */
+    float alpha; /* as in moeblas_moe_gemm_desc */
+} moeblas_experts;
+
+/* A block's recipe, in host memory. A model file yields one, or fill it in from your own arrays. */
+typedef struct moeblas_layer_desc {
+    size_t struct_size;
+    const moeblas_experts* experts;
+    const moeblas_route_desc* routing; /* its max_tokens is ignored */
+    const moeblas_tensor* router;      /* [E][H]; NULL if every call brings its own ids */
+    const float* router_bias;          /* [E], added to the logits; optional */
+    const float* selection_bias;       /* [E], optional */
+    const float* expert_scale;         /* [E], optional */
+    int32_t weight_on_input;           /* as in moeblas_moe_desc */
+    const moeblas_experts* shared;     /* one expert that every token takes; optional */
+    const moeblas_tensor* shared_gate; /* [1][H], optional: the shared expert is weighted by the sigmoid of this */
+} moeblas_layer_desc;
+
+typedef struct moeblas_layer_options {
+    size_t struct_size;
+    int64_t max_tokens;          /* 0 means as many as the library's limits allow */
+    moeblas_precision precision; /* of the experts; router logits are always f32 */
+    /* For the routed experts; may be NULL. Unless it borrows, the recipe is not needed after moeblas_layer_create. */
+    const moeblas_weights_options* weights;
+} moeblas_layer_options;
+
+typedef struct moeblas_layer_args {
+    size_t struct_size;
+    int64_t tokens;
+    moeblas_view x;               /* [T][H], already normalized */
+    moeblas_view y;               /* [T][H]; may be x */
+    moeblas_view ids;             /* i32 [T][R], optional: takes the router's place... */
+    moeblas_view routing_weights; /* f32 [T][R]: ...with these, used as they are */
+    moeblas_view addend;          /* [T][H], optional; may be x or y */
+} moeblas_layer_args;
+
+/* Immutable, like a plan. */
+typedef struct moeblas_layer moeblas_layer;
+
+/* `options` may be NULL. */
+MOEBLAS_API moeblas_status moeblas_layer_create(moeblas_device* device, const moeblas_layer_desc* desc,
+                                                const moeblas_layer_options* options, moeblas_layer** layer);
+MOEBLAS_API void moeblas_layer_destroy(moeblas_layer* layer);
+/* As moeblas_plan_workspace and moeblas_plan_kernels. */
+MOEBLAS_API moeblas_status moeblas_layer_workspace(const moeblas_layer* layer, int64_t tokens, int64_t* bytes);
+MOEBLAS_API const char* moeblas_layer_kernels(const moeblas_layer* layer);
+/* A hot call. */
+MOEBLAS_API moeblas_status moeblas_layer_run(const moeblas_layer* layer, const moeblas_layer_args* args,
+                                             moeblas_buffer workspace, moeblas_stream stream);
+
+#endif

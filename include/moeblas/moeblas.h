@@ -1,0 +1,10 @@
+/* moeblas: quantized matrix multiplication and mixture-of-experts layers. This header brings the whole C interface. */
+#ifndef MOEBLAS_MOEBLAS_H
+#define MOEBLAS_MOEBLAS_H
+
+#include "moeblas/core.h"
+#include "moeblas/layer.h"
+#include "moeblas/measure.h"
+#include "moeblas/ops.h"
+
+#endif

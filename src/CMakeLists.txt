@@ -1,0 +1,18 @@
+# What every layer compiles with.
+add_library(moeblas_internal INTERFACE)
+target_include_directories(moeblas_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(moeblas_internal INTERFACE fmt::fmt-header-only OpenMP::OpenMP_CXX)
+
+add_library(moeblas SHARED)
+add_library(moeblas::moeblas ALIAS moeblas)
+target_include_directories(moeblas PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set_target_properties(moeblas PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+# Adds the object library moeblas_<name> to libmoeblas. Unit tests link the ones that they need.
+function(moeblas_add_layer name)
+    add_library(moeblas_${name} OBJECT ${ARGN})
+    target_link_libraries(moeblas_${name} PUBLIC moeblas_internal)
+    target_link_libraries(moeblas PRIVATE moeblas_${name})
+endfunction()
+
+moeblas_add_layer(layout layout/layout.cpp)

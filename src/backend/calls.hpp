@@ -1,0 +1,79 @@
+// The five operations as a back end sees them: a problem to plan, and a call to run. moeblas/ops.h defines their
+// meaning. The interface layer has checked everything here: sizes are positive, T * R fits in an int32_t, weights are
+// this device's and match the problem. A call has at least one token, except that sort also runs with none.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "backend/operands.hpp"
+#include "layout/layout.hpp"
+
+namespace moeblas::impl {
+
+class Weights;
+
+// A stack of matrices with its bias. `weights` is null for a gate that the problem does not have.
+struct Projection {
+    const Weights* weights = nullptr;
+    View bias;
+};
+
+struct GemmProblem {
+    Layout layout;
+    int64_t rows, columns;
+    Precision precision;
+};
+struct GemmCall {
+    int64_t tokens;
+    Projection projection;
+    View x, y;
+    float alpha, beta;
+};
+
+struct RouteCall {
+    int64_t tokens;
+    View logits, selection_bias, expert_scale, ids, weights;
+};
+
+struct SortProblem {
+    int32_t experts, top_k;
+};
+struct SortCall {
+    int64_t tokens;
+    ExpertIds ids;
+    View offsets, positions;
+};
+
+struct MoeGemmProblem {
+    int32_t experts, top_k;
+    int64_t rows, columns;
+    Layout layout;
+    std::optional<Layout> gate;
+    Activation activation;
+    bool input_per_pair, combine;
+    Precision precision;
+};
+struct MoeGemmCall {
+    int64_t tokens;
+    Projection projection, gate;
+    View offsets, positions, x, routing_weights, addend, y;
+};
+
+struct MoeProblem {
+    int32_t experts, top_k;
+    int64_t hidden, width;
+    std::optional<Layout> gate;
+    Layout up, down;
+    Activation activation;
+    bool weight_on_input;
+    Precision precision;
+};
+struct MoeCall {
+    int64_t tokens;
+    Projection gate, up, down;
+    ExpertIds ids;
+    View x, routing_weights, addend, y;
+};
+
+}  // namespace moeblas::impl

@@ -1,0 +1,87 @@
+// What a back end implements. Failures are thrown as Error.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/calls.hpp"
+#include "layout/planes.hpp"
+
+namespace moeblas::impl {
+
+// A moeblas_stream.
+using Stream = void*;
+
+class Weights {
+public:
+    virtual ~Weights() = default;
+    virtual int64_t bytes() const = 0;
+    virtual void unpack(const MutableHostTensor& to) const = 0;
+};
+
+template <class Call>
+class Plan {
+public:
+    virtual ~Plan() = default;
+    // Never falls as `tokens` rises, and grows no faster than linearly.
+    virtual int64_t workspace_bytes(int64_t tokens) const = 0;
+    virtual std::string kernels() const = 0;
+    // Neither allocates nor waits for the device. The workspace is aligned as an Arena's parts, and holds anything.
+    virtual void run(const Call& call, Address workspace, Stream stream) const = 0;
+};
+
+struct DeviceInfo {
+    std::string name, description, kernels;
+    int64_t memory_bytes;
+    int threads;
+};
+
+struct PackOptions {
+    bool borrow = false;
+    std::span<const int32_t> expert_nodes;
+};
+
+struct Ceilings {
+    double bytes_per_second, operations_per_second;
+};
+
+// Outlives its weights and plans.
+class Device {
+public:
+    virtual ~Device() = default;
+    virtual DeviceInfo info() const = 0;
+
+    virtual void* allocate(int64_t bytes) = 0;
+    virtual void free(void* base) noexcept = 0;
+    virtual void write(Address to, const void* from, int64_t bytes) = 0;
+    virtual void read(Address from, void* to, int64_t bytes) = 0;
+    virtual void wait(Stream stream) = 0;
+
+    virtual std::unique_ptr<Weights> pack(const HostTensor& tensor, const PackOptions& options) = 0;
+
+    virtual std::unique_ptr<Plan<GemmCall>> plan(const GemmProblem& problem) = 0;
+    virtual std::unique_ptr<Plan<RouteCall>> plan(const Router& router) = 0;
+    virtual std::unique_ptr<Plan<SortCall>> plan(const SortProblem& problem) = 0;
+    virtual std::unique_ptr<Plan<MoeGemmCall>> plan(const MoeGemmProblem& problem) = 0;
+    virtual std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) = 0;
+
+    // As moeblas/measure.h describes them.
+    virtual Ceilings measure_ceilings() = 0;
+    virtual void measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) = 0;
+};
+
+// A back end's entry in the registry. `threads` is 0 for OpenMP's default.
+struct Backend {
+    const char* name;
+    std::vector<DeviceInfo> (*list)();  // empty where there is no driver
+    std::unique_ptr<Device> (*open)(int index, int threads);
+};
+
+Backend cpu_backend();
+Backend cuda_backend();  // only in builds that define MOEBLAS_WITH_CUDA
+
+}  // namespace moeblas::impl

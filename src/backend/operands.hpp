@@ -1,0 +1,78 @@
+// The small values that calls are made of. Plain data, so that a back end can hand them to a kernel as they are.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moeblas::impl {
+
+enum class Element : uint8_t { kF32, kF16, kBf16, kI32 };
+
+constexpr int element_bytes(Element element) { return element == Element::kF16 || element == Element::kBf16 ? 2 : 4; }
+
+// A place in device memory. `base` is a pointer where the device has them, and a buffer's handle elsewhere.
+struct Address {
+    void* base = nullptr;
+    int64_t offset = 0;
+
+    constexpr std::byte* pointer() const { return static_cast<std::byte*>(base) + offset; }
+};
+
+// A row-major matrix, or with no base an operand left out.
+struct View {
+    Address address;
+    int64_t stride = 0;  // in elements, and always filled in
+    Element element = Element::kF32;
+
+    constexpr explicit operator bool() const { return address.base != nullptr; }
+    template <class T>
+    constexpr T* row(int64_t index) const {
+        return static_cast<T*>(static_cast<void*>(address.pointer())) + index * stride;
+    }
+};
+
+enum class Precision : uint8_t { kAuto, kF32 };
+
+// The functions and their numbers are those of moeblas_activation.
+struct Activation {
+    enum Function : uint8_t {
+        kIdentity,
+        kSilu,
+        kGelu,
+        kGeluTanh,
+        kRelu,
+        kReluSquared,
+        kSiluClampBefore,
+        kSiluClampAfter,
+        kSwigluOai,
+    };
+    Function function = kIdentity;
+    float limit = 0;  // defaults are filled in: infinity where there is no limit
+    float alpha = 0;
+};
+
+// As moeblas_route_desc, with defaults filled in: without groups, `groups` and `groups_used` are 1.
+struct Router {
+    enum Scoring : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
+    int32_t experts, top_k;
+    Scoring scoring;
+    bool renormalize;
+    float scale;
+    int32_t groups, groups_used;
+};
+
+// The experts that tokens ask for.
+struct ExpertIds {
+    View ids;  // left out, every pair goes to expert 0
+    View map;
+    int64_t map_size = 0;
+
+    // The pair's expert, or -1 if it is not here.
+    constexpr int32_t expert(int64_t token, int32_t slot, int32_t experts) const {
+        int32_t id = ids ? ids.row<const int32_t>(token)[slot] : 0;
+        if (map) id = id >= 0 && id < map_size ? map.row<const int32_t>(0)[id] : -1;
+        return id >= 0 && id < experts ? id : -1;
+    }
+};
+
+}  // namespace moeblas::impl
