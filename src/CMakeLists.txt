@@ -16,3 +16,4 @@ function(moeblas_add_layer name)
 endfunction()
 
 moeblas_add_layer(layout layout/layout.cpp)
+add_subdirectory(api)

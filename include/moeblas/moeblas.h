@@ -6,5 +6,6 @@
 #include "moeblas/layer.h"
 #include "moeblas/measure.h"
 #include "moeblas/ops.h"
+#include "moeblas/reference.h"
 
 #endif
