@@ -16,4 +16,5 @@ function(moeblas_add_layer name)
 endfunction()
 
 moeblas_add_layer(layout layout/layout.cpp)
+add_subdirectory(formats)
 add_subdirectory(api)

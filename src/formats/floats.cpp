@@ -1,0 +1,36 @@
+// F32, F16 and BF16: a row is its own plane of codes.
+#include "formats/block.hpp"
+
+namespace moeblas::impl {
+namespace {
+
+template <class Bits>
+void split(const std::byte* row, int64_t columns, const Planes& planes) {
+    std::memcpy(planes.codes, row, static_cast<size_t>(columns) * sizeof(Bits));
+}
+
+template <class Bits>
+void join(const Planes& planes, int64_t columns, std::byte* row) {
+    std::memcpy(row, planes.codes, static_cast<size_t>(columns) * sizeof(Bits));
+}
+
+template <class Bits, float (*kWiden)(Bits)>
+void decode(const std::byte* row, int64_t columns, float* values) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(row);
+    for (int64_t k = 0; k < columns; ++k) values[k] = kWiden(load<Bits>(bytes + k * sizeof(Bits)));
+}
+
+template <class Bits, float (*kWiden)(Bits)>
+Format float_format(moeblas_type type, const char* name, const Layout& layout) {
+    return {type, name, 1, sizeof(Bits), layout, {split<Bits>, join<Bits>}, decode<Bits, kWiden>};
+}
+
+float f32_to_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+
+}  // namespace
+
+Format f32_format() { return float_format<uint32_t, f32_to_float>(MOEBLAS_F32, "f32", kFloat32); }
+Format f16_format() { return float_format<uint16_t, f16_to_float>(MOEBLAS_F16, "f16", kFloat16); }
+Format bf16_format() { return float_format<uint16_t, bf16_to_float>(MOEBLAS_BF16, "bf16", kBfloat16); }
+
+}  // namespace moeblas::impl
