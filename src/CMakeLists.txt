@@ -17,4 +17,5 @@ endfunction()
 
 moeblas_add_layer(layout layout/layout.cpp)
 add_subdirectory(formats)
+add_subdirectory(cpu)
 add_subdirectory(api)

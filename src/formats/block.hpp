@@ -81,7 +81,7 @@ Format block_format(moeblas_type type, const char* name) {
             Block::kValues,
             Block::kBytes,
             Block::kLayout,
-            {split_row<Block>, join_row<Block>},
+            {split_row<Block>, join_row<Block>, Block::kValues, Block::kBytes},
             decode_row<Block>};
 }
 

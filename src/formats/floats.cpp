@@ -22,7 +22,7 @@ void decode(const std::byte* row, int64_t columns, float* values) {
 
 template <class Bits, float (*kWiden)(Bits)>
 Format float_format(moeblas_type type, const char* name, const Layout& layout) {
-    return {type, name, 1, sizeof(Bits), layout, {split<Bits>, join<Bits>}, decode<Bits, kWiden>};
+    return {type, name, 1, sizeof(Bits), layout, {split<Bits>, join<Bits>, 1, sizeof(Bits)}, decode<Bits, kWiden>};
 }
 
 float f32_to_float(uint32_t bits) { return std::bit_cast<float>(bits); }

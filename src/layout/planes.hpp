@@ -22,6 +22,9 @@ struct Planes {
 struct RowCodec {
     void (*split)(const std::byte* row, int64_t columns, const Planes& planes);
     void (*join)(const Planes& planes, int64_t columns, std::byte* row);
+    int64_t block_values, block_bytes;
+
+    constexpr int64_t bytes(int64_t columns) const { return columns / block_values * block_bytes; }
 };
 
 struct Shape {

@@ -1,0 +1,19 @@
+moeblas_add_layer(cpu combiner.cpp device.cpp inputs.cpp instruction_sets.cpp packing.cpp pages.cpp pass.cpp plans.cpp
+                  product.cpp routing.cpp schedule.cpp threads.cpp transposition.cpp weights.cpp)
+
+# Only this unit may use the set's instructions. It is optimized in every build, so that it holds no copy of a shared
+# inline function for the linker to pick, and fuses only the multiply-adds that it asks for, so that tiles agree.
+function(moeblas_add_instruction_set name)
+    target_sources(moeblas_cpu PRIVATE isa/${name}.cpp)
+    set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off;${ARGN}")
+endfunction()
+
+moeblas_add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    moeblas_add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+    moeblas_add_instruction_set(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+    moeblas_add_instruction_set(avx512 -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+    moeblas_add_instruction_set(neon -march=armv8.2-a+dotprod)
+    moeblas_add_instruction_set(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+endif()

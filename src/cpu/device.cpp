@@ -1,0 +1,125 @@
+#include <omp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <mutex>
+
+#include "base/error.hpp"
+#include "cpu/plans.hpp"
+#include "cpu/weights.hpp"
+
+namespace moeblas::impl {
+namespace cpu {
+namespace {
+
+std::string processor_name() {
+    std::ifstream file("/proc/cpuinfo");
+    for (std::string line; std::getline(file, line);) {
+        const size_t colon = line.find(": ");
+        if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+    }
+    return "unnamed processor";
+}
+
+template <class Work>
+double seconds_of(Work work) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// The least, since a ceiling is what the machine can do when nothing disturbs it.
+template <class Work>
+double best_seconds_of(Work work) {
+    double best = seconds_of(work);
+    for (int run = 1; run < 6; ++run) best = std::min(best, seconds_of(work));
+    return best;
+}
+
+class CpuDevice final : public Device {
+public:
+    explicit CpuDevice(int threads)
+        : engine_{choose_instruction_set(), threads > 0 ? threads : omp_get_max_threads()} {}
+
+    DeviceInfo info() const override {
+        return {"cpu", processor_name(), engine_.set.name, sysconf(_SC_PHYS_PAGES) * Pages::page_bytes(),
+                engine_.threads};
+    }
+
+    void* allocate(int64_t bytes) override { return allocate_buffer(bytes); }
+    void free(void* base) noexcept override { std::free(base); }
+    void write(Address to, const void* from, int64_t bytes) override { std::memcpy(to.pointer(), from, bytes); }
+    void read(Address from, void* to, int64_t bytes) override { std::memcpy(to, from.pointer(), bytes); }
+    void wait(Stream /*stream*/) override {}
+
+    std::unique_ptr<Weights> pack(const HostTensor& tensor, const PackOptions& options) override {
+        return std::make_unique<CpuWeights>(tensor, options, transposition(tensor), *engine_.set.kernels,
+                                            engine_.threads);
+    }
+
+    std::unique_ptr<Plan<GemmCall>> plan(const GemmProblem& problem) override { return make_plan(engine_, problem); }
+    std::unique_ptr<Plan<RouteCall>> plan(const Router& router) override { return make_plan(engine_, router); }
+    std::unique_ptr<Plan<SortCall>> plan(const SortProblem& problem) override { return make_plan(engine_, problem); }
+    std::unique_ptr<Plan<MoeGemmCall>> plan(const MoeGemmProblem& problem) override {
+        return make_plan(engine_, problem);
+    }
+    std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(engine_, problem); }
+
+    Ceilings measure_ceilings() override {
+        constexpr int64_t kPieceBytes = 2 << 20;
+        constexpr int64_t kPieces = 512;
+        constexpr int64_t kRounds = 2000;
+        const Kernels& kernels = *engine_.set.kernels;
+        const Team team(nullptr, engine_.threads);
+        const Pages memory(kPieces * kPieceBytes);
+        const auto piece = [&](int64_t index) { return memory.data() + index * kPieceBytes; };
+        team.for_each(kPieces, 1, [&](int64_t index) { std::memset(piece(index), 0x5a, kPieceBytes); });
+
+        const double reading = best_seconds_of(
+            [&] { team.for_each(kPieces, 1, [&](int64_t index) { kernels.read_memory(piece(index), kPieceBytes); }); });
+        const int64_t tasks = int64_t{32} * team.size();
+        const double multiplying =
+            best_seconds_of([&] { team.for_each(tasks, 1, [&](int64_t /*index*/) { kernels.repeat_dot(kRounds); }); });
+        return {static_cast<double>(memory.bytes()) / reading,
+                static_cast<double>(tasks * kRounds * kernels.dot_operations) / multiplying};
+    }
+
+    void measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) override {
+        work(nullptr);
+        for (double& time : seconds) time = seconds_of([&] { work(nullptr); });
+    }
+
+private:
+    // Found once for each format, in about a millisecond.
+    const Transposition* transposition(const HostTensor& tensor) {
+        const std::lock_guard lock(mutex_);
+        const std::pair format{layout_index(tensor.layout), reinterpret_cast<uintptr_t>(tensor.codec.split)};
+        if (!transpositions_.contains(format))
+            transpositions_[format] = find_transposition(tensor.layout, tensor.codec);
+        const std::optional<Transposition>& found = transpositions_[format];
+        return found ? &*found : nullptr;
+    }
+
+    Engine engine_;
+    std::mutex mutex_;
+    std::map<std::pair<size_t, uintptr_t>, std::optional<Transposition>> transpositions_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+Backend cpu_backend() {
+    return {"cpu", [] { return std::vector{cpu::CpuDevice(0).info()}; },
+            [](int index, int threads) -> std::unique_ptr<Device> {
+                if (index != 0) fail(MOEBLAS_NO_DEVICE, "there is one CPU device, so there is no cpu:{}", index);
+                return std::make_unique<cpu::CpuDevice>(threads);
+            }};
+}
+
+}  // namespace moeblas::impl

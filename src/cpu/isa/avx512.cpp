@@ -1,0 +1,72 @@
+// AVX-512 with VNNI. Tiles of 32 rows by up to 6 tokens: 12 integer and 12 float sums in registers, bound by vpdpbusd.
+// GCC 12 takes the undefined vectors in its own header for a mistake.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/isa/vnni.hpp"
+#include "cpu/simd/table.hpp"
+
+namespace moeblas::impl::cpu::avx512 {
+namespace {
+
+struct Isa : Vnni<Isa> {
+    using F = float __attribute__((vector_size(64)));
+    using U = uint32_t __attribute__((vector_size(64)));
+    using I = int32_t __attribute__((vector_size(64)));
+
+    static constexpr int kLanes = 16;
+    static constexpr bool kFusedMultiplyAdd = true;
+    static constexpr int kDirectTokens = 5;
+    static constexpr int kFloatTokens = 8;
+    static constexpr int tile_tokens(CodeForm /*form*/) { return 6; }
+    static constexpr int tile_vectors(CodeForm /*form*/, int /*tokens*/) { return 2; }
+    static constexpr int float_vectors(int /*tokens*/) { return 2; }
+
+    static F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+
+    // With the intrinsic, GCC 12 copies the sum before and after every use.
+    MOEBLAS_INLINE static U add_products(U sums, U codes, U inputs) {
+        asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+        return sums;
+    }
+
+    static U load_bytes(const void* from) { return as<U>(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
+    static U load_shorts(const void* from) { return as<U>(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+    static void store_bytes(void* to, U values) { store(to, _mm512_cvtepi32_epi8(as<__m512i>(values))); }
+    static void store_shorts(void* to, U values) { store(to, _mm512_cvtepi32_epi16(as<__m512i>(values))); }
+
+    static F load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+    static F from_halves(U bits) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(as<__m512i>(bits))); }
+    static void store_halves(void* to, F values) { store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+
+    static U look_up(const void* table, U indices) {
+        return as<U>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), as<__m512i>(indices)));
+    }
+
+    MOEBLAS_INLINE static void transpose(const std::byte* const* rows, int64_t offset, U (&words)[4]) {
+        __m512i in[4];
+        MOEBLAS_UNROLL for (int i = 0; i < 4; ++i) {
+            in[i] = _mm512_castsi128_si512(load<__m128i>(rows[i] + offset));
+            in[i] = _mm512_inserti32x4(in[i], load<__m128i>(rows[i + 4] + offset), 1);
+            in[i] = _mm512_inserti32x4(in[i], load<__m128i>(rows[i + 8] + offset), 2);
+            in[i] = _mm512_inserti32x4(in[i], load<__m128i>(rows[i + 12] + offset), 3);
+        }
+        const __m512i low[] = {_mm512_unpacklo_epi32(in[0], in[1]), _mm512_unpacklo_epi32(in[2], in[3])};
+        const __m512i high[] = {_mm512_unpackhi_epi32(in[0], in[1]), _mm512_unpackhi_epi32(in[2], in[3])};
+        words[0] = as<U>(_mm512_unpacklo_epi64(low[0], low[1]));
+        words[1] = as<U>(_mm512_unpackhi_epi64(low[0], low[1]));
+        words[2] = as<U>(_mm512_unpacklo_epi64(high[0], high[1]));
+        words[3] = as<U>(_mm512_unpackhi_epi64(high[0], high[1]));
+    }
+};
+
+}  // namespace
+
+extern constinit const Kernels kKernels = KernelTable<Isa>::make();
+
+}  // namespace moeblas::impl::cpu::avx512

@@ -1,0 +1,132 @@
+// What an instruction set provides, with its types erased. Everything above this table is compiled once.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backend/operands.hpp"
+#include "cpu/panel.hpp"
+#include "cpu/transposition.hpp"
+
+namespace moeblas::impl::cpu {
+
+// All that a micro-kernel knows of a layout: w = scale * (code - bias) - minimum, with one code a byte. Many layouts
+// share a form. With a minimum, there is no bias.
+struct CodeForm {
+    int group = kStep;
+    int largest = 0;  // magnitude of a code, rounded up to 2^n - 1; for signed codes, 128
+    bool has_minimum = false;
+    bool extreme_scales = false;  // a scale times 2^24 may overflow
+
+    constexpr bool is_signed() const { return largest == 128; }
+    constexpr int groups() const { return kStep / group; }
+};
+
+// How a row of activations is prepared: as TokenSteps, or with `group` 0 as floats.
+struct InputForm {
+    int group = 0, bias = 0;
+    bool has_minimum = false;
+    uint32_t origin = 0;  // what a dot product of zero is to read as
+
+    constexpr bool operator==(const InputForm&) const = default;
+};
+
+// 32 activations, as scale * codes.
+struct TokenStep {
+    int8_t codes[kStep];  // -127 to 127
+    float scale;
+    // For each group, where its integer sum starts: origin - bias * (the sum of the codes). With a minimum, that start
+    // is a constant, and this is the sum of the codes as a float.
+    uint32_t terms[2];
+};
+
+constexpr int step_bytes(const InputForm& form) {
+    return static_cast<int>(form.group != 0 ? sizeof(TokenStep) : kStep * sizeof(float));
+}
+
+// Weights that will be wanted soon. A kernel asks for `lines` addresses a step, so that memory is busy all along.
+struct Prefetch {
+    const std::byte* next = nullptr;
+    int lines = 0, advance = 0;
+};
+
+// Sums are kept for up to this many panels side by side. The stride keeps tokens out of each other's cache sets.
+inline constexpr int kBatchPanels = 4;
+inline constexpr int kSumsStride = kBatchPanels * kPanelRows + 16;
+
+// sums[token][0..32) += a few tokens times `steps` steps of a panel.
+struct Tile {
+    const std::byte* weights;
+    int steps;
+    const std::byte* const* inputs;  // a prepared row for each token...
+    int64_t input_offset;            // ...and where in it these steps start
+    float* sums;
+    Prefetch prefetch;
+};
+
+inline constexpr int kMaxTileTokens = 8;
+
+struct TileKernels {
+    int tokens = 0;                                   // the most that one call takes
+    std::array<void (*)(Tile&), kMaxTileTokens> run;  // for 1, 2, ... tokens
+    std::array<int, kMaxTileTokens> passes;           // how often each walks the steps
+};
+
+inline constexpr int kStageBytes = 22 << 10;
+
+// One layout in one precision. A few tokens are multiplied straight from the packed chunk. For more, the chunk is
+// decoded once, `stage_steps` at a time, for kernels that know no layout. Both ways give the same bits.
+struct Pipeline {
+    InputForm input;
+    TileKernels direct;
+    int stage_steps;
+    void (*stage)(const std::byte* chunk, int steps, int first, int count, std::byte* staged);
+    TileKernels staged;
+};
+
+// Whole units of up to 32 rows, on their way into a chunk.
+struct TranspositionJob {
+    const Transposition::Load *code_loads, *code_loads_end, *spare_loads, *spare_loads_end;
+    const Transposition::Move *moves, *moves_end;
+    const Transposition::Term* terms;
+    int units, unit_bytes, spare_cells;
+    const std::byte* rows[kPanelRows];
+    std::byte* planes[kPlanes];
+    int plane_bytes[kPlanes];
+    Prefetch prefetch;  // a step is one unit of a vector's worth of rows
+};
+
+struct Kernels {
+    int lanes;
+    std::array<std::array<Pipeline, 2>, kLayouts.size()> pipelines;  // by layout and Precision
+    void (*transpose)(TranspositionJob& job);
+
+    // Rows. Those given as floats are ours, and have room for a whole number of steps.
+    void (*load)(const void* from, Element element, int count, float* to);  // fills the last step with zeros
+    void (*store)(const float* from, int count, Element element, void* to);
+    void (*scale)(float factor, int count, float* values);
+    void (*add)(float factor, const void* from, Element element, int count, float* to);
+    void (*activate)(const Activation& activation, const float* gate, int count, float* up);  // `gate` may be null
+    void (*quantize)(const float* from, int steps, const InputForm& form, TokenStep* to);
+
+    // For the ceilings. Each returns something that depends on all its work.
+    uint32_t (*read_memory)(const std::byte* from, int64_t bytes);
+    uint32_t (*repeat_dot)(int64_t rounds);
+    int dot_operations;  // of one round
+};
+
+struct InstructionSet {
+    const char* name;
+    bool available;
+    const Kernels* kernels;
+};
+
+// Those of this build, best first.
+std::vector<InstructionSet> instruction_sets();
+// The one that MOEBLAS_ISA names, or else the best available.
+InstructionSet choose_instruction_set();
+
+}  // namespace moeblas::impl::cpu

@@ -1,0 +1,119 @@
+#include "cpu/pass.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "cpu/product.hpp"
+
+namespace moeblas::impl::cpu {
+namespace {
+
+// What one thread needs for its items. It lives on that thread's stack, so that no workspace depends on the threads.
+class Worker {
+public:
+    Worker(const Kernels& kernels, const Pass& pass) : kernels_(kernels), pass_(pass) {}
+
+    void run(const Item& item, const Item& next) {
+        if (item.panels == 0) return;
+        const bool gated = pass_.gate.pipeline != nullptr;
+        const Factor& leading = gated ? pass_.gate : pass_.main;
+        for (int pair = 0; pair < item.pairs; ++pair) {
+            const int32_t sorted = item.first_pair + pair;
+            const int32_t position = pass_.pairs.positions != nullptr ? pass_.pairs.positions[sorted] : sorted;
+            const int32_t row = pass_.input_row == Pass::kToken    ? position / pass_.pairs.top_k
+                                : pass_.input_row == Pass::kSorted ? sorted
+                                                                   : position;
+            positions_[pair] = position;
+            inputs_[pair] = pass_.main.inputs.row(row);
+            if (gated) gate_inputs_[pair] = pass_.gate.inputs.row(row);
+        }
+
+        const int64_t end = item.first_panel + item.panels;
+        for (int64_t panel = item.first_panel; panel < end; panel += kBatchPanels) {
+            const auto panels = static_cast<int>(std::min<int64_t>(kBatchPanels, end - panel));
+            const PanelRef main = at(pass_.main, item.expert, panel);
+            const PanelRef after = panel + panels < end ? at(leading, item.expert, panel + panels)
+                                   : next.panels > 0    ? at(leading, next.expert, next.first_panel)
+                                                        : PanelRef{};
+            if (gated) {
+                const PanelRef gate = at(pass_.gate, item.expert, panel);
+                multiply({*pass_.gate.pipeline, gate, panels, gate_inputs_, item.pairs, main}, gate_sums_);
+            }
+            multiply({*pass_.main.pipeline, main, panels, inputs_, item.pairs, after}, sums_);
+            for (int pair = 0; pair < item.pairs; ++pair) finish(item, pair, panel, panels);
+        }
+        if (pass_.combiner == nullptr) return;
+        for (int pair = 0; pair < item.pairs; ++pair) {
+            pass_.combiner->deliver(positions_[pair], item.first_panel, item.panels);
+        }
+    }
+
+private:
+    static PanelRef at(const Factor& factor, int32_t expert, int64_t panel) {
+        return {static_cast<const CpuWeights*>(factor.projection.weights), expert, panel};
+    }
+
+    void finish(const Item& item, int pair, int64_t panel, int panels) {
+        const int32_t position = positions_[pair];
+        const int64_t column = panel * kPanelRows;
+        const auto count = static_cast<int>(std::min<int64_t>(panels * kPanelRows, pass_.rows - column));
+        const int32_t top_k = pass_.pairs.top_k;
+        const float scale = pass_.input_weights
+                                ? pass_.input_weights.row<const float>(position / top_k)[position % top_k]
+                                : pass_.alpha;
+        const auto scale_and_bias = [&](const Factor& factor, float* sums) {
+            if (scale != 1) kernels_.scale(scale, count, sums);
+            const View& bias = factor.projection.bias;
+            if (bias) kernels_.add(1, element_at(bias, item.expert, column), bias.element, count, sums);
+            return sums;
+        };
+
+        float* values = scale_and_bias(pass_.main, sums_ + pair * kSumsStride);
+        const float* gate =
+            pass_.gate.pipeline != nullptr ? scale_and_bias(pass_.gate, gate_sums_ + pair * kSumsStride) : nullptr;
+        if (gate != nullptr || pass_.activation.function != Activation::kIdentity) {
+            kernels_.activate(pass_.activation, gate, count, values);
+        }
+
+        if (pass_.next_inputs != nullptr) {
+            pass_.next_inputs->write(kernels_, item.first_pair + pair, column, values, count);
+        } else if (pass_.combiner != nullptr) {
+            kernels_.store(values, count, Element::kF32, pass_.combiner->partial(position, panel));
+        } else {
+            std::byte* y = element_at(pass_.y, position, column);
+            if (pass_.beta != 0) kernels_.add(pass_.beta, y, pass_.y.element, count, values);
+            kernels_.store(values, count, pass_.y.element, y);
+        }
+    }
+
+    const Kernels& kernels_;
+    const Pass& pass_;
+    int32_t positions_[kBatchTokens];
+    const std::byte* inputs_[kBatchTokens];
+    const std::byte* gate_inputs_[kBatchTokens];
+    alignas(kCacheLine) float sums_[kBatchTokens * kSumsStride];
+    alignas(kCacheLine) float gate_sums_[kBatchTokens * kSumsStride];
+};
+
+}  // namespace
+
+void run_pass(const Kernels& kernels, const Pass& pass, const Team& team, Schedule::Run* room) {
+    const Schedule schedule(pass.pairs.offsets, pass.pairs.experts, ceil_div(pass.rows, kPanelRows),
+                            pass.combiner != nullptr, team.size(), room);
+    // A line of its own: every thread writes this, and reads its neighbours on the stack.
+    struct alignas(kCacheLine) {
+        std::atomic<int64_t> next = 0;
+        int64_t take() { return next.fetch_add(1, std::memory_order_relaxed); }
+    } counter;
+    team.run(schedule.size(), [&] {
+        Worker worker(kernels, pass);
+        for (int64_t index = counter.take(); index < schedule.size();) {
+            const int64_t next = schedule.may_look_ahead(index) ? counter.take() : -1;
+            worker.run(schedule[index], next >= 0 ? schedule[next] : Item{});
+            index = next >= 0 ? next : counter.take();
+        }
+    });
+}
+
+}  // namespace moeblas::impl::cpu

@@ -1,0 +1,29 @@
+// One thread's product of some tokens and a few panels: the loops around the micro-kernels, and their prefetching.
+#pragma once
+
+#include "cpu/kernels.hpp"
+#include "cpu/weights.hpp"
+
+namespace moeblas::impl::cpu {
+
+// The most tokens that meet a panel at once. Their sums live on the stack.
+inline constexpr int kBatchTokens = 64;
+
+struct PanelRef {
+    const CpuWeights* weights = nullptr;  // null: none
+    int64_t expert = 0, panel = 0;
+};
+
+struct Product {
+    const Pipeline& pipeline;
+    PanelRef first;
+    int panels;  // up to kBatchPanels
+    const std::byte* const* inputs;
+    int tokens;
+    PanelRef after;  // what this thread will read next
+};
+
+// Writes sums[token * kSumsStride + row].
+void multiply(const Product& product, float* sums);
+
+}  // namespace moeblas::impl::cpu

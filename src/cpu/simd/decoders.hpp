@@ -1,0 +1,222 @@
+// Where micro-kernels get their weights: from a packed chunk, through a layout's decoders, or from a stage that those
+// have filled. A source stands for the rows from `row` on, and `vector` counts vectors of rows from there.
+#pragma once
+
+#include "cpu/simd/vectors.hpp"
+
+namespace moeblas::impl::cpu {
+
+// A table's entries are made unsigned, since x86 multiplies unsigned by signed bytes.
+inline constexpr int kE2m1Bias = 12;
+inline constexpr auto kE2m1Codes = [] {
+    std::array<uint8_t, 16> codes{};
+    for (size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<uint8_t>(kE2m1Doubled[i] + kE2m1Bias);
+    return codes;
+}();
+
+template <class Isa>
+constexpr CodeForm code_form(const Layout& layout) {
+    int largest = layout.codes == Codes::kE2m1 ? 2 * kE2m1Bias : (1 << layout.bits) - 1;
+    // Forms that differ in nothing that the instruction set cares about share their micro-kernels.
+    largest = largest > 127 && !Isa::kUnsignedBytes ? 128 : Isa::code_limit(largest);
+    return {layout.group, largest, layout.has_minimum, layout.scales == Scales::kE8m0};
+}
+
+template <class Isa>
+constexpr int code_bias(const Layout& layout) {
+    if (layout.codes == Codes::kE2m1) return kE2m1Bias;
+    return code_form<Isa>(layout).is_signed() ? layout.bias - 128 : layout.bias;
+}
+
+template <class Isa, Layout kLayout>
+class PackedCodes {
+public:
+    using F = typename Isa::F;
+    using U = typename Isa::U;
+    static constexpr CodeForm kForm = code_form<Isa>(kLayout);
+    static constexpr bool kStaged = false;
+    static_assert(!kLayout.has_minimum || code_bias<Isa>(kLayout) == 0);
+
+    MOEBLAS_INLINE PackedCodes(const std::byte* chunk, int steps, int row)
+        : codes_(plane<kCodes>(chunk, steps, row)),
+          scales_(plane<kScales>(chunk, steps, row)),
+          minimums_(plane<kMinimums>(chunk, steps, row)),
+          super_scales_(plane<kSuperScales>(chunk, steps, row)),
+          super_minimums_(plane<kSuperMinimums>(chunk, steps, row)) {}
+
+    MOEBLAS_INLINE U codes(size_t step, int quad, int vector) const {
+        constexpr CodeField kLow = low_field(kLayout);
+        constexpr CodeField kHigh = high_field(kLayout);
+        U codes = field(kLow, step, quad, vector);
+        if constexpr (kHigh.width > 0) codes |= field(kHigh, step, quad, vector);
+        if constexpr (kLayout.codes == Codes::kE2m1) codes = Isa::look_up(&kE2m1Codes, codes);
+        if constexpr (kForm.is_signed()) codes ^= 0x80808080U;
+        return codes;
+    }
+
+    MOEBLAS_INLINE F scale(size_t step, int group, int vector) const {
+        if constexpr (kLayout.scales == Scales::kF16) {
+            return Isa::load_halves(cell<2>(scales_, step * kGroups + group, vector));
+        } else if constexpr (kLayout.scales == Scales::kE8m0) {
+            const U bits = Isa::load_bytes(cell<1>(scales_, step * kGroups + group, vector)) & 255;
+            return as<F>(as<typename Isa::I>(bits) < 2 ? (bits + 1) << 21 : (bits - 1) << 23);
+        } else {
+            return two_level(scales_, super_scales_, step, group, vector);
+        }
+    }
+
+    MOEBLAS_INLINE F minimum(size_t step, int group, int vector) const {
+        return two_level(minimums_, super_minimums_, step, group, vector);
+    }
+
+private:
+    static constexpr int kGroups = kForm.groups();
+
+    template <int kPlane>
+    MOEBLAS_INLINE static const std::byte* plane(const std::byte* chunk, int steps, int row) {
+        // Every plane grows in proportion to the steps.
+        constexpr int kSuperblockSteps = kSuperblock / kStep;
+        constexpr int kOffset = plane_offset(kLayout, kPlane, kSuperblockSteps) / kSuperblockSteps;
+        constexpr int kWidth = cell_width(kLayout, kPlane);
+        return chunk + kOffset * steps + kWidth * row;
+    }
+
+    template <int kWidth>
+    MOEBLAS_INLINE static const std::byte* cell(const std::byte* plane, size_t index, int vector) {
+        return plane + index * kPanelRows * kWidth + vector * Isa::kLanes * kWidth;
+    }
+
+    MOEBLAS_INLINE U field(CodeField field, size_t step, int quad, int vector) const {
+        const U bits = load<U>(cell<4>(codes_, step * kLayout.bits, vector) + field.cell(quad) * kWordCell);
+        const int right = field.shift(quad) - field.position;
+        return (right >= 0 ? bits >> right : bits << -right) & field.mask() << field.position;
+    }
+
+    // Exact: 11 bits times 8.
+    MOEBLAS_INLINE F two_level(const std::byte* small, const std::byte* super, size_t step, int group,
+                               int vector) const {
+        return to_float<Isa>(Isa::load_bytes(cell<1>(small, step * kGroups + group, vector))) *
+               Isa::load_halves(cell<2>(super, step / (kSuperblock / kStep), vector));
+    }
+
+    const std::byte *codes_, *scales_, *minimums_, *super_scales_, *super_minimums_;
+};
+
+// A code a byte and f32 scales. Each step holds its 8 cells of codes, its scales, then its minimums.
+template <class Isa, CodeForm kCodeForm>
+class StagedCodes {
+public:
+    using F = typename Isa::F;
+    using U = typename Isa::U;
+    static constexpr CodeForm kForm = kCodeForm;
+    static constexpr bool kStaged = true;
+
+    MOEBLAS_INLINE StagedCodes(const std::byte* stage, int /*steps*/, int row) : stage_(stage + 4 * row) {}
+
+    MOEBLAS_INLINE U codes(size_t step, int quad, int vector) const { return load<U>(stage_ + at(step, quad, vector)); }
+    MOEBLAS_INLINE F scale(size_t step, int group, int vector) const {
+        return load<F>(stage_ + at(step, kQuads + group, vector));
+    }
+    MOEBLAS_INLINE F minimum(size_t step, int group, int vector) const {
+        return load<F>(stage_ + at(step, kQuads + kGroups + group, vector));
+    }
+
+    template <class Packed>
+    static void fill(const std::byte* chunk, int steps, int first, int count, std::byte* __restrict stage) {
+        const Packed packed(chunk, steps, 0);
+        for (int step = 0; step < count; ++step) {
+            MOEBLAS_UNROLL for (int vector = 0; vector < kPanelRows / Isa::kLanes; ++vector) {
+                U codes[kQuads];
+                MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+                    codes[quad] = packed.codes(first + step, quad, vector);
+                }
+                if constexpr (requires { Isa::arrange_for_stage(codes); }) Isa::arrange_for_stage(codes);
+                MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+                    store(stage + at(step, quad, vector), codes[quad]);
+                }
+                MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
+                    store(stage + at(step, kQuads + group, vector), packed.scale(first + step, group, vector));
+                    if constexpr (kForm.has_minimum) {
+                        store(stage + at(step, kQuads + kGroups + group, vector),
+                              packed.minimum(first + step, group, vector));
+                    }
+                }
+            }
+        }
+    }
+
+private:
+    static constexpr int kGroups = kForm.groups();
+    static constexpr int kCells = kQuads + kGroups * (kForm.has_minimum ? 2 : 1);
+    static_assert(kQuantizedChunkSteps * kCells * kWordCell <= kStageBytes);
+
+    MOEBLAS_INLINE static size_t at(size_t step, int cell, int vector) {
+        return step * kCells * kWordCell + cell * kWordCell + vector * sizeof(U);
+    }
+
+    const std::byte* stage_;
+};
+
+// A stage of floats has the order of packed f32, so this reads both.
+template <class Isa, Codes kType>
+class PackedFloats {
+public:
+    using F = typename Isa::F;
+    using U = typename Isa::U;
+
+    MOEBLAS_INLINE PackedFloats(const std::byte* chunk, int row) : cells_(chunk + 4 * row) {}
+
+    // Column 2 * pair + odd.
+    MOEBLAS_INLINE F weights(size_t pair, int odd, int vector) const {
+        const size_t cell = kType == Codes::kF32 ? 2 * pair + odd : pair;
+        const U bits = load<U>(cells_ + cell * kWordCell + vector * sizeof(U));
+        if constexpr (kType == Codes::kF32) return as<F>(bits);
+        if constexpr (kType == Codes::kBf16) return as<F>(odd != 0 ? bits & 0xffff0000U : bits << 16);
+        if constexpr (kType == Codes::kF16) return Isa::from_halves(odd != 0 ? bits >> 16 : bits);
+    }
+
+private:
+    const std::byte* cells_;
+};
+
+static_assert(kFloatChunkSteps * kStep * kWordCell <= kStageBytes);
+
+template <class Isa, Codes kType>
+void stage_floats(const std::byte* chunk, int steps, int /*first*/, int /*count*/, std::byte* __restrict stage) {
+    const PackedFloats<Isa, kType> packed(chunk, 0);
+    for (int pair = 0; pair < steps * kStep / 2; ++pair) {
+        MOEBLAS_UNROLL for (int odd = 0; odd < 2; ++odd) {
+            MOEBLAS_UNROLL for (int vector = 0; vector < kPanelRows / Isa::kLanes; ++vector) {
+                store(stage, packed.weights(pair, odd, vector));
+                stage += sizeof(typename Isa::F);
+            }
+        }
+    }
+}
+
+template <class Isa, Layout kLayout>
+void stage_dequantized(const std::byte* chunk, int steps, int first, int count, std::byte* __restrict stage) {
+    using F = typename Isa::F;
+    using U = typename Isa::U;
+    constexpr CodeForm kForm = code_form<Isa>(kLayout);
+    constexpr uint32_t kBias = code_bias<Isa>(kLayout);
+    for (int step = first; step < first + count; ++step, stage += kStep * kWordCell) {
+#pragma GCC unroll 1
+        for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
+            const PackedCodes<Isa, kLayout> packed(chunk, steps, row);
+            MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+                const int group = 4 * quad / kForm.group;
+                const U codes = packed.codes(step, quad, 0);
+                MOEBLAS_UNROLL for (int byte = 0; byte < 4; ++byte) {
+                    const U code = kForm.is_signed() ? as<U>(as<typename Isa::I>(codes << (24 - 8 * byte)) >> 24)
+                                                     : codes >> 8 * byte & 255;
+                    F weights = to_float<Isa>(code - kBias) * packed.scale(step, group, 0);
+                    if constexpr (kForm.has_minimum) weights -= packed.minimum(step, group, 0);
+                    store(stage + (4 * quad + byte) * kWordCell + 4 * row, weights);
+                }
+            }
+        }
+    }
+}
+
+}  // namespace moeblas::impl::cpu

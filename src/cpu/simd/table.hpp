@@ -1,0 +1,125 @@
+// Fills an instruction set's table, at compile time. A layout costs kDirectTokens small kernels and two decoding loops;
+// the larger kernels are shared by every layout of a form.
+#pragma once
+
+#include <utility>
+
+#include "cpu/simd/decoders.hpp"
+#include "cpu/simd/rows.hpp"
+#include "cpu/simd/tiles.hpp"
+#include "cpu/simd/transposer.hpp"
+
+namespace moeblas::impl::cpu {
+
+template <class Isa>
+class KernelTable {
+public:
+    static consteval Kernels make() {
+        return {.lanes = Isa::kLanes,
+                .pipelines = pipelines(std::make_index_sequence<kLayouts.size()>()),
+                .transpose = Transposer<Isa>::run,
+                .load = Rows<Isa>::load_row,
+                .store = Rows<Isa>::store_row,
+                .scale = Rows<Isa>::scale,
+                .add = Rows<Isa>::add,
+                .activate = Rows<Isa>::activate,
+                .quantize = Rows<Isa>::quantize,
+                .read_memory = read_memory,
+                .repeat_dot = repeat_dot,
+                .dot_operations = 2 * kPeakSteps * kStep * kPeakTokens * kPeakVectors * Isa::kLanes};
+    }
+
+private:
+    using U = typename Isa::U;
+    using StagedFloats = PackedFloats<Isa, Codes::kF32>;
+    template <int kCount>
+    using Count = std::make_integer_sequence<int, kCount>;
+
+    template <class Source, int... kIndex>
+    static constexpr TileKernels integer_tiles(std::integer_sequence<int, kIndex...> /*tokens less one*/) {
+        return {sizeof...(kIndex),
+                {integer_tile<Isa, Source, kIndex + 1, Isa::tile_vectors(Source::kForm, kIndex + 1)>...},
+                {kPanelRows / Isa::kLanes / Isa::tile_vectors(Source::kForm, kIndex + 1)...}};
+    }
+
+    template <class Source, int... kIndex>
+    static constexpr TileKernels float_tiles(std::integer_sequence<int, kIndex...> /*tokens less one*/) {
+        return {sizeof...(kIndex),
+                {float_tile<Isa, Source, kIndex + 1, Isa::float_vectors(kIndex + 1)>...},
+                {kPanelRows / Isa::kLanes / Isa::float_vectors(kIndex + 1)...}};
+    }
+
+    template <Layout kLayout>
+    static constexpr std::array<Pipeline, 2> pipelines_for() {
+        constexpr TileKernels kFloatTiles = float_tiles<StagedFloats>(Count<Isa::kFloatTokens>());
+        if constexpr (kLayout.codes == Codes::kF32) {
+            constexpr Pipeline kUnstaged{{}, kFloatTiles, kFloatChunkSteps, nullptr, kFloatTiles};
+            return {kUnstaged, kUnstaged};
+        } else if constexpr (kLayout.is_float()) {
+            constexpr Pipeline kWidened{{},
+                                        float_tiles<PackedFloats<Isa, kLayout.codes>>(Count<2>()),
+                                        kFloatChunkSteps,
+                                        stage_floats<Isa, kLayout.codes>,
+                                        kFloatTiles};
+            return {kWidened, kWidened};
+        } else {
+            using Packed = PackedCodes<Isa, kLayout>;
+            using Staged = StagedCodes<Isa, Packed::kForm>;
+            constexpr Pipeline kInteger{
+                {kLayout.group, code_bias<Isa>(kLayout), kLayout.has_minimum, dot_origin<Isa>(Packed::kForm)},
+                integer_tiles<Packed>(Count<Isa::kDirectTokens>()),
+                kQuantizedChunkSteps,
+                Staged::template fill<Packed>,
+                integer_tiles<Staged>(Count<Isa::tile_tokens(Packed::kForm)>())};
+            return {kInteger, Pipeline{{}, {}, kFloatChunkSteps, stage_dequantized<Isa, kLayout>, kFloatTiles}};
+        }
+    }
+
+    template <size_t... kIndex>
+    static constexpr auto pipelines(std::index_sequence<kIndex...> /*layouts*/) {
+        return std::array{pipelines_for<kLayouts[kIndex]>()...};
+    }
+
+    // Four streams and early prefetches: one plain stream leaves part of the bandwidth unused.
+    static uint32_t read_memory(const std::byte* from, int64_t bytes) {
+        constexpr int kStreams = 4;
+        constexpr int kAhead = 2048;
+        U sum{};
+        for (int64_t at = 0; at < bytes / kStreams; at += kCacheLine) {
+            MOEBLAS_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+                const std::byte* line = from + stream * (bytes / kStreams) + at;
+                __builtin_prefetch(line + kAhead, 0, 2);
+                sum ^= load<U>(line);
+            }
+        }
+        return sum[0];
+    }
+
+    using PeakSource = StagedCodes<Isa, code_form<Isa>(kUint4Direct)>;
+    static constexpr int kPeakSteps = 8;
+    static constexpr int kPeakTokens = Isa::tile_tokens(PeakSource::kForm);
+    static constexpr int kPeakVectors = Isa::tile_vectors(PeakSource::kForm, kPeakTokens);
+
+    // The dot products of the largest 4-bit tile, from level 1 and without scales.
+    static uint32_t repeat_dot(int64_t rounds) {
+        alignas(kCacheLine) std::byte stage[kStageBytes];
+        TokenStep steps[kPeakTokens][kPeakSteps];
+        std::memset(stage, 5, sizeof(stage));
+        std::memset(steps, 77, sizeof(steps));
+        const TokenStep* tokens[kPeakTokens];
+        for (int t = 0; t < kPeakTokens; ++t) tokens[t] = steps[t];
+        const PeakSource source(stage, kPeakSteps, 0);
+        U dots[kPeakTokens][kPeakVectors] = {};
+        for (int64_t round = 0; round < rounds * kPeakSteps; ++round) {
+            U fresh[kPeakTokens][kPeakVectors];
+            Isa::dot(DotOperands<PeakSource, 0>{source, tokens, static_cast<size_t>(round) % kPeakSteps, 0}, fresh);
+            MOEBLAS_UNROLL for (int t = 0; t < kPeakTokens; ++t) {
+                MOEBLAS_UNROLL for (int v = 0; v < kPeakVectors; ++v) dots[t][v] = fresh[t][v];
+            }
+            asm volatile("" : : "r"(stage), "r"(steps), "r"(dots) : "memory");
+        }
+        return dots[0][0][0];
+    }
+};
+
+}  // namespace moeblas::impl::cpu

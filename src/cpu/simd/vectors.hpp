@@ -1,0 +1,66 @@
+// Everything in this folder is a template over an instruction set: a struct, private to its unit in ../isa, with
+//
+//     kLanes, F, U, I            vectors of f32, u32 and i32, on which the compiler's own operators work
+//     kFusedMultiplyAdd, fma
+//     kUnsignedBytes             whether `dot` takes weights of 0 to 255; if not, those come as -128 to 127
+//     kDirectTokens, tile_tokens, tile_vectors, kFloatTokens, float_vectors      the shapes of tiles
+//     load_bytes, load_shorts, store_bytes, store_shorts     narrow integers in memory, one a lane
+//     load_halves, store_halves, from_halves                 f16 in memory, and in the low half of each lane
+//     look_up                    replaces each byte by its entry in a table of 16
+//     transpose                  16 bytes of kLanes rows, as four vectors with a row in each lane
+//     dot                        start + the products of a group's codes and activations, for a tile
+//
+// As the struct is private, so is every instantiation, and the linker cannot hand one set's code to another.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/kernels.hpp"
+
+#define MOEBLAS_UNROLL _Pragma("GCC unroll 32")
+#define MOEBLAS_INLINE [[gnu::always_inline]] inline
+
+namespace moeblas::impl::cpu {
+
+template <class T>
+MOEBLAS_INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof(T));
+    return value;
+}
+
+template <class T>
+MOEBLAS_INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof(T));
+}
+
+template <class To, class From>
+MOEBLAS_INLINE To as(From value) {
+    return __builtin_bit_cast(To, value);
+}
+
+// Subtracting zero keeps every value, minus zero too, so it compiles to a plain broadcast.
+template <class Vector, class Scalar>
+MOEBLAS_INLINE Vector splat(Scalar value) {
+    return value - Vector{};
+}
+
+template <class Isa>
+MOEBLAS_INLINE typename Isa::F to_float(typename Isa::U integers) {
+    return __builtin_convertvector(as<typename Isa::I>(integers), typename Isa::F);
+}
+
+// Adding n to the bits of this float adds n to its value, for |n| up to 2^22.
+inline constexpr float kIntegerOrigin = 0x1.8p23F;
+inline constexpr uint32_t kIntegerOriginBits = 0x4b400000;
+
+// Into level 2: the lines are wanted a chunk later, and level 1 is full.
+MOEBLAS_INLINE void prefetch_step(Prefetch& prefetch) {
+#pragma GCC unroll 1
+    for (int line = 0; line < prefetch.lines; ++line, prefetch.next += prefetch.advance) {
+        __builtin_prefetch(prefetch.next, 0, 2);
+    }
+}
+
+}  // namespace moeblas::impl::cpu

@@ -1,0 +1,137 @@
+#include "cpu/weights.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "cpu/packing.hpp"
+
+namespace moeblas::impl::cpu {
+namespace {
+
+// A thread packs about a huge page at a time, so that two seldom wait for the same fault.
+constexpr int64_t kPackingGrainBytes = 4 << 20;
+
+}  // namespace
+
+Prefetch pace(Span span, int64_t steps) {
+    if (span.bytes == 0) return {};
+    // Narrow divisions, since this runs for every chunk. What lies beyond 2^30 would not stay in a cache anyway.
+    const auto step_bytes = ceil_div(static_cast<uint32_t>(std::min<int64_t>(span.bytes, 1 << 30)), uint32_t(steps));
+    const uint32_t lines = ceil_div(step_bytes, kCacheLine);
+    return {span.data, static_cast<int>(lines), static_cast<int>(ceil_div(step_bytes, lines))};
+}
+
+CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transposition* transposition,
+                       const Kernels& kernels, int threads)
+    : tensor_(tensor), transposition_(transposition), kernels_(kernels), threads_(threads) {
+    const int64_t steps = ceil_div(tensor.shape.columns, kStep);
+    chunk_steps_ = chunk_steps(tensor.layout);
+    panels_ = ceil_div(tensor.shape.rows, kPanelRows);
+    chunks_ = ceil_div(steps, chunk_steps_);
+    last_steps_ = static_cast<int>(steps - first_step(chunks_ - 1));
+    source_chunk_bytes_ = tensor.codec.bytes(chunk_steps_ * kStep);
+    source_row_bytes_ = tensor.codec.bytes(tensor.shape.columns);
+    chunk_bytes_ = chunk_bytes(tensor.layout, chunk_steps_);
+    last_bytes_ = chunk_bytes(tensor.layout, last_steps_);
+    panel_bytes_ = round_up((chunks_ - 1) * chunk_bytes_ + last_bytes_, kCacheLine);
+    expert_bytes_ = round_up(panels_ * panel_bytes_, options.expert_nodes.empty() ? 1 : Pages::page_bytes());
+    if (options.borrow) {
+        require(options.expert_nodes.empty(), "borrowed weights stay where they are, so they take no expert_nodes");
+        return;
+    }
+
+    pages_.emplace(tensor.shape.experts * expert_bytes_);
+    place_on_nodes(options.expert_nodes);
+    const int64_t total = tensor.shape.experts * panels_;
+    Team(nullptr, threads_).for_each(total, ceil_div(kPackingGrainBytes, panel_bytes_), [&](int64_t index) {
+        const int64_t next = std::min(index + 1, total - 1);
+        for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+            pack_chunk(index / panels_, index % panels_, chunk, place(index / panels_, index % panels_, chunk),
+                       source_memory(next / panels_, next % panels_, chunk));
+        }
+    });
+}
+
+void CpuWeights::place_on_nodes(std::span<const int32_t> nodes) const {
+    for (int64_t expert = 0; expert < std::ssize(nodes); ++expert) {
+        if (nodes[expert] != -1) pages_->prefer_node(expert * expert_bytes_, expert_bytes_, nodes[expert]);
+    }
+}
+
+int CpuWeights::columns(int64_t chunk) const {
+    return static_cast<int>(std::min<int64_t>(chunk_steps_ * kStep, tensor_.shape.columns - first_step(chunk) * kStep));
+}
+
+int CpuWeights::rows(int64_t panel) const {
+    return static_cast<int>(std::min<int64_t>(kPanelRows, tensor_.shape.rows - panel * kPanelRows));
+}
+
+void CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::byte* to, Span ahead) const {
+    TranspositionJob job;
+    // A last panel is filled up with its last row, whose extra results nobody reads.
+    const std::byte* first = tensor_.row(expert, panel * kPanelRows) + chunk * source_chunk_bytes_;
+    for (int row = 0, last = rows(panel) - 1; row < kPanelRows; ++row) {
+        job.rows[row] = first + std::min(row, last) * tensor_.row_stride;
+    }
+    if (transposition_ == nullptr || columns(chunk) % kStep != 0) {
+        for (int row = 0; row < kPanelRows; ++row) {
+            pack_row(tensor_.layout, tensor_.codec, job.rows[row], columns(chunk), to, row);
+        }
+        return;
+    }
+
+    const Transposition& program = *transposition_;
+    job.code_loads = program.code_loads.data();
+    job.code_loads_end = job.code_loads + program.code_loads.size();
+    job.spare_loads = program.spare_loads.data();
+    job.spare_loads_end = job.spare_loads + program.spare_loads.size();
+    job.moves = program.moves.data();
+    job.moves_end = job.moves + program.moves.size();
+    job.terms = program.terms.data();
+    job.units = steps(chunk) / program.unit_steps;
+    job.unit_bytes = program.unit_bytes;
+    job.spare_cells = program.spare_cells;
+    for (int plane = 0; plane < kPlanes; ++plane) {
+        job.planes[plane] = to;
+        job.plane_bytes[plane] = program.plane_bytes[plane];
+        to += job.units * program.plane_bytes[plane];
+    }
+    job.prefetch = pace(ahead, job.units * kPanelRows / kernels_.lanes);
+    kernels_.transpose(job);
+}
+
+Span CpuWeights::source_memory(int64_t expert, int64_t panel, int64_t chunk) const {
+    // Interleaved gate and up have a gap of one row, which is wanted soon too. Wider gaps are not worth fetching.
+    const int64_t spread = tensor_.row_stride <= source_row_bytes_ ? 1 : 2;
+    if (tensor_.row_stride > 2 * source_row_bytes_) return {};
+    const int64_t start = chunk * source_chunk_bytes_;
+    const int64_t factor = rows(panel) * spread;
+    return {tensor_.row(expert, panel * kPanelRows) + start * factor,
+            std::min(source_chunk_bytes_, source_row_bytes_ - start) * factor};
+}
+
+Span CpuWeights::memory(int64_t expert, int64_t panel, int64_t chunk) const {
+    if (borrowed()) return source_memory(expert, panel, chunk);
+    return {place(expert, panel, chunk), chunk + 1 < chunks_ ? chunk_bytes_ : last_bytes_};
+}
+
+void CpuWeights::unpack(const MutableHostTensor& to) const {
+    Team(nullptr, threads_).for_each(tensor_.shape.experts * panels_, 16, [&](int64_t index) {
+        const int64_t expert = index / panels_;
+        const int64_t panel = index % panels_;
+        for (int row = 0; row < rows(panel); ++row) {
+            std::byte* out = to.row(expert, panel * kPanelRows + row);
+            if (borrowed()) {
+                std::memcpy(out, tensor_.row(expert, panel * kPanelRows + row), source_row_bytes_);
+                continue;
+            }
+            for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+                unpack_row(tensor_.layout, to.codec, place(expert, panel, chunk), row, columns(chunk),
+                           out + chunk * source_chunk_bytes_);
+            }
+        }
+    });
+}
+
+}  // namespace moeblas::impl::cpu

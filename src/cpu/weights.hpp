@@ -1,0 +1,62 @@
+// A stack of matrices as panels. Packed weights own theirs; borrowed weights make each chunk when it is wanted.
+#pragma once
+
+#include <optional>
+
+#include "backend/device.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/pages.hpp"
+#include "cpu/threads.hpp"
+
+namespace moeblas::impl::cpu {
+
+struct Span {
+    const std::byte* data = nullptr;
+    int64_t bytes = 0;
+};
+
+// Spreads the prefetching of `span` evenly over `steps` steps.
+Prefetch pace(Span span, int64_t steps);
+
+class CpuWeights final : public Weights {
+public:
+    // `transposition` may be null. It and `kernels` must outlive the weights.
+    CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transposition* transposition,
+               const Kernels& kernels, int threads);
+
+    int64_t bytes() const override { return pages_ ? pages_->bytes() : 0; }
+    void unpack(const MutableHostTensor& to) const override;
+
+    bool borrowed() const { return !pages_; }
+    int64_t chunks() const { return chunks_; }
+    int64_t first_step(int64_t chunk) const { return chunk * chunk_steps_; }
+    int steps(int64_t chunk) const { return chunk + 1 < chunks_ ? chunk_steps_ : last_steps_; }
+
+    const std::byte* packed(int64_t expert, int64_t panel, int64_t chunk) const { return place(expert, panel, chunk); }
+    // Makes a chunk from the tensor's own memory, prefetching `ahead` meanwhile.
+    void pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::byte* to, Span ahead) const;
+
+    // What to prefetch for a chunk. If borrowed, that is its share of the panel's rows, taken in the order of memory,
+    // so a whole panel must be prefetched before any of it is read.
+    Span memory(int64_t expert, int64_t panel, int64_t chunk) const;
+
+private:
+    std::byte* place(int64_t expert, int64_t panel, int64_t chunk) const {
+        return pages_->data() + expert * expert_bytes_ + panel * panel_bytes_ + chunk * chunk_bytes_;
+    }
+    int columns(int64_t chunk) const;
+    int rows(int64_t panel) const;
+    Span source_memory(int64_t expert, int64_t panel, int64_t chunk) const;
+    void place_on_nodes(std::span<const int32_t> nodes) const;
+
+    HostTensor tensor_;  // its data is read after the constructor only if borrowed
+    const Transposition* transposition_;
+    const Kernels& kernels_;
+    int threads_;
+    int chunk_steps_, last_steps_;
+    int64_t panels_, chunks_, source_chunk_bytes_, source_row_bytes_;
+    int64_t chunk_bytes_, last_bytes_, panel_bytes_, expert_bytes_;
+    std::optional<Pages> pages_;
+};
+
+}  // namespace moeblas::impl::cpu
