@@ -126,7 +126,8 @@ typedef struct moeblas_view {
     int64_t offset; /* in bytes */
 } moeblas_view;
 
-/* Helpers for callers with no GPU code of their own. The copies wait for the default stream, and for themselves. */
+/* Helpers for callers with no GPU code of their own. The copies wait for the default stream, and for themselves.
+ * Free a buffer before closing its device. */
 MOEBLAS_API moeblas_status moeblas_buffer_allocate(moeblas_device* device, int64_t bytes, moeblas_buffer* buffer);
 MOEBLAS_API void moeblas_buffer_free(moeblas_device* device, moeblas_buffer buffer);
 MOEBLAS_API moeblas_status moeblas_buffer_write(moeblas_device* device, moeblas_buffer to, const void* from,
@@ -135,6 +136,9 @@ MOEBLAS_API moeblas_status moeblas_buffer_read(moeblas_device* device, moeblas_b
 MOEBLAS_API moeblas_status moeblas_stream_wait(moeblas_device* device, moeblas_stream stream);
 
 /* ---- Weights */
+
+/* The most rows or columns of any matrix. No tensor or view may span more than 2^48 bytes. */
+enum { MOEBLAS_MAX_WIDTH = 1 << 24 };
 
 /* Weights in host memory, as a file stores them: [experts][rows][columns], with blocks along the columns. The strides
  * let one tensor that holds both gate and up, in halves or interleaved, be described as two. */
@@ -149,7 +153,8 @@ typedef struct moeblas_tensor {
     int64_t expert_stride; /* in bytes; 0 means rows * row_stride */
 } moeblas_tensor;
 
-/* A tensor in the order that one device's kernels want. Immutable, so any number of threads may use it. */
+/* A tensor in the order that one device's kernels want. Immutable, so any number of threads may use it, but
+ * only with plans made from the same moeblas_device. */
 typedef struct moeblas_weights moeblas_weights;
 
 typedef struct moeblas_weights_options {

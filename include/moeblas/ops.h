@@ -6,7 +6,9 @@
  * A plan depends on shapes and types, never on pointers, and is immutable: threads may share one, each with its own
  * workspace. Hot calls neither allocate nor wait for the device. A token's result has the same bits whatever else is
  * in the batch. Inputs, outputs and addends are f32, f16 or bf16; every other view has the type noted beside it.
- * Outputs must not overlap inputs, except where noted. */
+ * Outputs must not overlap inputs, except where noted.
+ *
+ * T * R must fit in an int32_t, and a `max_tokens` of 0 allows that many. With no tokens, views may be left out. */
 #ifndef MOEBLAS_OPS_H
 #define MOEBLAS_OPS_H
 
@@ -87,7 +89,7 @@ typedef struct moeblas_route_desc {
     int32_t renormalize; /* nonzero: the chosen scores are divided by their sum, unless that is 0 */
     float scale;         /* 0 means 1 */
     int32_t groups;      /* above 1: experts form this many equal runs, each ranked by the sum of its best two... */
-    int32_t groups_used; /* ...and only this many runs take part */
+    int32_t groups_used; /* ...and only this many runs take part; 0 means all */
     int64_t max_tokens;
 } moeblas_route_desc;
 

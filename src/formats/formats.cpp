@@ -28,4 +28,10 @@ const Format* find_format(std::string_view name) {
     return nullptr;
 }
 
+std::string format_names() {
+    std::string names;
+    for (const Format& format : formats()) names.append(names.empty() ? "" : ", ").append(format.name);
+    return names;
+}
+
 }  // namespace moeblas::impl

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "layout/planes.hpp"
@@ -27,5 +28,7 @@ std::span<const Format> formats();
 // Null if there is no such weight type.
 const Format* find_format(moeblas_type type);
 const Format* find_format(std::string_view name);
+// For messages: "f32, f16, ...".
+std::string format_names();
 
 }  // namespace moeblas::impl

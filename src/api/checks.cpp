@@ -1,0 +1,227 @@
+#include "api/checks.hpp"
+
+#include <cmath>
+#include <limits>
+#include <string>
+
+#include "api/guard.hpp"
+
+namespace moeblas::impl {
+namespace {
+
+// first + (count - 1) * stride: the reach of `count` strided things. Above kMaxBytes if that overflows.
+int64_t reach(int64_t first, int64_t count, int64_t stride) {
+    int64_t last = 0;
+    const bool wraps = __builtin_mul_overflow(count - 1, stride, &last) || __builtin_add_overflow(last, first, &last);
+    return wraps ? std::numeric_limits<int64_t>::max() : last;
+}
+
+std::string type_name(moeblas_type type) {
+    if (type == MOEBLAS_I32) return "i32";
+    const Format* format = find_format(type);
+    return format != nullptr ? format->name : fmt::format("type {}", type);
+}
+
+Element checked_element(moeblas_type type, Holds holds, const char* name) {
+    if (type == MOEBLAS_I32 && holds == Holds::kI32) return Element::kI32;
+    if (type == MOEBLAS_F32 && holds != Holds::kI32) return Element::kF32;
+    if (type == MOEBLAS_F16 && holds == Holds::kAnyFloat) return Element::kF16;
+    if (type == MOEBLAS_BF16 && holds == Holds::kAnyFloat) return Element::kBf16;
+    const char* expected = holds == Holds::kAnyFloat ? "f32, f16 or bf16" : holds == Holds::kF32 ? "f32" : "i32";
+    fail(MOEBLAS_INVALID_ARGUMENT, "{} must be {}, but is {}", name, expected, type_name(type));
+}
+
+uintptr_t start(const Address& address) { return reinterpret_cast<uintptr_t>(address.base) + address.offset; }
+
+bool overlap(const Operand& a, const Operand& b) {
+    if (!a || !b) return false;
+    if (a.has_gaps || b.has_gaps) return start(a.address) == start(b.address);
+    return start(a.address) < start(b.address) + b.bytes && start(b.address) < start(a.address) + a.bytes;
+}
+
+StoredTensor shaped_tensor(const moeblas_tensor* from, const Shape& expected, const std::string& name) {
+    const StoredTensor tensor = checked_tensor(from, name.c_str());
+    const Shape& shape = tensor.shape;
+    require(shape.experts == expected.experts && shape.rows == expected.rows && shape.columns == expected.columns,
+            "{} must be [{}][{}][{}], but is [{}][{}][{}]", name, expected.experts, expected.rows, expected.columns,
+            shape.experts, shape.rows, shape.columns);
+    return tensor;
+}
+
+// `hidden` is 0 where up decides it.
+StoredExperts checked_experts(const moeblas_experts* from, int64_t count, int64_t hidden, const std::string& name) {
+    const moeblas_experts experts = read_struct(from, name.c_str());
+    const Shape found = checked_tensor(experts.up, (name + ".up").c_str()).shape;
+    const Shape shape{count, found.rows, hidden != 0 ? hidden : found.columns};
+    checked_activation(experts.activation, experts.limit, experts.alpha);
+    require(experts.gate != nullptr || experts.gate_bias == nullptr, "{} has a gate_bias but no gate", name);
+    return {
+        .gate =
+            experts.gate != nullptr ? std::optional(shaped_tensor(experts.gate, shape, name + ".gate")) : std::nullopt,
+        .up = shaped_tensor(experts.up, shape, name + ".up"),
+        .down = shaped_tensor(experts.down, {count, shape.columns, shape.rows}, name + ".down"),
+        .gate_bias = experts.gate_bias,
+        .up_bias = experts.up_bias,
+        .down_bias = experts.down_bias,
+        .activation = experts.activation,
+        .limit = experts.limit,
+        .alpha = experts.alpha,
+    };
+}
+
+}  // namespace
+
+void check_range(int64_t value, int64_t least, int64_t most, std::string_view name) {
+    require(value >= least && value <= most, "{} must be from {} to {}, but is {}", name, least, most, value);
+}
+
+const Format& checked_format(moeblas_type type, std::string_view name) {
+    if (const Format* format = find_format(type)) return *format;
+    fail(MOEBLAS_UNSUPPORTED, "{} must be a weight type ({}), but is {}", name, format_names(), type_name(type));
+}
+
+const Format& checked_format(moeblas_type type, int64_t columns, std::string_view name) {
+    const Format& format = checked_format(type, name);
+    require(columns % format.block_values == 0,
+            "{} is {}, whose rows must hold a multiple of {} values, but they hold {}", name, format.name,
+            format.block_values, columns);
+    return format;
+}
+
+void check_pairs(int32_t experts, int32_t top_k) {
+    check_range(experts, 1, MOEBLAS_MAX_EXPERTS, "experts");
+    check_range(top_k, 1, MOEBLAS_MAX_TOP_K, "top_k");
+}
+
+int64_t checked_max_tokens(int64_t max_tokens, int32_t top_k) {
+    const int64_t most = std::numeric_limits<int32_t>::max() / top_k;
+    check_range(max_tokens, 0, most, "max_tokens");
+    return max_tokens != 0 ? max_tokens : most;
+}
+
+void check_tokens(int64_t tokens, int64_t max_tokens) {
+    require(tokens >= 0 && tokens <= max_tokens, "tokens must be from 0 to max_tokens, {}, but is {}", max_tokens,
+            tokens);
+}
+
+Precision checked_precision(moeblas_precision precision) {
+    check_range(precision, MOEBLAS_PRECISION_AUTO, MOEBLAS_PRECISION_F32, "precision");
+    return precision == MOEBLAS_PRECISION_F32 ? Precision::kF32 : Precision::kAuto;
+}
+
+Activation checked_activation(moeblas_activation function, float limit, float alpha) {
+    static_assert(int{Activation::kSwigluOai} == MOEBLAS_SWIGLU_OAI);
+    check_range(function, MOEBLAS_IDENTITY, MOEBLAS_SWIGLU_OAI, "activation");
+    require(limit >= 0, "limit must be 0 or more, but is {}", limit);
+    require(std::isfinite(alpha), "alpha must be finite, but is {}", alpha);
+    const float usual_limit = function == MOEBLAS_SWIGLU_OAI ? 7 : std::numeric_limits<float>::infinity();
+    return {static_cast<Activation::Function>(function), limit != 0 ? limit : usual_limit, alpha != 0 ? alpha : 1.702F};
+}
+
+Router checked_router(const moeblas_route_desc& desc) {
+    static_assert(int{Router::kSqrtSoftplus} == MOEBLAS_SQRT_SOFTPLUS);
+    check_pairs(desc.experts, desc.top_k);
+    check_range(desc.scoring, MOEBLAS_SOFTMAX, MOEBLAS_SQRT_SOFTPLUS, "scoring");
+    require(std::isfinite(desc.scale), "scale must be finite, but is {}", desc.scale);
+    check_range(desc.groups, 0, desc.experts, "groups");
+    const int32_t groups = desc.groups != 0 ? desc.groups : 1;
+    check_range(desc.groups_used, 0, groups, "groups_used");
+    const bool grouped = desc.groups_used != 0 && desc.groups_used != groups;
+    require(!grouped || (desc.experts % groups == 0 && desc.experts / groups >= 2),
+            "groups must divide the {} experts into equal runs of two or more, but is {}", desc.experts, groups);
+    const int32_t candidates = grouped ? desc.experts / groups * desc.groups_used : desc.experts;
+    require(desc.top_k <= candidates, "top_k must be at most the {} experts that can be chosen, but is {}", candidates,
+            desc.top_k);
+    return {.experts = desc.experts,
+            .top_k = desc.top_k,
+            .scoring = static_cast<Router::Scoring>(desc.scoring),
+            .renormalize = desc.renormalize != 0,
+            .scale = desc.scale != 0 ? desc.scale : 1,
+            .groups = grouped ? groups : 1,
+            .groups_used = grouped ? desc.groups_used : 1};
+}
+
+StoredTensor checked_tensor(const moeblas_tensor* from, const char* name) {
+    const moeblas_tensor tensor = read_struct(from, name);
+    const auto field = [&](const char* member) { return fmt::format("{}.{}", name, member); };
+    check_range(tensor.experts, 0, MOEBLAS_MAX_EXPERTS, field("experts"));
+    check_range(tensor.rows, 1, kMaxWidth, field("rows"));
+    check_range(tensor.columns, 1, kMaxWidth, field("columns"));
+    const Format& format = checked_format(tensor.type, tensor.columns, field("type"));
+    const Shape shape{tensor.experts != 0 ? tensor.experts : 1, tensor.rows, tensor.columns};
+    const int64_t row_bytes = format.row_bytes(shape.columns);
+
+    const int64_t row_stride = tensor.row_stride != 0 ? tensor.row_stride : row_bytes;
+    check_range(row_stride, row_bytes, kMaxBytes / shape.rows, field("row_stride"));
+    const int64_t expert_stride = tensor.expert_stride != 0 ? tensor.expert_stride : shape.rows * row_stride;
+    check_range(expert_stride, row_bytes, kMaxBytes, field("expert_stride"));
+    require(shape.experts * shape.rows * row_bytes <= kMaxBytes &&
+                reach(reach(row_bytes, shape.rows, row_stride), shape.experts, expert_stride) <= kMaxBytes,
+            "{} must span at most 2^48 bytes, but has {} experts of {} rows, {} and {} bytes apart", name,
+            shape.experts, shape.rows, expert_stride, row_stride);
+    require(tensor.data != nullptr, "{}.data must not be NULL", name);
+    return {{format.layout, format.codec, shape, static_cast<const std::byte*>(tensor.data), row_stride, expert_stride},
+            &format};
+}
+
+StoredLayer checked_layer(const moeblas_layer_desc* from) {
+    const moeblas_layer_desc desc = read_struct(from, "desc");
+    const moeblas_route_desc routing = read_struct(desc.routing, "routing");
+    check_pairs(routing.experts, routing.top_k);
+    StoredLayer layer{.experts = checked_experts(desc.experts, routing.experts, 0, "experts"),
+                      .routing = routing,
+                      .router_bias = desc.router_bias,
+                      .selection_bias = desc.selection_bias,
+                      .expert_scale = desc.expert_scale,
+                      .weight_on_input = desc.weight_on_input != 0};
+    if (desc.router != nullptr) {
+        checked_router(routing);
+        layer.router = shaped_tensor(desc.router, {1, routing.experts, layer.hidden()}, "router");
+    }
+    if (desc.shared != nullptr) layer.shared = checked_experts(desc.shared, 1, layer.hidden(), "shared");
+    if (desc.shared_gate != nullptr) {
+        require(desc.shared != nullptr, "there is a shared_gate but no shared expert");
+        layer.shared_gate = shaped_tensor(desc.shared_gate, {1, 1, layer.hidden()}, "shared_gate");
+    }
+    return layer;
+}
+
+Operand optional_view(const moeblas_view& view, Holds holds, int64_t rows, int64_t columns, const char* name) {
+    if (view.data == nullptr || rows == 0 || columns == 0) return {{}, name};
+    const Element element = checked_element(view.type, holds, name);
+    const int64_t size = element_bytes(element);
+    // The stride of a single row means nothing, and array libraries leave anything there.
+    const int64_t stride = view.stride != 0 && rows > 1 ? view.stride : columns;
+    require(stride >= columns, "{}.stride must be 0 or at least the row's {} elements, but is {}", name, columns,
+            stride);
+    const int64_t elements = reach(columns, rows, stride);
+    require(elements <= kMaxBytes / size, "{} must span at most 2^48 bytes, but has {} rows, {} elements apart", name,
+            rows, stride);
+    require(view.offset >= 0 && view.offset <= kMaxBytes, "{}.offset must be from 0 to 2^48, but is {}", name,
+            view.offset);
+    const Address address{view.data, view.offset};
+    require(start(address) % size == 0, "{} must be aligned to its {}-byte elements, but is at {:#x}", name, size,
+            start(address));
+    return {{address, stride, element}, name, elements * size, stride != columns};
+}
+
+Operand required_view(const moeblas_view& view, Holds holds, int64_t rows, int64_t columns, const char* name) {
+    require(view.data != nullptr || rows == 0 || columns == 0, "{}.data must not be NULL", name);
+    return optional_view(view, holds, rows, columns, name);
+}
+
+void check_apart(const Operand& output, std::initializer_list<Operand> inputs) {
+    for (const Operand& input : inputs)
+        require(!overlap(output, input), "{} must not overlap {}", output.name, input.name);
+}
+
+void check_apart_or_same(const Operand& output, std::initializer_list<Operand> inputs) {
+    for (const Operand& input : inputs) {
+        const bool same = start(input.address) == start(output.address) && input.stride == output.stride &&
+                          element_bytes(input.element) == element_bytes(output.element);
+        require(same || !overlap(output, input), "{} must be the same matrix as {} or apart from it, but overlaps it",
+                output.name, input.name);
+    }
+}
+
+}  // namespace moeblas::impl

@@ -1,0 +1,173 @@
+// The registry of back ends, and the calls on a device: memory, streams and measurement.
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "api/checks.hpp"
+#include "api/guard.hpp"
+#include "api/handles.hpp"
+#include "base/sizes.hpp"
+#include "moeblas/measure.h"
+
+namespace moeblas::impl {
+namespace {
+
+constexpr int kMaxThreads = 4096;
+
+std::vector<Backend> backends() {
+    return {
+        cpu_backend(),
+#ifdef MOEBLAS_WITH_CUDA
+        cuda_backend(),
+#endif
+    };
+}
+
+std::vector<DeviceInfo> list_devices() {
+    std::vector<DeviceInfo> all;
+    for (const Backend& backend : backends()) std::ranges::move(backend.list(), std::back_inserter(all));
+    return all;
+}
+
+OpenDevice open_device(std::string_view name, int threads) {
+    const std::string_view family = name.substr(0, name.find(':'));
+    int index = 0;
+    bool well_formed = name == "cpu" || family == "cuda";
+    if (well_formed && family != name) {
+        const auto [end, error] = std::from_chars(name.data() + family.size() + 1, name.data() + name.size(), index);
+        well_formed = error == std::errc() && end == name.data() + name.size() && index >= 0;
+    }
+    require(well_formed, "the device must be cpu, cuda or cuda:N, but is {:?}", name);
+    for (const Backend& backend : backends()) {
+        if (family != backend.name) continue;
+        std::unique_ptr<Device> device = backend.open(index, threads);
+        DeviceInfo info = device->info();
+        return {std::move(device), std::move(info), family == "cpu"};
+    }
+    fail(MOEBLAS_NO_DEVICE, "there is no device {}: this build has no CUDA back end (configure with -DMOEBLAS_CUDA=ON)",
+         name);
+}
+
+void write_info(const DeviceInfo& from, moeblas_device_info* to) {
+    moeblas_device_info info{.memory_bytes = from.memory_bytes, .threads = from.threads};
+    from.name.copy(info.name, sizeof(info.name) - 1);
+    from.description.copy(info.description, sizeof(info.description) - 1);
+    from.kernels.copy(info.kernels, sizeof(info.kernels) - 1);
+    write_struct(to, info, "info");
+}
+
+Address checked_buffer(const moeblas_buffer& buffer, const void* host, int64_t bytes) {
+    require(bytes >= 0 && bytes <= buffer.bytes, "bytes must be from 0 to the buffer's {}, but is {}", buffer.bytes,
+            bytes);
+    check_range(buffer.offset, 0, kMaxBytes, "the buffer's offset");
+    require(bytes == 0 || (buffer.data != nullptr && host != nullptr), "neither side of a copy may be NULL");
+    return {buffer.data, buffer.offset};
+}
+
+}  // namespace
+
+const DeviceRef& checked_device(const moeblas_device* device) { return deref(device, "device").open; }
+
+int64_t with_slack(int64_t workspace_bytes) { return workspace_bytes > 0 ? workspace_bytes + Arena::kAlignment : 0; }
+
+Address checked_workspace(const moeblas_buffer& workspace, int64_t bytes, int64_t tokens) {
+    if (bytes == 0) return {};
+    const int64_t held = workspace.data != nullptr ? workspace.bytes : 0;
+    require(held >= with_slack(bytes), "the workspace must hold {} bytes for {} tokens, but holds {}",
+            with_slack(bytes), tokens, held);
+    check_range(workspace.offset, 0, kMaxBytes, "the workspace's offset");
+    const uintptr_t start = reinterpret_cast<uintptr_t>(workspace.data) + workspace.offset;
+    return {workspace.data, workspace.offset + static_cast<int64_t>(round_up(start, Arena::kAlignment) - start)};
+}
+
+CheckedStream::CheckedStream(const OpenDevice& device, moeblas_stream stream) : stream_(stream) {
+    if (!device.is_host || stream == nullptr) return;
+    threads_ = read_struct(static_cast<const moeblas_threads*>(stream), "threads");
+    check_range(threads_.count, 1, kMaxThreads, "threads.count");
+    require(threads_.parallel_for != nullptr, "threads.parallel_for must not be NULL");
+}
+
+}  // namespace moeblas::impl
+
+using namespace moeblas::impl;
+
+moeblas_status moeblas_device_count(int32_t* count) {
+    return guard(__func__, [&] { deref(count, "count") = static_cast<int32_t>(list_devices().size()); });
+}
+
+moeblas_status moeblas_device_at(int32_t index, moeblas_device_info* info) {
+    return guard(__func__, [&] {
+        const std::vector<DeviceInfo> all = list_devices();
+        check_range(index, 0, std::ssize(all) - 1, "index");
+        write_info(all[index], info);
+    });
+}
+
+moeblas_status moeblas_device_open(const char* name, const moeblas_device_options* options, moeblas_device** device) {
+    return guard(__func__, [&] {
+        deref(device, "device") = nullptr;
+        const int threads = read_optional_struct(options, "options").threads;
+        check_range(threads, 0, kMaxThreads, "threads");
+        *device = new moeblas_device{std::make_shared<OpenDevice>(open_device(&deref(name, "name"), threads))};
+    });
+}
+
+void moeblas_device_close(moeblas_device* device) { delete device; }
+
+moeblas_status moeblas_device_describe(const moeblas_device* device, moeblas_device_info* info) {
+    return guard(__func__, [&] { write_info(checked_device(device)->info, info); });
+}
+
+moeblas_status moeblas_buffer_allocate(moeblas_device* device, int64_t bytes, moeblas_buffer* buffer) {
+    return guard(__func__, [&] {
+        deref(buffer, "buffer") = {};
+        Device& backend = *checked_device(device)->backend;
+        check_range(bytes, 0, kMaxBytes, "bytes");
+        if (bytes > 0) *buffer = {backend.allocate(bytes), 0, bytes};
+    });
+}
+
+void moeblas_buffer_free(moeblas_device* device, moeblas_buffer buffer) {
+    if (device != nullptr && buffer.data != nullptr) device->open->backend->free(buffer.data);
+}
+
+moeblas_status moeblas_buffer_write(moeblas_device* device, moeblas_buffer to, const void* from, int64_t bytes) {
+    return guard(__func__, [&] {
+        Device& backend = *checked_device(device)->backend;
+        const Address address = checked_buffer(to, from, bytes);
+        if (bytes > 0) backend.write(address, from, bytes);
+    });
+}
+
+moeblas_status moeblas_buffer_read(moeblas_device* device, moeblas_buffer from, void* to, int64_t bytes) {
+    return guard(__func__, [&] {
+        Device& backend = *checked_device(device)->backend;
+        const Address address = checked_buffer(from, to, bytes);
+        if (bytes > 0) backend.read(address, to, bytes);
+    });
+}
+
+moeblas_status moeblas_stream_wait(moeblas_device* device, moeblas_stream stream) {
+    return guard(__func__, [&] { checked_device(device)->backend->wait(stream); });
+}
+
+moeblas_status moeblas_measure_ceilings(moeblas_device* device, moeblas_ceilings* ceilings) {
+    return guard(__func__, [&] {
+        write_struct(ceilings, {}, "ceilings");  // a bad struct is refused before the wait
+        const Ceilings found = checked_device(device)->backend->measure_ceilings();
+        write_struct(ceilings, {0, found.bytes_per_second, found.operations_per_second}, "ceilings");
+    });
+}
+
+moeblas_status moeblas_measure_time(moeblas_device* device, moeblas_work work, void* data, int32_t runs,
+                                    double* seconds) {
+    return guard(__func__, [&] {
+        require(work != nullptr, "work must not be NULL");
+        require(runs > 0, "runs must be 1 or more, but is {}", runs);
+        const auto run = [&](Stream stream) {
+            const moeblas_status status = work(data, stream);
+            if (status != MOEBLAS_OK) fail(status, "the work failed: {}", moeblas_last_error());
+        };
+        checked_device(device)->backend->measure_time(run, {&deref(seconds, "seconds"), static_cast<size_t>(runs)});
+    });
+}

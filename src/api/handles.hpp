@@ -1,0 +1,53 @@
+// What the C interface's opaque pointers point to, and what all of its hot calls have in common.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backend/device.hpp"
+#include "formats/stored.hpp"
+
+namespace moeblas::impl {
+
+struct OpenDevice {
+    std::unique_ptr<Device> backend;
+    DeviceInfo info;
+    bool is_host;  // it can read host memory, and its streams are moeblas_threads
+};
+
+// Comes first in whatever holds it, so that the device is destroyed last.
+using DeviceRef = std::shared_ptr<const OpenDevice>;
+
+const DeviceRef& checked_device(const moeblas_device* device);
+
+std::unique_ptr<Weights> pack_weights(const OpenDevice& device, const StoredTensor& tensor,
+                                      const moeblas_weights_options* options);
+
+// What callers are told: a back end's need, and room to align it.
+int64_t with_slack(int64_t workspace_bytes);
+// The aligned start of a caller's workspace, which must hold with_slack(bytes).
+Address checked_workspace(const moeblas_buffer& workspace, int64_t bytes, int64_t tokens);
+
+// A caller's stream, with a thread pool's struct brought up to this version.
+class CheckedStream {
+public:
+    CheckedStream(const OpenDevice& device, moeblas_stream stream);
+    Stream get() { return threads_.parallel_for != nullptr ? &threads_ : stream_; }
+
+private:
+    Stream stream_;
+    moeblas_threads threads_{};
+};
+
+}  // namespace moeblas::impl
+
+struct moeblas_device {
+    moeblas::impl::DeviceRef open;
+};
+
+struct moeblas_weights {
+    moeblas::impl::DeviceRef device;
+    const moeblas::impl::Format* format;
+    moeblas::impl::Shape shape;
+    std::unique_ptr<moeblas::impl::Weights> packed;
+};

@@ -1,0 +1,267 @@
+// moeblas_layer, composed from a back end's operations. The shared expert and the caller's addend are summed in f32 in
+// the workspace and enter the routed experts' combine as its addend, so the output is rounded once.
+#include <algorithm>
+
+#include "api/checks.hpp"
+#include "api/guard.hpp"
+#include "api/handles.hpp"
+#include "base/sizes.hpp"
+
+namespace moeblas::impl {
+namespace {
+
+// Cuts a workspace into matrices. It counts offsets, since an address's base may be a handle.
+class Parts {
+public:
+    explicit Parts(const Address& workspace) : next_(workspace) {}
+
+    View take(int64_t rows, int64_t columns, Element element) {
+        const View part{next_, columns, element};
+        next_.offset += round_up(rows * columns * element_bytes(element), Arena::kAlignment);
+        return part;
+    }
+    const Address& rest() const { return next_; }
+
+private:
+    Address next_;
+};
+
+// A copy of an optional f32 matrix on the device.
+class DeviceFloats {
+public:
+    DeviceFloats(Device& device, const float* values, int64_t rows, int64_t columns)
+        : memory_(nullptr, Free{&device}), columns_(columns) {
+        if (values == nullptr) return;
+        const int64_t bytes = rows * columns * element_bytes(Element::kF32);
+        memory_.reset(device.allocate(bytes));
+        device.write({memory_.get()}, values, bytes);
+    }
+    View view() const { return {{memory_.get()}, columns_, Element::kF32}; }
+
+private:
+    struct Free {
+        Device* device;
+        void operator()(void* base) const { device->free(base); }
+    };
+    std::unique_ptr<void, Free> memory_;
+    int64_t columns_;
+};
+
+class OwnedProjection {
+public:
+    OwnedProjection(const OpenDevice& device, const StoredTensor& tensor, const float* bias,
+                    const moeblas_weights_options* options)
+        : weights_(pack_weights(device, tensor, options)),
+          bias_(*device.backend, bias, tensor.shape.experts, tensor.shape.rows) {}
+    Projection get() const { return {weights_.get(), bias_.view()}; }
+
+private:
+    std::unique_ptr<Weights> weights_;
+    DeviceFloats bias_;
+};
+
+// Logits in f32, then ids and weights. The shared expert's sigmoid gate is a router with one expert.
+class RouterStage {
+public:
+    struct Tables {
+        View logits, ids, weights;
+    };
+
+    RouterStage(const OpenDevice& device, const StoredTensor& tensor, const Router& router, const float* bias = nullptr,
+                const float* selection_bias = nullptr, const float* expert_scale = nullptr)
+        : router_(router),
+          projection_(device, tensor, bias, nullptr),
+          selection_bias_(*device.backend, selection_bias, 1, router.experts),
+          expert_scale_(*device.backend, expert_scale, 1, router.experts),
+          gemm_(
+              device.backend->plan(GemmProblem{tensor.layout, router.experts, tensor.shape.columns, Precision::kF32})),
+          route_(device.backend->plan(router)) {}
+
+    Tables tables(Parts& parts, int64_t tokens) const {
+        return {parts.take(tokens, router_.experts, Element::kF32), parts.take(tokens, router_.top_k, Element::kI32),
+                parts.take(tokens, router_.top_k, Element::kF32)};
+    }
+    int64_t scratch_bytes(int64_t tokens) const {
+        return std::max(gemm_->workspace_bytes(tokens), route_->workspace_bytes(tokens));
+    }
+    std::string kernels() const { return gemm_->kernels() + ", " + route_->kernels(); }
+
+    void run(int64_t tokens, const View& x, const Tables& to, const Address& scratch, Stream stream) const {
+        gemm_->run({tokens, projection_.get(), x, to.logits, 1, 0}, scratch, stream);
+        route_->run({tokens, to.logits, selection_bias_.view(), expert_scale_.view(), to.ids, to.weights}, scratch,
+                    stream);
+    }
+
+private:
+    Router router_;
+    OwnedProjection projection_;
+    DeviceFloats selection_bias_, expert_scale_;
+    std::unique_ptr<Plan<GemmCall>> gemm_;
+    std::unique_ptr<Plan<RouteCall>> route_;
+};
+
+class ExpertStage {
+public:
+    ExpertStage(const OpenDevice& device, const StoredExperts& experts, int32_t top_k, bool weight_on_input,
+                Precision precision, const moeblas_weights_options* options)
+        : plan_(device.backend->plan(MoeProblem{
+              .experts = static_cast<int32_t>(experts.up.shape.experts),
+              .top_k = top_k,
+              .hidden = experts.up.shape.columns,
+              .width = experts.up.shape.rows,
+              .gate = experts.gate ? std::optional(experts.gate->layout) : std::nullopt,
+              .up = experts.up.layout,
+              .down = experts.down.layout,
+              .activation = checked_activation(experts.activation, experts.limit, experts.alpha),
+              .weight_on_input = weight_on_input,
+              .precision = precision,
+          })),
+          up_(device, experts.up, experts.up_bias, options),
+          down_(device, experts.down, experts.down_bias, options) {
+        if (experts.gate) gate_.emplace(device, *experts.gate, experts.gate_bias, options);
+    }
+
+    int64_t scratch_bytes(int64_t tokens) const { return plan_->workspace_bytes(tokens); }
+    std::string kernels() const { return plan_->kernels(); }
+
+    void run(MoeCall call, const Address& scratch, Stream stream) const {
+        if (gate_) call.gate = gate_->get();
+        call.up = up_.get();
+        call.down = down_.get();
+        plan_->run(call, scratch, stream);
+    }
+
+private:
+    std::unique_ptr<Plan<MoeCall>> plan_;
+    OwnedProjection up_, down_;
+    std::optional<OwnedProjection> gate_;
+};
+
+class ComposedLayer {
+public:
+    ComposedLayer(DeviceRef device, const StoredLayer& block, const moeblas_layer_options& options)
+        : device_(std::move(device)),
+          hidden_(block.hidden()),
+          top_k_(block.routing.top_k),
+          max_tokens_(checked_max_tokens(options.max_tokens, top_k_)),
+          routed_(*device_, block.experts, top_k_, block.weight_on_input, checked_precision(options.precision),
+                  options.weights),
+          kernels_("experts: " + routed_.kernels()) {
+        if (block.router) {
+            router_.emplace(*device_, *block.router, checked_router(block.routing), block.router_bias,
+                            block.selection_bias, block.expert_scale);
+            kernels_ += "; router: " + router_->kernels();
+        }
+        if (block.shared) {
+            shared_.emplace(*device_, *block.shared, 1, false, checked_precision(options.precision), nullptr);
+            kernels_ += "; shared expert: " + shared_->kernels();
+        }
+        if (block.shared_gate) {
+            shared_gate_.emplace(*device_, *block.shared_gate,
+                                 checked_router({.experts = 1, .top_k = 1, .scoring = MOEBLAS_SIGMOID}));
+        }
+    }
+
+    const std::string& kernels() const { return kernels_; }
+
+    int64_t workspace_bytes(int64_t tokens) const {
+        check_tokens(tokens, max_tokens_);
+        if (tokens == 0) return 0;
+        const auto scratch = [&](const auto& stage) { return stage ? stage->scratch_bytes(tokens) : 0; };
+        return lay_out({}, tokens).scratch.offset +
+               std::max({routed_.scratch_bytes(tokens), scratch(router_), scratch(shared_), scratch(shared_gate_)});
+    }
+
+    void run(const moeblas_layer_args& args, const moeblas_buffer& workspace, moeblas_stream stream) const {
+        const int64_t tokens = args.tokens;
+        const Address start = checked_workspace(workspace, workspace_bytes(tokens), tokens);
+        const TokenViews views = checked_token_views(args, hidden_, top_k_, !router_);
+        require(views.ids || !views.routing_weights, "routing_weights must come with ids");
+        CheckedStream checked(*device_, stream);
+        if (tokens == 0) return;
+
+        const Workspace at = lay_out(start, tokens);
+        MoeCall call{.tokens = tokens,
+                     .ids = {views.ids},
+                     .x = views.x,
+                     .routing_weights = views.routing_weights,
+                     .addend = views.addend,
+                     .y = views.y};
+        if (router_ && !views.ids) {
+            router_->run(tokens, views.x, at.routing, at.scratch, checked.get());
+            call.ids = {at.routing.ids};
+            call.routing_weights = at.routing.weights;
+        }
+        if (shared_gate_) shared_gate_->run(tokens, views.x, at.gating, at.scratch, checked.get());
+        if (shared_) {
+            shared_->run({.tokens = tokens,
+                          .x = views.x,
+                          .routing_weights = at.gating.weights,
+                          .addend = views.addend,
+                          .y = at.shared},
+                         at.scratch, checked.get());
+            call.addend = at.shared;
+        }
+        routed_.run(call, at.scratch, checked.get());
+    }
+
+private:
+    struct Workspace {
+        RouterStage::Tables routing, gating;
+        View shared;
+        Address scratch;  // each stage's own, in turn
+    };
+
+    Workspace lay_out(const Address& start, int64_t tokens) const {
+        Parts parts(start);
+        Workspace at;
+        if (router_) at.routing = router_->tables(parts, tokens);
+        if (shared_gate_) at.gating = shared_gate_->tables(parts, tokens);
+        if (shared_) at.shared = parts.take(tokens, hidden_, Element::kF32);
+        at.scratch = parts.rest();
+        return at;
+    }
+
+    DeviceRef device_;
+    int64_t hidden_;
+    int32_t top_k_;
+    int64_t max_tokens_;
+    ExpertStage routed_;
+    std::optional<ExpertStage> shared_;
+    std::optional<RouterStage> router_, shared_gate_;
+    std::string kernels_;
+};
+
+}  // namespace
+}  // namespace moeblas::impl
+
+using namespace moeblas::impl;
+
+struct moeblas_layer {
+    ComposedLayer composed;
+};
+
+moeblas_status moeblas_layer_create(moeblas_device* device, const moeblas_layer_desc* desc,
+                                    const moeblas_layer_options* options, moeblas_layer** layer) {
+    return guard(__func__, [&] {
+        deref(layer, "layer") = nullptr;
+        *layer =
+            new moeblas_layer{{checked_device(device), checked_layer(desc), read_optional_struct(options, "options")}};
+    });
+}
+
+void moeblas_layer_destroy(moeblas_layer* layer) { delete layer; }
+
+moeblas_status moeblas_layer_workspace(const moeblas_layer* layer, int64_t tokens, int64_t* bytes) {
+    return guard(__func__,
+                 [&] { deref(bytes, "bytes") = with_slack(deref(layer, "layer").composed.workspace_bytes(tokens)); });
+}
+
+const char* moeblas_layer_kernels(const moeblas_layer* layer) {
+    return layer != nullptr ? layer->composed.kernels().c_str() : "";
+}
+
+moeblas_status moeblas_layer_run(const moeblas_layer* layer, const moeblas_layer_args* args, moeblas_buffer workspace,
+                                 moeblas_stream stream) {
+    return guard(__func__, [&] { deref(layer, "layer").composed.run(read_struct(args, "args"), workspace, stream); });
+}

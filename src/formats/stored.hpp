@@ -1,0 +1,37 @@
+// Tensors and whole MoE blocks in host memory, as a file stores them. The interface layer has checked them.
+#pragma once
+
+#include <optional>
+
+#include "formats/formats.hpp"
+#include "moeblas/ops.h"
+
+namespace moeblas::impl {
+
+struct StoredTensor : HostTensor {
+    const Format* format;
+};
+
+// As moeblas_experts.
+struct StoredExperts {
+    std::optional<StoredTensor> gate;
+    StoredTensor up, down;
+    const float *gate_bias, *up_bias, *down_bias;
+    moeblas_activation activation;
+    float limit, alpha;
+};
+
+// As moeblas_layer_desc.
+struct StoredLayer {
+    StoredExperts experts;
+    moeblas_route_desc routing;
+    std::optional<StoredTensor> router;
+    const float *router_bias, *selection_bias, *expert_scale;
+    bool weight_on_input;
+    std::optional<StoredExperts> shared;
+    std::optional<StoredTensor> shared_gate;
+
+    int64_t hidden() const { return experts.up.shape.columns; }
+};
+
+}  // namespace moeblas::impl

@@ -1,0 +1,1 @@
+moeblas_add_layer(reference experts.cpp product.cpp route.cpp)

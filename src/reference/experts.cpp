@@ -1,0 +1,125 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "reference/reference.hpp"
+
+namespace moeblas::impl::reference {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
+
+double limit_of(const StoredExperts& experts) {
+    if (experts.limit != 0) return experts.limit;
+    return experts.activation == MOEBLAS_SWIGLU_OAI ? 7 : kInfinity;
+}
+
+// An activation is a function of the gate times a function of up.
+double gate_factor(const StoredExperts& experts, double g) {
+    const double capped = std::min(g, limit_of(experts));
+    const double positive = std::max(g, 0.0);
+    switch (experts.activation) {
+        case MOEBLAS_SILU:
+            return g * sigmoid(g);
+        case MOEBLAS_GELU:
+            return g / 2 * std::erfc(-g / std::numbers::sqrt2);
+        case MOEBLAS_GELU_TANH:
+            return g / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g)));
+        case MOEBLAS_RELU:
+            return positive;
+        case MOEBLAS_RELU_SQUARED:
+            return positive * positive;
+        case MOEBLAS_SILU_CLAMP_BEFORE:
+            return capped * sigmoid(capped);
+        case MOEBLAS_SILU_CLAMP_AFTER:
+            return std::min(g * sigmoid(g), limit_of(experts));
+        case MOEBLAS_SWIGLU_OAI:
+            return capped * sigmoid((experts.alpha != 0 ? experts.alpha : 1.702) * capped);
+        default:
+            return g;
+    }
+}
+
+double up_factor(const StoredExperts& experts, double u) {
+    const double clamped = std::clamp(u, -limit_of(experts), limit_of(experts));
+    switch (experts.activation) {
+        case MOEBLAS_SILU_CLAMP_BEFORE:
+        case MOEBLAS_SILU_CLAMP_AFTER:
+            return clamped;
+        case MOEBLAS_SWIGLU_OAI:
+            return clamped + 1;
+        default:
+            return u;
+    }
+}
+
+std::vector<double> feed_forward(const StoredExperts& experts, int64_t expert, std::span<const double> x) {
+    std::vector<double> inner = product(experts.up, expert, x, experts.up_bias);
+    if (experts.gate) {
+        const std::vector<double> gate = product(*experts.gate, expert, x, experts.gate_bias);
+        for (size_t i = 0; i < inner.size(); ++i)
+            inner[i] = gate_factor(experts, gate[i]) * up_factor(experts, inner[i]);
+    } else {
+        for (double& value : inner) value = gate_factor(experts, value);
+    }
+    return product(experts.down, expert, inner, experts.down_bias);
+}
+
+Routing choose(const StoredLayer& block, const moeblas_reference_layer_args& args, std::span<const double> x) {
+    if (args.ids == nullptr && block.router) {
+        return route(block.routing, product(*block.router, 0, x, block.router_bias), block.selection_bias,
+                     block.expert_scale);
+    }
+    const auto pairs = static_cast<size_t>(args.tokens * block.routing.top_k);
+    Routing given{{args.ids, args.ids + pairs},
+                  std::vector<double>(pairs, 1),
+                  std::vector<double>(static_cast<size_t>(args.tokens), kInfinity)};
+    if (args.routing_weights != nullptr) std::copy_n(args.routing_weights, pairs, given.weights.begin());
+    return given;
+}
+
+// An expert at a time, so that each is decoded once.
+void add_routed(const StoredLayer& block, const Routing& routing, std::span<const double> x, double* y) {
+    const int64_t hidden = block.hidden();
+    std::vector<std::vector<int64_t>> pairs(static_cast<size_t>(block.routing.experts));
+    for (int64_t pair = 0; const int32_t id : routing.ids) {
+        if (id >= 0 && id < block.routing.experts) pairs[id].push_back(pair);
+        ++pair;
+    }
+    for (int64_t expert = 0; expert < block.routing.experts; ++expert) {
+        if (pairs[expert].empty()) continue;
+        std::vector<double> inputs;
+        for (const int64_t pair : pairs[expert]) {
+            const double weight = block.weight_on_input ? routing.weights[pair] : 1;
+            for (const double value : x.subspan(pair / block.routing.top_k * hidden, hidden))
+                inputs.push_back(weight * value);
+        }
+        const std::vector<double> outputs = feed_forward(block.experts, expert, inputs);
+        for (const double* output = outputs.data(); const int64_t pair : pairs[expert]) {
+            const double weight = block.weight_on_input ? 1 : routing.weights[pair];
+            for (int64_t h = 0; h < hidden; ++h) y[pair / block.routing.top_k * hidden + h] += weight * *output++;
+        }
+    }
+}
+
+}  // namespace
+
+void layer(const StoredLayer& block, const moeblas_reference_layer_args& args) {
+    const int64_t hidden = block.hidden();
+    const std::vector<double> x(args.x, args.x + args.tokens * hidden);
+    const Routing routing = choose(block, args, x);
+    if (args.margins != nullptr) std::ranges::copy(routing.margins, args.margins);
+
+    std::vector<double> y = block.shared ? feed_forward(*block.shared, 0, x) : std::vector<double>(x.size());
+    if (block.shared_gate) {
+        const std::vector<double> logits = product(*block.shared_gate, 0, x, nullptr);
+        for (int64_t i = 0; i < std::ssize(y); ++i) y[i] *= sigmoid(logits[i / hidden]);
+    }
+    add_routed(block, routing, x, y.data());
+    std::ranges::copy(y, args.y);
+}
+
+}  // namespace moeblas::impl::reference

@@ -1,0 +1,27 @@
+// The f64 oracle of moeblas/reference.h. It states each formula and each default for itself, and must stay clear of
+// the row codecs and the back ends: whatever it shared with them, it could not check.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "formats/stored.hpp"
+#include "moeblas/reference.h"
+
+namespace moeblas::impl::reference {
+
+void dequantize(const StoredTensor& tensor, float* values);
+
+// Rows of x times one expert's matrix, plus its row of `bias` ([E][N], or null).
+std::vector<double> product(const StoredTensor& tensor, int64_t expert, std::span<const double> x, const float* bias);
+
+struct Routing {
+    std::vector<int32_t> ids;
+    std::vector<double> weights, margins;
+};
+Routing route(const moeblas_route_desc& desc, std::span<const double> logits, const float* selection_bias,
+              const float* expert_scale);
+
+void layer(const StoredLayer& block, const moeblas_reference_layer_args& args);
+
+}  // namespace moeblas::impl::reference
