@@ -21,3 +21,7 @@ find_package(fmt REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_subdirectory(src)
+if(MOEBLAS_TESTS)
+    enable_testing()
+    add_subdirectory(tests)
+endif()

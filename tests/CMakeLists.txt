@@ -1,0 +1,8 @@
+find_package(GTest REQUIRED)
+
+add_library(moeblas_test_support STATIC support/data.cpp)
+target_include_directories(moeblas_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(moeblas_test_support PUBLIC moeblas)
+
+add_subdirectory(conformance)
+add_subdirectory(cpu)

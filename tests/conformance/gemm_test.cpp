@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <cmath>
+
+#include "conformance/harness.hpp"
+
+namespace moeblas::test {
+namespace {
+
+struct GemmShape {
+    moeblas_type type;
+    moeblas_precision precision;
+    int64_t tokens, rows, columns;  // columns are rounded up to whole blocks
+};
+
+struct GemmOptions {
+    Inputs inputs = Inputs::kGaussian;
+    Placement x, y;
+    bool bias = false;
+    float alpha = 1, beta = 0;
+    bool borrow = false, sweep = false;
+};
+
+void check_gemm(const GemmShape& shape, const GemmOptions& with) {
+    const int64_t columns = whole_blocks(shape.columns, shape.type);
+    current_case =
+        text(describe_type(shape.type).name, " T=", shape.tokens, " N=", shape.rows, " K=", columns, " x ", with.x,
+             with.bias ? " bias" : "", " alpha=", with.alpha, " beta=", with.beta, with.borrow ? " borrowed" : "");
+    Random random;
+    const Tensor tensor = Tensor(shape.type, 1, shape.rows, columns).randomize(random);
+    const std::vector<float> x = inputs(random, shape.tokens, columns, with.inputs, with.x.type);
+    const std::vector<float> bias = gaussian(random, with.bias ? shape.rows : 0, 0.5F);
+    const std::vector<float> before =
+        rounded(gaussian(random, with.beta != 0 ? shape.tokens * shape.rows : 0), with.y.type);
+    moeblas_tensor stored = tensor.get();
+
+    const std::vector<double>& expected = remembered([&] {
+        std::vector<double> y(shape.tokens * shape.rows);
+        reference::gemm({.tokens = shape.tokens, .weights = &stored, .x = x.data(), .y = y.data()});
+        for (size_t i = 0; i < y.size(); ++i) {
+            y[i] = with.alpha * y[i] + (with.bias ? bias[i % shape.rows] : 0) +
+                   (with.beta != 0 ? double{with.beta} * before[i] : 0);
+        }
+        return y;
+    });
+
+    const Memory borrowed(with.borrow ? std::ssize(tensor.bytes) : 0);
+    if (with.borrow) {
+        borrowed.write(tensor.bytes);
+        stored.data = borrowed.get().data;
+    }
+    const Weights weights(device(), stored, {.borrow = with.borrow});
+    const GemmPlan plan(device(), {.type = shape.type,
+                                   .precision = shape.precision,
+                                   .rows = shape.rows,
+                                   .columns = columns,
+                                   .max_tokens = shape.tokens});
+    const Matrix device_x(x, columns, with.x);
+    const Matrix device_bias(bias, shape.rows, {.skew = with.x.skew});
+    const auto last_tokens = [&](int64_t count, const Placement& placement) {
+        const Matrix y = Matrix::output(count, shape.rows, placement,
+                                        std::span(before).last(with.beta != 0 ? count * shape.rows : 0));
+        run(plan, moeblas_gemm_args{.tokens = count,
+                                    .weights = weights.get(),
+                                    .x = device_x.view(shape.tokens - count),
+                                    .y = y.view(),
+                                    .bias = device_bias.view(),
+                                    .alpha = with.alpha != 1 ? &with.alpha : nullptr,
+                                    .beta = with.beta});
+        return y.floats();
+    };
+    expect_conforms({shape.tokens, shape.rows, last_tokens}, expected, gemm_bar(shape.precision, with.inputs), with.y,
+                    with.sweep);
+}
+
+MOEBLAS_CONFORMANCE_SUITE(Gemm, kTypesAndPrecisions);
+
+TEST_P(Gemm, HoldsTheBarAtEveryBatchSize) { check_gemm({type(), precision(), 300, 131, 727}, {.sweep = true}); }
+
+TEST_P(Gemm, HoldsTheBarWithOutliers) {
+    check_gemm({type(), precision(), 128, 128, 1024}, {.inputs = Inputs::kOutliers});
+}
+
+// Shapes with few outputs get lossless inputs: so few samples would say little about the mean of a rounding error.
+TEST_P(Gemm, TakesAnyShape) {
+    check_gemm({type(), precision(), 200, 1, 301}, {.inputs = Inputs::kLossless, .y = {MOEBLAS_BF16}});
+    check_gemm({type(), precision(), 40, 33, 1}, {.inputs = Inputs::kLossless, .y = {MOEBLAS_F16}});
+    check_gemm({type(), precision(), 17, 1025, 65}, {.inputs = Inputs::kLossless, .y = {.gap = 1}});
+    check_gemm({type(), precision(), 17, 48, 9001}, {.y = {.skew = 1}});
+}
+
+TEST_P(Gemm, ReadsBorrowedWeights) {
+    if (!on_cpu()) GTEST_SKIP() << "only the CPU borrows weights";
+    check_gemm({type(), precision(), 70, 83, 471}, {.borrow = true, .sweep = true});
+}
+
+MOEBLAS_CONFORMANCE_SUITE(GemmOperands, kPrecisions);
+
+TEST_P(GemmOperands, TakeEveryTypeAndPlacement) {
+    for (const moeblas_type weights : {MOEBLAS_Q4_0, MOEBLAS_Q4_K, MOEBLAS_BF16}) {
+        for (const moeblas_type element : {MOEBLAS_F32, MOEBLAS_F16, MOEBLAS_BF16}) {
+            const moeblas_type other = element == MOEBLAS_F16 ? MOEBLAS_BF16 : MOEBLAS_F16;
+            check_gemm({weights, precision(), 70, 64, 256}, {.x = {element}, .y = {other}});
+            check_gemm({weights, precision(), 70, 64, 256}, {.x = {element, 8}, .y = {element, 8}, .bias = true});
+            check_gemm({weights, precision(), 70, 64, 256}, {.x = {element, 0, 1}, .y = {element, 0, 1}, .bias = true});
+            check_gemm({weights, precision(), 70, 67, 251}, {.x = {element, 3, 3}, .y = {element, 2, 1}, .bias = true});
+        }
+    }
+}
+
+TEST_P(GemmOperands, ScaleAndAccumulate) {
+    for (const moeblas_type element : {MOEBLAS_F32, MOEBLAS_F16, MOEBLAS_BF16}) {
+        check_gemm({MOEBLAS_Q8_0, precision(), 70, 67, 256}, {.y = {element, 1},
+                                                              .bias = true,
+                                                              .alpha = -0.75F,
+                                                              .beta = element == MOEBLAS_F32   ? 1
+                                                                      : element == MOEBLAS_F16 ? 0.5F
+                                                                                               : -2,
+                                                              .sweep = true});
+    }
+    check_gemm({MOEBLAS_Q8_0, precision(), 70, 67, 256}, {.alpha = 3, .beta = -0.0F});
+}
+
+TEST_P(GemmOperands, AreNotReadAtAlphaZero) {
+    constexpr int64_t kRows = 33;
+    const Weights weights(device(), Tensor(MOEBLAS_Q8_0, 1, kRows, 64).fill(NAN).get());
+    const GemmPlan plan(device(), {.type = MOEBLAS_Q8_0, .precision = precision(), .rows = kRows, .columns = 64});
+    const Matrix bias(std::vector<float>(kRows, 1), kRows);
+    const float alpha = 0;
+    for (const int64_t tokens : {1, 40}) {
+        for (const float beta : {0.0F, 2.0F}) {
+            current_case = text("T=", tokens, " beta=", beta);
+            const Matrix x(std::vector<float>(tokens * 64, NAN), 64);
+            const Matrix y = Matrix::output(tokens, kRows, {}, std::vector<float>(tokens * kRows, beta != 0 ? 3 : NAN));
+            run(plan, moeblas_gemm_args{0, tokens, weights.get(), x.view(), y.view(), bias.view(), &alpha, beta});
+            expect_same_bits(y.floats(), std::vector<float>(tokens * kRows, 1 + 3 * beta), kRows);
+        }
+    }
+}
+
+}  // namespace
+}  // namespace moeblas::test

@@ -1,0 +1,190 @@
+#include "conformance/harness.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdlib>
+#include <map>
+
+namespace moeblas::test {
+namespace {
+
+constexpr std::array<Target, 8> kTargets = {{
+    {"cpu", "MOEBLAS_ISA", "portable"},
+    {"cpu", "MOEBLAS_ISA", "avx2"},
+    {"cpu", "MOEBLAS_ISA", "avx-vnni"},
+    {"cpu", "MOEBLAS_ISA", "avx512"},
+    {"cpu", "MOEBLAS_ISA", "neon"},
+    {"cpu", "MOEBLAS_ISA", "neon-i8mm"},
+    {"cuda", "MOEBLAS_CUDA_KERNELS", "wgmma"},
+    {"cuda", "MOEBLAS_CUDA_KERNELS", "mma"},
+}};
+
+struct Opened {
+    std::optional<Device> device;
+    std::string why_not;
+};
+
+const Opened& open_once(const Target& target) {
+    // Never destroyed: a GPU driver may have shut down by then.
+    static auto& opened = *new std::map<std::string, Opened>;
+    setenv(target.variable, target.kernels, 1);
+    const std::string key = text(target.device, '_', target.kernels);
+    if (!opened.contains(key)) {
+        try {
+            opened.emplace(key, Opened{Device(target.device)});
+        } catch (const Error& error) {
+            if (error.status() != MOEBLAS_UNSUPPORTED && error.status() != MOEBLAS_NO_DEVICE) throw;
+            opened[key].why_not = text(key, ": ", error.what());
+        }
+    }
+    return opened[key];
+}
+
+const Device* current_device = nullptr;
+
+}  // namespace
+
+void PrintTo(const Parameter& parameter, std::ostream* out) {
+    std::string kernels = parameter.target.kernels;
+    std::erase(kernels, '-');
+    *out << parameter.target.device << '_' << kernels;
+    if (parameter.precision) *out << (*parameter.precision == MOEBLAS_PRECISION_AUTO ? "_auto" : "_f32");
+    if (parameter.type) *out << '_' << describe_type(*parameter.type).name;
+}
+
+std::vector<Parameter> parameters(Across across) {
+    std::vector<Parameter> all;
+    for (const Target& target : kTargets) {
+        if (across == Across::kTargets) all.push_back({target});
+        for (const moeblas_precision precision : {MOEBLAS_PRECISION_AUTO, MOEBLAS_PRECISION_F32}) {
+            if (across == Across::kPrecisions) all.push_back({target, precision});
+            if (across != Across::kTypesAndPrecisions) continue;
+            for (const moeblas_type_info& info : weight_types()) all.push_back({target, precision, info.type});
+        }
+    }
+    return all;
+}
+
+void Conformance::SetUp() {
+    current_case.clear();
+    const Opened& opened = open_once(GetParam().target);
+    if (!opened.device) GTEST_SKIP() << opened.why_not;
+    current_device = &*opened.device;
+    ASSERT_STREQ(device().info().kernels, GetParam().target.kernels);
+}
+
+const Device& device() { return *current_device; }
+
+bool on_cpu() { return std::string_view(device().info().name) == "cpu"; }
+
+bool option(const std::string& name) {
+    const char* value = std::getenv(("MOEBLAS_TEST_" + name).c_str());
+    return value != nullptr && std::string_view(value) != "0";
+}
+
+int64_t whole_blocks(int64_t about, moeblas_type type) {
+    const int64_t block = describe_type(type).block_values;
+    return (about + block - 1) / block * block;
+}
+
+std::vector<int64_t> hazard_batches() {
+    if (option("BRIEF")) return {1, 33};
+    return {1, 2, 9, 33, 257};
+}
+
+Sorted sort_pairs(int32_t experts, int32_t top_k, int64_t tokens, const moeblas_view& ids) {
+    Sorted sorted{Matrix::output(1, experts + 1, {MOEBLAS_I32}), Matrix::output(1, tokens * top_k, {MOEBLAS_I32})};
+    run(SortPlan(device(), {.experts = experts, .top_k = top_k, .max_tokens = tokens}),
+        moeblas_sort_args{
+            .tokens = tokens, .ids = ids, .offsets = sorted.offsets.view(), .positions = sorted.positions.view()});
+    return sorted;
+}
+
+double gemm_bar(moeblas_precision precision, Inputs inputs) {
+    return precision == MOEBLAS_PRECISION_F32 ? 1e-5 : inputs == Inputs::kOutliers ? 1.3e-2 : 6e-3;
+}
+
+double moe_bar(moeblas_precision precision, Inputs inputs) {
+    return precision == MOEBLAS_PRECISION_F32 ? 2e-5 : inputs == Inputs::kOutliers ? 2.2e-2 : 1.3e-2;
+}
+
+void expect_within_bar(std::span<const float> actual, std::span<const double> expected, int64_t columns, double bar) {
+    ASSERT_EQ(actual.size(), expected.size());
+    const auto element = [&](size_t i) {
+        return text("y[", i / columns, "][", i % columns, "] = ", actual[i], ", not ", expected[i]);
+    };
+    double errors = 0;
+    double squares = 0;
+    double count = 0;
+    double worst = 0;
+    size_t worst_at = 0;
+    for (size_t i = 0; i < actual.size(); ++i) {
+        if (std::isnan(expected[i]) && std::isnan(actual[i])) continue;
+        const double error = std::abs(actual[i] - expected[i]);
+        if (!std::isfinite(error)) FAIL() << element(i);
+        errors += error * error;
+        squares += expected[i] * expected[i];
+        count += 1;
+        if (error > worst) std::tie(worst, worst_at) = std::pair(error, i);
+    }
+    ASSERT_GT(squares, 0) << "the case has nothing to compare";
+    const double relative = std::sqrt(errors / squares);
+    const double worst_in_bars = worst / (bar * std::sqrt(squares / count));
+    const std::string report = text("error ", relative, " (bar ", bar, "), worst element ", worst_in_bars, " bars (8)");
+    if (relative > bar || worst_in_bars > 8) ADD_FAILURE() << report << ": " << element(worst_at);
+    if (option("ERRORS")) {
+        std::printf("%s [%s] %s\n", testing::UnitTest::GetInstance()->current_test_info()->name(), current_case.c_str(),
+                    report.c_str());
+    }
+}
+
+bool expect_same_bits(std::span<const float> actual, std::span<const float> expected, int64_t columns) {
+    EXPECT_EQ(actual.size(), expected.size());
+    size_t differing = 0;
+    size_t first = 0;
+    for (size_t i = 0; i < std::min(actual.size(), expected.size()); ++i) {
+        const bool same = std::bit_cast<uint32_t>(actual[i]) == std::bit_cast<uint32_t>(expected[i]) ||
+                          (std::isnan(actual[i]) && std::isnan(expected[i]));
+        if (!same && differing++ == 0) first = i;
+    }
+    if (differing > 0) {
+        ADD_FAILURE() << "bits differ in " << differing << " of " << actual.size() << " elements, first y["
+                      << first / columns << "][" << first % columns << "] = " << actual[first] << ", not "
+                      << expected[first];
+    }
+    return differing == 0;
+}
+
+const std::vector<double>& remembered(const std::function<std::vector<double>()>& compute) {
+    static std::map<std::string, std::vector<double>> answers;
+    const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+    const std::string key = text(test.file(), test.line(), current_case);
+    if (!answers.contains(key)) answers.emplace(key, compute());
+    return answers[key];
+}
+
+void expect_conforms(const Batch& batch, std::span<const double> expected, double bar, const Placement& y, bool sweep) {
+    std::vector<float> whole = batch.run(batch.tokens, {});
+    expect_within_bar(whole, expected, batch.columns, bar);
+    whole = rounded(std::move(whole), y.type);
+
+    std::vector<int64_t> counts;
+    if (y.type != MOEBLAS_F32 || y.gap != 0 || y.skew != 0) counts = {batch.tokens, 1};
+    if (sweep && option("BRIEF")) {
+        counts.insert(counts.end(), {0, 1, 9, 33});
+    } else if (sweep) {
+        counts.insert(counts.end(),
+                      {0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 256, 257});
+    }
+    const std::string name = current_case;
+    const size_t per_token = whole.size() / batch.tokens;
+    for (const int64_t count : counts) {
+        if (count > batch.tokens) continue;
+        current_case = text(name, "; the last ", count, " tokens alone, y ", y);
+        if (!expect_same_bits(batch.run(count, y), std::span(whole).last(count * per_token), batch.columns)) break;
+    }
+    current_case = name;
+}
+
+}  // namespace moeblas::test
