@@ -19,6 +19,7 @@ moeblas_add_layer(layout layout/layout.cpp)
 add_subdirectory(formats)
 add_subdirectory(cpu)
 add_subdirectory(reference)
+add_subdirectory(checkpoint)
 add_subdirectory(api)
 
 target_link_options(moeblas PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")

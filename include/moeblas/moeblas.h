@@ -5,6 +5,7 @@
 #include "moeblas/core.h"
 #include "moeblas/layer.h"
 #include "moeblas/measure.h"
+#include "moeblas/model.h"
 #include "moeblas/ops.h"
 #include "moeblas/reference.h"
 

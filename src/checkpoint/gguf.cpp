@@ -1,0 +1,335 @@
+#include "checkpoint/gguf.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "base/sizes.hpp"
+
+namespace moeblas::impl::gguf {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+// Far above any real model's. docs/models.md lists them.
+constexpr uint64_t kMostKeys = 1 << 16;
+constexpr uint64_t kMostTensors = 1 << 20;
+constexpr uint64_t kLongestName = 1 << 12;
+constexpr uint64_t kLargestHeader = 1 << 28;
+constexpr uint64_t kMostAxes = 8;
+constexpr uint64_t kMostValues = uint64_t{1} << 48;
+constexpr int64_t kMostParts = 1 << 12;
+constexpr int64_t kLargestAlignment = 1 << 30;
+constexpr int kDeepestNesting = 8;
+
+enum ValueType : uint32_t { kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, kString, kArray, kU64, kI64, kF64 };
+constexpr std::array<uint64_t, 13> kValueBytes = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
+
+// Every tensor type of the container, so that any file can be sized and described. src/formats has those that run.
+struct TensorType {
+    uint32_t number;
+    const char* name;
+    int64_t block_values, block_bytes;
+};
+constexpr auto kTensorTypes = std::to_array<TensorType>({
+    {0, "f32", 1, 4},         {1, "f16", 1, 2},         {2, "q4_0", 32, 18},      {3, "q4_1", 32, 20},
+    {6, "q5_0", 32, 22},      {7, "q5_1", 32, 24},      {8, "q8_0", 32, 34},      {9, "q8_1", 32, 36},
+    {10, "q2_k", 256, 84},    {11, "q3_k", 256, 110},   {12, "q4_k", 256, 144},   {13, "q5_k", 256, 176},
+    {14, "q6_k", 256, 210},   {15, "q8_k", 256, 292},   {16, "iq2_xxs", 256, 66}, {17, "iq2_xs", 256, 74},
+    {18, "iq3_xxs", 256, 98}, {19, "iq1_s", 256, 50},   {20, "iq4_nl", 32, 18},   {21, "iq3_s", 256, 110},
+    {22, "iq2_s", 256, 82},   {23, "iq4_xs", 256, 136}, {24, "i8", 1, 1},         {25, "i16", 1, 2},
+    {26, "i32", 1, 4},        {27, "i64", 1, 8},        {28, "f64", 1, 8},        {29, "iq1_m", 256, 56},
+    {30, "bf16", 1, 2},       {34, "tq1_0", 256, 54},   {35, "tq2_0", 256, 66},   {39, "mxfp4", 32, 17},
+    {40, "nvfp4", 64, 36},    {41, "q1_0", 128, 18},    {42, "q2_0", 64, 18},
+});
+
+template <class T>
+T load(std::string_view bytes) {
+    T value;
+    std::memcpy(&value, bytes.data(), sizeof(T));
+    return value;
+}
+
+// What a file that is not GGUF seems to be.
+std::string describe_stranger(std::string_view bytes) {
+    if (bytes.empty()) return "it is empty";
+    if (bytes.starts_with("version https://git-lfs")) {
+        return "it is a Git LFS pointer, which stands in for the model: fetch the real file with `git lfs pull`";
+    }
+    if (bytes.starts_with("<!") || bytes.starts_with("<html")) return "it is a web page: the download failed";
+    if (bytes.size() > 10 && bytes.substr(8, 2) == "{\"") return "it looks like safetensors, which is not supported";
+    if (bytes.starts_with("\x93NUMPY")) return "it is a NumPy array";
+    return fmt::format("it starts with {:?}, where \"GGUF\" was expected", bytes.substr(0, 4));
+}
+
+// One file's header. Nothing is sized by a count from the file before that count has been checked.
+class Header {
+public:
+    explicit Header(const MappedFile& file) : file_(file), bytes_(file.bytes()) {
+        if (!bytes_.starts_with("GGUF")) refuse("is not a GGUF file: {}", describe_stranger(bytes_));
+        take(4);
+        const auto version = read<uint32_t>();
+        if (version == 2U << 24 || version == 3U << 24) refuse("is big-endian GGUF, which is not supported");
+        if (version != 2 && version != 3) refuse("is GGUF version {}, and versions 2 and 3 are supported", version);
+        const uint64_t tensors = within(read<uint64_t>(), kMostTensors, "tensor count");
+        const uint64_t keys = within(read<uint64_t>(), kMostKeys, "metadata key count");
+        for (uint64_t key = 0; key < keys; ++key) read_key();
+        for (uint64_t tensor = 0; tensor < tensors; ++tensor) read_entry();
+        place_tensors();
+    }
+
+    const Metadata& metadata() const { return metadata_; }
+
+    void move_tensors_to(Model& model) {
+        within(model.tensors.size() + entries_.size(), kMostTensors, "tensor count");
+        for (Entry& entry : entries_) {
+            const StoredTensor& tensor = model.tensors.emplace_back(std::move(entry.tensor));
+            if (!model.tensors_by_name.emplace(tensor.name, &tensor).second) {
+                refuse("is damaged: tensor {:?} occurs twice", tensor.name);
+            }
+        }
+    }
+
+    template <class... Args>
+    [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
+        fail(MOEBLAS_BAD_FILE, "{:?} {}", file_.path(), fmt::format(format, std::forward<Args>(args)...));
+    }
+
+private:
+    struct Entry {
+        StoredTensor tensor;
+        uint64_t offset;
+        std::optional<uint64_t> bytes;  // none if the type is unknown
+    };
+
+    uint64_t within(uint64_t count, uint64_t limit, const char* what) const {
+        if (count > limit) refuse("is damaged: its header gives a {} of {}, and the limit is {}", what, count, limit);
+        return count;
+    }
+
+    std::string_view take(uint64_t count) {
+        within(at_ + count, kLargestHeader, "size in bytes");
+        if (count > bytes_.size() - at_) {
+            refuse("is truncated: it ends after {} bytes, inside its header (was the download cut off?)",
+                   bytes_.size());
+        }
+        at_ += count;
+        return bytes_.substr(at_ - count, count);
+    }
+
+    template <class T>
+    T read() {
+        return load<T>(take(sizeof(T)));
+    }
+
+    std::string_view read_name() { return take(within(read<uint64_t>(), kLongestName, "name length")); }
+
+    uint32_t read_value_type() {
+        const auto type = read<uint32_t>();
+        if (type >= kValueBytes.size()) refuse("is damaged: its metadata has a value of unknown type {}", type);
+        return type;
+    }
+
+    void skip_values(uint32_t type, uint64_t count, int depth) {
+        take(count * kValueBytes[type]);
+        for (uint64_t index = 0; type == kString && index < count; ++index) {
+            take(within(read<uint64_t>(), kLargestHeader, "string length"));
+        }
+        for (uint64_t index = 0; type == kArray && index < count; ++index) {
+            within(depth + 1, kDeepestNesting, "depth of nested arrays");
+            const uint32_t element_type = read_value_type();
+            skip_values(element_type, within(read<uint64_t>(), kLargestHeader, "metadata array length"), depth + 1);
+        }
+    }
+
+    void read_key() {
+        const std::string_view key = read_name();
+        const uint32_t type = read_value_type();
+        const uint64_t start = at_;
+        skip_values(type, 1, 0);
+        if (!metadata_.add(key, {type, bytes_.substr(start, at_ - start)}))
+            refuse("is damaged: key {:?} occurs twice", key);
+    }
+
+    void read_entry() {
+        Entry& entry = entries_.emplace_back();
+        StoredTensor& tensor = entry.tensor;
+        tensor.name = read_name();
+        if (tensor.name.find('\0') != std::string::npos) refuse("is damaged: it has a tensor named {:?}", tensor.name);
+        tensor.shape.resize(within(read<uint32_t>(), kMostAxes, "dimension count"));
+        uint64_t values = 1;
+        for (auto axis = tensor.shape.rbegin(); axis != tensor.shape.rend(); ++axis) {
+            const auto length = read<uint64_t>();
+            if (length > kMostValues / std::max<uint64_t>(values, 1)) {
+                refuse("is damaged: tensor {:?} has a dimension of {}, which takes it past the limit of 2^48 values",
+                       tensor.name, length);
+            }
+            values *= length;
+            *axis = static_cast<int64_t>(length);
+        }
+        const auto number = read<uint32_t>();
+        entry.offset = read<uint64_t>();
+        tensor.type = static_cast<moeblas_type>(number);
+        const auto* type = std::find_if(kTensorTypes.begin(), kTensorTypes.end(),
+                                        [&](const TensorType& known) { return known.number == number; });
+        if (type == kTensorTypes.end()) {
+            tensor.type_name = fmt::format("unknown_{}", number);
+            return;
+        }
+        tensor.type_name = type->name;
+        const int64_t columns = tensor.shape.empty() ? 1 : tensor.shape.back();
+        if (columns % type->block_values != 0) {
+            refuse("is damaged: tensor {:?} has rows of {} values, and {} needs a multiple of {}", tensor.name, columns,
+                   type->name, type->block_values);
+        }
+        entry.bytes = values / type->block_values * type->block_bytes;
+    }
+
+    void place_tensors() {
+        const int64_t alignment = metadata_.integer("general.alignment").value_or(32);
+        if (alignment < 1 || alignment > kLargestAlignment) refuse("is damaged: its alignment is {}", alignment);
+        const uint64_t start = round_up(at_, alignment);
+        std::vector<Entry*> in_order;
+        for (Entry& entry : entries_) in_order.push_back(&entry);
+        std::sort(in_order.begin(), in_order.end(), [](const Entry* a, const Entry* b) {
+            return std::pair(a->offset, a->bytes) < std::pair(b->offset, b->bytes);
+        });
+        uint64_t end = 0;
+        for (const Entry* entry : in_order) {
+            if (entry->offset < end || entry->offset % alignment != 0 || entry->offset > kMostValues) {
+                refuse(
+                    "is damaged: tensor {:?} has offset {}, which is unaligned, inside another tensor or out of reach",
+                    entry->tensor.name, entry->offset);
+            }
+            end = entry->offset + entry->bytes.value_or(0);
+        }
+        if (!entries_.empty() && start + end > bytes_.size()) {
+            refuse("is truncated: its tensors need {} bytes, and it has {} (was the download cut off?)", start + end,
+                   bytes_.size());
+        }
+        for (Entry& entry : entries_) entry.tensor.data = entry.bytes ? bytes_.data() + start + entry.offset : nullptr;
+    }
+
+    const MappedFile& file_;
+    std::string_view bytes_;
+    uint64_t at_ = 0;
+    Metadata metadata_;
+    std::vector<Entry> entries_;
+};
+
+std::string part_suffix(int64_t part, int64_t parts) { return fmt::format("-{:05}-of-{:05}.gguf", part + 1, parts); }
+
+// The parts lie side by side and differ only in the number in their names. The first one has the metadata.
+Metadata read_parts(const std::string& path, Header& given, int64_t parts, Model& model) {
+    const int64_t given_part = given.metadata().integer("split.no").value_or(0);
+    if (parts > kMostParts || given_part < 0 || given_part >= parts) {
+        given.refuse("is damaged: it has split.no {} and split.count {}, whose limit is {}", given_part, parts,
+                     kMostParts);
+    }
+    const std::string suffix = part_suffix(given_part, parts);
+    if (!path.ends_with(suffix)) {
+        given.refuse("is part {} of {}, so its name must end in {} for the others to be found", given_part + 1, parts,
+                     suffix);
+    }
+    Metadata first;
+    for (int64_t part = 0; part < parts; ++part) {
+        std::optional<Header> other;
+        if (part != given_part) {
+            try {
+                other.emplace(
+                    model.files.emplace_back(path.substr(0, path.size() - suffix.size()) + part_suffix(part, parts)));
+            } catch (const Error& error) {
+                fail(error.status(), "part {} of {} of a split model: {}", part + 1, parts, error.what());
+            }
+        }
+        Header& header = other ? *other : given;
+        if (header.metadata().integer("split.no").value_or(0) != part ||
+            header.metadata().integer("split.count") != parts) {
+            header.refuse("is not part {} of {}, by its own header", part + 1, parts);
+        }
+        if (part == 0) first = header.metadata();
+        header.move_tensors_to(model);
+    }
+    const int64_t expected = first.integer("split.tensors.count").value_or(std::ssize(model.tensors));
+    if (expected != std::ssize(model.tensors)) {
+        given.refuse("belongs to a split model of {} tensors, but the parts hold {}", expected, model.tensors.size());
+    }
+    return first;
+}
+
+[[noreturn]] void refuse_kind(std::string_view key, const char* expected) {
+    fail(MOEBLAS_BAD_FILE, "metadata key {:?} must be {}", key, expected);
+}
+
+}  // namespace
+
+const Metadata::Value* Metadata::find(std::string_view key) const {
+    const auto found = values_.find(key);
+    return found != values_.end() ? &found->second : nullptr;
+}
+
+std::optional<int64_t> Metadata::integer(std::string_view key) const {
+    const Value* value = find(key);
+    if (value == nullptr) return {};
+    switch (value->type) {
+        case kU8:
+        case kBool:
+            return load<uint8_t>(value->bytes);
+        case kI8:
+            return load<int8_t>(value->bytes);
+        case kU16:
+            return load<uint16_t>(value->bytes);
+        case kI16:
+            return load<int16_t>(value->bytes);
+        case kU32:
+            return load<uint32_t>(value->bytes);
+        case kI32:
+            return load<int32_t>(value->bytes);
+        case kU64:
+            return std::min<uint64_t>(load<uint64_t>(value->bytes), std::numeric_limits<int64_t>::max());
+        case kI64:
+            return load<int64_t>(value->bytes);
+        default:
+            refuse_kind(key, "an integer");
+    }
+}
+
+std::optional<double> Metadata::number(std::string_view key) const {
+    const Value* value = find(key);
+    if (value == nullptr) return {};
+    if (value->type == kString || value->type == kArray) refuse_kind(key, "a number");
+    if (value->type == kF32) return load<float>(value->bytes);
+    return value->type == kF64 ? load<double>(value->bytes) : static_cast<double>(*integer(key));
+}
+
+std::optional<std::string_view> Metadata::text(std::string_view key) const {
+    const Value* value = find(key);
+    if (value == nullptr) return {};
+    if (value->type != kString) refuse_kind(key, "a string");
+    return value->bytes.substr(sizeof(uint64_t));
+}
+
+std::optional<int64_t> Metadata::array_length(std::string_view key) const {
+    const Value* value = find(key);
+    if (value == nullptr) return {};
+    if (value->type != kArray) refuse_kind(key, "an array");
+    return load<int64_t>(value->bytes.substr(sizeof(uint32_t)));
+}
+
+Metadata read(const std::string& path, Model& model) {
+    Header given(model.files.emplace_back(path));
+    const int64_t parts = given.metadata().integer("split.count").value_or(1);
+    if (parts <= 1) given.move_tensors_to(model);
+    Metadata metadata = parts <= 1 ? given.metadata() : read_parts(path, given, parts, model);
+    model.format = "gguf";
+    model.architecture = metadata.text("general.architecture").value_or("").substr(0, kLongestName);
+    model.name = metadata.text("general.name").value_or("").substr(0, kLongestName);
+    return metadata;
+}
+
+}  // namespace moeblas::impl::gguf

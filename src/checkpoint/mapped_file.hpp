@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace moeblas::impl {
+
+// A whole regular file, mapped read-only.
+class MappedFile {
+public:
+    explicit MappedFile(std::string path);
+    MappedFile(const MappedFile&) = delete;
+    MappedFile& operator=(const MappedFile&) = delete;
+    ~MappedFile();
+
+    const std::string& path() const { return path_; }
+    std::string_view bytes() const { return {static_cast<const char*>(data_), size_}; }
+
+private:
+    std::string path_;
+    void* data_ = nullptr;
+    size_t size_ = 0;
+};
+
+}  // namespace moeblas::impl
