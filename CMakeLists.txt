@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(moeblas VERSION 0.1.0 LANGUAGES C CXX)
 
 set(MOEBLAS_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever there is a toolkit")
+option(MOEBLAS_CLI "Build the moeblas command" ${PROJECT_IS_TOP_LEVEL})
 option(MOEBLAS_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(MOEBLAS_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -21,6 +22,9 @@ find_package(fmt REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_subdirectory(src)
+if(MOEBLAS_CLI)
+    add_subdirectory(cli)
+endif()
 if(MOEBLAS_TESTS)
     enable_testing()
     add_subdirectory(tests)

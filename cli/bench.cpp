@@ -1,0 +1,171 @@
+// `moeblas bench`: what to time. timing.cpp has the method.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <filesystem>
+
+#include "bench_report.hpp"
+#include "text.hpp"
+
+namespace moeblas::cli {
+namespace {
+
+constexpr int64_t kMostTokens = 1 << 20;
+constexpr int64_t kLargestSide = 1 << 17;
+
+constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kNamedShapes = {{
+    {"qwen3-30b-a3b", "128/8/2048/768"},
+    {"gpt-oss-20b", "32/4/2880/2880"},
+    {"mixtral-8x7b", "8/2/4096/14336"},
+    {"deepseek-v3", "256/8/7168/2048"},
+    {"dense", "14336/4096"},
+}};
+
+struct Shape {
+    std::string name;
+    int32_t experts, top_k;  // 0 for a plain product
+    int64_t hidden, width;   // K and N of the first product
+};
+
+// The numbers between the separators, or none unless all are from 1 to `most`.
+std::vector<int64_t> parse_numbers(std::string_view text, char separator, int64_t most) {
+    std::vector<int64_t> numbers;
+    const char* const end = text.data() + text.size();
+    for (const char* at = text.data();; ++at) {
+        int64_t number = 0;
+        at = std::from_chars(at, end, number).ptr;
+        if (number < 1 || number > most || (at != end && *at != separator)) return {};
+        numbers.push_back(number);
+        if (at == end) return numbers;
+    }
+}
+
+std::vector<int64_t> parse_tokens(const std::vector<std::string>& items) {
+    std::vector<int64_t> counts;
+    for (const std::string& item : items) {
+        const std::vector<int64_t> ends = parse_numbers(item, '-', kMostTokens);
+        if (ends.empty() || ends.size() > 2 || ends.front() > ends.back()) {
+            fail("--tokens takes counts from 1 to {} and ranges such as 1-16, not {:?}", kMostTokens, item);
+        }
+        for (int64_t count = ends.front(); count <= ends.back(); ++count) counts.push_back(count);
+    }
+    if (counts.empty()) fail("--tokens is empty");
+    return counts;
+}
+
+Shape parse_shape(const std::string& name) {
+    std::string_view text = name;
+    std::vector<std::string_view> known;
+    for (const auto& [model, sizes] : kNamedShapes) {
+        if (name == model) text = sizes;
+        known.push_back(model);
+    }
+    const std::vector<int64_t> sizes = parse_numbers(text, '/', kLargestSide);
+    if (sizes.size() == 2) return {name, 0, 0, sizes[1], sizes[0]};
+    if (sizes.size() != 4) {
+        fail("unknown shape {:?}: expected {}, or sizes from 1 to {} as E/R/H/I or N/K", name, fmt::join(known, ", "),
+             kLargestSide);
+    }
+    if (sizes[0] > MOEBLAS_MAX_EXPERTS || sizes[1] > std::min<int64_t>(sizes[0], MOEBLAS_MAX_TOP_K)) {
+        fail("shape {} needs E of at most {}, and R of at most E and {}", name, +MOEBLAS_MAX_EXPERTS,
+             +MOEBLAS_MAX_TOP_K);
+    }
+    return {name, static_cast<int32_t>(sizes[0]), static_cast<int32_t>(sizes[1]), sizes[2], sizes[3]};
+}
+
+// The pairs that exist. In a list, the others are skipped aloud.
+std::vector<std::pair<Shape, moeblas_type>> shapes_and_types(const BenchOptions& options) {
+    std::vector<std::pair<Shape, moeblas_type>> pairs;
+    std::vector<std::string> misfits;
+    for (const std::string& shape_name : options.shapes) {
+        const Shape shape = parse_shape(shape_name);
+        for (const std::string& type_name : options.types) {
+            const moeblas_type_info type = find_type(type_name);
+            const bool hidden_fits = shape.hidden % type.block_values == 0;
+            if (hidden_fits && (shape.experts == 0 || shape.width % type.block_values == 0)) {
+                pairs.emplace_back(shape, type.type);
+            } else {
+                misfits.push_back(fmt::format("{} has rows of {} values, and {} needs a multiple of {}", shape.name,
+                                              hidden_fits ? shape.width : shape.hidden, type.name, type.block_values));
+            }
+        }
+    }
+    if (pairs.empty()) fail("{}", fmt::join(misfits, "; "));
+    for (const std::string& misfit : misfits) complain("skipped: " + misfit);
+    return pairs;
+}
+
+int32_t first_runnable_layer(const Model& model) {
+    const std::vector<int32_t> layers = moe_layers(model);
+    const auto found = std::find_if(layers.begin(), layers.end(),
+                                    [&](int32_t index) { return model.layer_at(index).obstacle == nullptr; });
+    return found != layers.end() ? *found : layers.front();
+}
+
+class Bench {
+public:
+    Bench(const BenchOptions& options, const DeviceOptions& on)
+        : options_(options), tokens_(parse_tokens(options.tokens)), target_(on) {}
+
+    void time_file() {
+        const Model model(options_.file);
+        const int32_t index = options_.layer ? *options_.layer : first_runnable_layer(model);
+        const moeblas_layer_desc block = model.layer(index);
+        // The router and a shared expert are outside what is timed.
+        const auto routed = sized<moeblas_layer_desc>(
+            {.experts = block.experts, .routing = block.routing, .weight_on_input = block.weight_on_input});
+        time(fmt::format("{} layer {}", std::filesystem::path(options_.file).filename().string(), index),
+             Operation(routed));
+    }
+
+    void time_shape(const Shape& shape, moeblas_type type) {
+        const int64_t matrices = std::max(1, 3 * shape.experts);
+        const int64_t bytes = matrices * matrix_bytes({.type = type, .rows = shape.width, .columns = shape.hidden});
+        if (bytes > target_.info.memory_bytes) {
+            fail("the weights take {}, and {} has {}", size_text(bytes), target_.info.name,
+                 size_text(target_.info.memory_bytes));
+        }
+        Random random;
+        if (shape.experts == 0) {
+            const RandomTensor matrix(type, 1, shape.width, shape.hidden, random);
+            return time(shape.name, Operation(*matrix.get()));
+        }
+        const RandomExperts experts(type, shape.experts, shape.hidden, shape.width, random);
+        const auto routing = sized<moeblas_route_desc>({.experts = shape.experts, .top_k = shape.top_k});
+        time(shape.name, Operation(sized<moeblas_layer_desc>({.experts = experts.get(), .routing = &routing})));
+    }
+
+private:
+    void time(const std::string& name, const Operation& operation) {
+        if (!report_) {
+            show_progress("measuring the device's ceilings");
+            report_.emplace(target_, target_.device.measure_ceilings(), options_.json);
+        }
+        Timer timer(target_, operation, *std::max_element(tokens_.begin(), tokens_.end()));
+        const double seconds = options_.seconds.value_or(target_.is_cpu() ? 0.5 : 0.03);
+        for (const std::string& routing : operation.is_layer() ? options_.routings : std::vector<std::string>{"none"}) {
+            for (const int64_t tokens : tokens_) {
+                show_progress(fmt::format("timing {} tokens", tokens));
+                report_->add(
+                    {name, operation.types(), routing, tokens, timer.measure(tokens, routing == "skewed", seconds)});
+            }
+        }
+    }
+
+    const BenchOptions& options_;
+    std::vector<int64_t> tokens_;
+    Target target_;
+    std::optional<BenchReport> report_;
+};
+
+}  // namespace
+
+void bench(const BenchOptions& options, const DeviceOptions& on) {
+    Bench bench(options, on);
+    if (!options.file.empty()) return bench.time_file();
+    for (const auto& [shape, type] : shapes_and_types(options)) bench.time_shape(shape, type);
+}
+
+}  // namespace moeblas::cli

@@ -1,0 +1,84 @@
+#include "bench_report.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "text.hpp"
+
+namespace moeblas::cli {
+namespace {
+
+double microseconds(double seconds) { return std::round(seconds * 1e9) / 1e3; }
+
+}  // namespace
+
+BenchReport::~BenchReport() {
+    if (json_ && rows_ > 0) std::puts("]");
+}
+
+void BenchReport::add(const BenchRow& row) {
+    const double floor_seconds = std::max(row.timing.bytes / ceilings_.bytes_per_second,
+                                          row.timing.operations / ceilings_.operations_per_second);
+    if (json_) {
+        add_to_list(row, floor_seconds);
+    } else {
+        add_to_table(row, floor_seconds);
+    }
+    ++rows_;
+}
+
+void BenchReport::add_to_table(const BenchRow& row, double floor_seconds) {
+    if (rows_ == 0) {
+        print_line(target_.describe());
+        print_line(fmt::format("Ceilings: {:.1f} GB/s from memory, {:.0f} GOP/s", ceilings_.bytes_per_second / 1e9,
+                               ceilings_.operations_per_second / 1e9));
+    }
+    std::string heading =
+        fmt::format("{}, {}, {} activations", printable(row.shape), row.type, target_.options.activations);
+    if (row.routing != "none") heading += fmt::format(", {} routing", row.routing);
+    if (target_.options.borrow) heading += ", borrowed weights";
+    if (heading != heading_) {
+        heading_ = heading;
+        print_line(fmt::format("\n{}\n{:>8}{:>13}{:>10}{:>11}{:>13}{:>10}{:>10}", heading, "tokens", "time (us)",
+                               "GB/s", "GOP/s", "floor (us)", "of floor", "error"));
+    }
+    const Timing& timing = row.timing;
+    const double seconds = timing.median_seconds;
+    print_line(fmt::format("{:>8}{:>13.1f}{:>10.1f}{:>11.0f}{:>13.1f}{:>9.0f}%{:>10.1e}{}", row.tokens, seconds * 1e6,
+                           timing.bytes / seconds / 1e9, timing.operations / seconds / 1e9, floor_seconds * 1e6,
+                           100 * floor_seconds / seconds, timing.error, timing.cold ? "" : "  (weights in cache)"));
+}
+
+void BenchReport::add_to_list(const BenchRow& row, double floor_seconds) const {
+    const Timing& timing = row.timing;
+    const nlohmann::ordered_json object = {
+        {"shape", row.shape},
+        {"type", row.type},
+        {"device", target_.options.name},
+        {"tokens", row.tokens},
+        {"routing", row.routing},
+        {"activations", target_.options.activations},
+        {"median_us", microseconds(timing.median_seconds)},
+        {"min_us", microseconds(timing.least_seconds)},
+        {"floor_us", microseconds(floor_seconds)},
+        {"bytes", std::llround(timing.bytes)},
+        {"operations", std::llround(timing.operations)},
+        {"error", timing.error},
+        {"runs", timing.runs},
+        {"chain", timing.chain},
+        {"cold", timing.cold},
+        {"borrow", target_.options.borrow},
+        {"threads", target_.info.threads},
+        {"description", target_.info.description},
+        {"kernels", target_.info.kernels},
+        {"plan", timing.kernels},
+        {"ceiling_bytes_per_second", std::llround(ceilings_.bytes_per_second)},
+        {"ceiling_operations_per_second", std::llround(ceilings_.operations_per_second)},
+    };
+    const std::string text = object.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
+    print_line((rows_ == 0 ? "[" : ",") + text);
+}
+
+}  // namespace moeblas::cli

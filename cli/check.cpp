@@ -1,0 +1,147 @@
+// `moeblas check`: a device against the f64 reference, on random weights or on a model's.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "operation.hpp"
+#include "random_data.hpp"
+#include "text.hpp"
+
+namespace moeblas::cli {
+namespace {
+
+// Where two experts rank closer than this, an f32 router may rightly take either.
+constexpr double kLeastMargin = 1e-5;
+// How many times the bar one element may be off, in units of the output's root mean square.
+constexpr double kElementFactor = 8;
+
+class Checker {
+public:
+    explicit Checker(const DeviceOptions& on) : target_(on) {}
+
+    void check_random_weights() {
+        // Sizes that fill no tile exactly, where the type allows it.
+        constexpr int32_t kExperts = 12;
+        constexpr int64_t kTokens = 150;
+        for (const moeblas_type_info& type : weight_types()) {
+            const auto fit = [&](int64_t size) {
+                return (size + type.block_values - 1) / type.block_values * type.block_values;
+            };
+            const int64_t hidden = fit(470);
+            const RandomTensor matrix(type.type, 1, 333, hidden, random_);
+            check("gemm", Operation(*matrix.get()), kTokens);
+
+            const RandomExperts experts(type.type, kExperts, hidden, fit(210), random_);
+            const RandomExperts shared(type.type, 1, hidden, fit(90), random_);
+            const RandomTensor router(MOEBLAS_F32, 1, kExperts, hidden, random_);
+            const auto routing = sized<moeblas_route_desc>({.experts = kExperts, .top_k = 3, .renormalize = 1});
+            check("moe",
+                  Operation(sized<moeblas_layer_desc>(
+                      {.experts = experts.get(), .routing = &routing, .router = router.get(), .shared = shared.get()})),
+                  kTokens);
+        }
+    }
+
+    void check_model(const CheckOptions& options) {
+        constexpr int64_t kTokens = 24;
+        const Model model(options.file);
+        const std::vector<int32_t> layers = options.layer ? std::vector{*options.layer} : moe_layers(model);
+        // With nothing to run, the reason is the whole answer.
+        if (options.layer ||
+            std::all_of(layers.begin(), layers.end(), [&](int32_t index) { return model.layer_at(index).obstacle; })) {
+            model.layer(layers[0]);
+        }
+        for (const int32_t index : layers) {
+            const std::string name = fmt::format("layer {}", index);
+            if (const char* obstacle = model.layer_at(index).obstacle) {
+                report(fmt::format("{:<11}cannot run: {}", name, printable(obstacle)), false);
+            } else {
+                check(name, Operation(model.layer(index)), kTokens);
+            }
+        }
+    }
+
+    void conclude() const {
+        if (failures_ > 0) fail("{} of {} checks did not pass", failures_, checks_);
+        print_line(fmt::format("\nAll {} checks passed.", checks_));
+    }
+
+private:
+    void check(const std::string& name, const Operation& operation, int64_t tokens) {
+        show_progress(fmt::format("checking {}, {}", name, operation.types()));
+        const Batch batch{.tokens = tokens, .x = normal_values(tokens * operation.inputs(), random_)};
+        const Expected expected = operation.reference(batch);
+        const std::vector<float> all = operation.compute(target_, batch);
+
+        std::vector<float> results;
+        std::vector<double> wanted;
+        const int64_t width = operation.outputs();
+        for (int64_t token = 0; token < tokens; ++token) {
+            if (!expected.margins.empty() && expected.margins[token] < kLeastMargin) continue;
+            results.insert(results.end(), all.begin() + token * width, all.begin() + (token + 1) * width);
+            wanted.insert(wanted.end(), expected.y.begin() + token * width, expected.y.begin() + (token + 1) * width);
+        }
+        const double error = relative_error(results, wanted);
+        const double bar = operation.error_bar(target_.precision);
+        std::string problem;
+        if (wanted.empty()) {
+            problem = "the router ranks experts too closely to compare";
+        } else if (!(error <= bar)) {
+            problem = "above the bar";
+        } else if (!elements_within(results, wanted, kElementFactor * bar)) {
+            problem = "one element is far off";
+        } else if (!same_in_small_batches(operation, batch, all)) {
+            problem = "a token's result depends on its batch";
+        }
+        report(fmt::format("{:<11}{:<16}{:>9.2e}{:>9.1e}  {}", name, operation.types(), error, bar,
+                           problem.empty() ? "ok" : "FAILED: " + problem),
+               problem.empty());
+    }
+
+    static bool elements_within(const std::vector<float>& results, const std::vector<double>& wanted, double share) {
+        const double allowed =
+            share * std::sqrt(std::inner_product(wanted.begin(), wanted.end(), wanted.begin(), 0.0) / wanted.size());
+        return std::equal(results.begin(), results.end(), wanted.begin(),
+                          [&](float result, double value) { return std::abs(result - value) <= allowed; });
+    }
+
+    // Few tokens take other kernels than many.
+    bool same_in_small_batches(const Operation& operation, const Batch& batch, const std::vector<float>& all) const {
+        constexpr std::array<int64_t, 2> kSizes = {1, 7};
+        return std::all_of(kSizes.begin(), kSizes.end(), [&](int64_t tokens) {
+            const std::vector<float> few = operation.compute(
+                target_, {.tokens = tokens, .x = {batch.x.begin(), batch.x.begin() + tokens * operation.inputs()}});
+            return std::equal(few.begin(), few.end(), all.begin());
+        });
+    }
+
+    void report(const std::string& line, bool passed) {
+        if (checks_++ == 0) {
+            print_line(fmt::format("{}, {} activations\n\n{:<11}{:<16}{:>9}{:>9}", target_.describe(),
+                                   target_.options.activations, "check", "type", "error", "bar"));
+        }
+        failures_ += passed ? 0 : 1;
+        print_line(line);
+    }
+
+    Target target_;
+    Random random_;
+    int checks_ = 0, failures_ = 0;
+};
+
+}  // namespace
+
+void check_device(const CheckOptions& options, const DeviceOptions& on) {
+    Checker checker(on);
+    if (options.file.empty()) {
+        checker.check_random_weights();
+    } else {
+        checker.check_model(options);
+    }
+    checker.conclude();
+}
+
+}  // namespace moeblas::cli

@@ -1,0 +1,90 @@
+#include "output_file.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <random>
+
+#include "text.hpp"
+
+namespace moeblas::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Closes the file. Returns 0, or the first failure's errno.
+int write_and_close(int file, std::initializer_list<std::string_view> pieces) {
+    int error = 0;
+    for (std::string_view rest : pieces) {
+        while (!rest.empty() && error == 0) {
+            const ssize_t written = ::write(file, rest.data(), rest.size());
+            if (written >= 0) rest.remove_prefix(written);
+            if (written < 0 && errno != EINTR) error = errno;
+        }
+    }
+    return close(file) != 0 && error == 0 ? errno : error;
+}
+
+volatile std::sig_atomic_t held_signal = 0;
+
+// Makes an interrupt wait until the temporary file has been renamed or removed.
+class HoldSignals {
+public:
+    HoldSignals() {
+        for (Held& held : held_) held.handler = std::signal(held.signal, [](int signal) { held_signal = signal; });
+    }
+    ~HoldSignals() {
+        for (const Held& held : held_) std::signal(held.signal, held.handler);
+        if (held_signal != 0) std::raise(held_signal);
+    }
+
+private:
+    struct Held {
+        int signal;
+        void (*handler)(int);
+    };
+    Held held_[3] = {{SIGINT}, {SIGTERM}, {SIGHUP}};
+};
+
+}  // namespace
+
+OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
+    std::error_code error;
+    const fs::file_status status = fs::status(path_, error);
+    if (path_.empty()) refuse(ENOENT);
+    if (fs::is_directory(status)) refuse(EISDIR);
+    if (fs::exists(status) && access(path_.c_str(), W_OK) != 0) refuse(errno);
+    if (fs::is_other(status)) return;
+    target_ = fs::weakly_canonical(fs::absolute(path_), error);
+    if (error) refuse(error.value());
+    if (access(target_.parent_path().c_str(), W_OK | X_OK) != 0) refuse(errno);
+}
+
+void OutputFile::write(std::initializer_list<std::string_view> pieces) const {
+    if (target_.empty()) {
+        const int file = open(path_.c_str(), O_WRONLY);
+        if (const int error = file < 0 ? errno : write_and_close(file, pieces)) refuse(error);
+        return;
+    }
+    const HoldSignals hold;
+    const fs::path temporary = target_.parent_path() / fmt::format(".moeblas-{:08x}.tmp", std::random_device()());
+    const int file = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL, 0666);
+    if (file < 0) refuse(errno);
+    std::error_code absent;
+    if (const fs::file_status old = fs::status(target_, absent); !absent)
+        fs::permissions(temporary, old.permissions(), absent);
+    int error = write_and_close(file, pieces);
+    if (error == 0 && std::rename(temporary.c_str(), target_.c_str()) != 0) error = errno;
+    if (error != 0) {
+        unlink(temporary.c_str());
+        refuse(error);
+    }
+}
+
+void OutputFile::refuse(int error_number) const { fail("cannot write {:?}: {}", path_, std::strerror(error_number)); }
+
+}  // namespace moeblas::cli

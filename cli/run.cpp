@@ -1,0 +1,92 @@
+// `moeblas run` and `moeblas gemm`: from one .npy file to another.
+#include <fmt/format.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "npy.hpp"
+#include "operation.hpp"
+#include "output_file.hpp"
+#include "text.hpp"
+
+namespace moeblas::cli {
+namespace {
+
+// One slip on the command line should not cost a download of many gigabytes.
+OutputFile open_output(const std::string& path) {
+    std::string magic(4, '\0');
+    if (std::error_code error; std::filesystem::is_regular_file(path, error)) std::ifstream(path).read(magic.data(), 4);
+    if (magic == "GGUF") fail("--output {:?} is a model, and will not be overwritten", path);
+    return OutputFile(path);
+}
+
+// The shape of the tokens, and their values.
+struct Input {
+    std::vector<int64_t> leading_axes;
+    Batch batch;
+
+    std::vector<int64_t> shape(int64_t width) const {
+        std::vector<int64_t> axes = leading_axes;
+        axes.push_back(width);
+        return axes;
+    }
+};
+
+Input read_input(const std::string& path, const Operation& operation) {
+    NpyArray<float> x = read_npy_floats(path);
+    if (x.shape.empty() || x.shape.back() != operation.inputs()) {
+        fail("{:?} has shape {}, where [..., {}] was expected: the last axis must be {}", path, shape_text(x.shape),
+             operation.inputs(), operation.is_layer() ? "the layer's hidden size" : "the width of the tensor's rows");
+    }
+    x.shape.pop_back();
+    const int64_t tokens = std::ssize(x.values) / operation.inputs();
+    return {std::move(x.shape), {.tokens = tokens, .x = std::move(x.values)}};
+}
+
+template <class T>
+std::vector<T> per_slot(NpyArray<T> array, const std::string& path, const Input& input, int64_t top_k) {
+    if (array.shape != input.shape(top_k) && array.shape != std::vector{input.batch.tokens, top_k}) {
+        fail("{:?} has shape {}, where {} was expected: the layer takes {} experts for each token", path,
+             shape_text(array.shape), shape_text(input.shape(top_k)), top_k);
+    }
+    return std::move(array.values);
+}
+
+void compute_into(const OutputFile& output, const Operation& operation, const Target& target, const Input& input) {
+    const std::vector<float> y = operation.compute(target, input.batch);
+    output.write({npy_float_header(input.shape(operation.outputs())),
+                  {reinterpret_cast<const char*>(y.data()), y.size() * sizeof(float)}});
+}
+
+}  // namespace
+
+void run_layer(const RunOptions& options, const DeviceOptions& on) {
+    const Model model(options.file);
+    const Operation layer(model.layer(options.layer));
+    const Target target(on);
+    const OutputFile output = open_output(options.output);
+    Input input = read_input(options.input, layer);
+    if (options.ids) {
+        input.batch.ids = per_slot(read_npy_ids(*options.ids), *options.ids, input, layer.top_k());
+        input.batch.routing_weights = per_slot(read_npy_floats(options.weights), options.weights, input, layer.top_k());
+    }
+    compute_into(output, layer, target, input);
+}
+
+void run_gemm(const GemmOptions& options, const DeviceOptions& on) {
+    const Model model(options.file);
+    moeblas_tensor matrix = model.tensor(options.tensor);
+    const int64_t expert = options.expert.value_or(matrix.experts == 1 ? 0 : -1);
+    if (expert < 0 || expert >= matrix.experts) {
+        fail("tensor {:?} has shape [{}, {}, {}]: choose a matrix with --expert, from 0 to {}", options.tensor,
+             matrix.experts, matrix.rows, matrix.columns, matrix.experts - 1);
+    }
+    matrix.data = static_cast<const std::byte*>(matrix.data) + expert * matrix_bytes(matrix);
+    matrix.experts = 1;
+    const Operation product(matrix);
+    const Target target(on);
+    const OutputFile output = open_output(options.output);
+    compute_into(output, product, target, read_input(options.input, product));
+}
+
+}  // namespace moeblas::cli
