@@ -55,7 +55,7 @@ private:
 OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
     std::error_code error;
     const fs::file_status status = fs::status(path_, error);
-    if (path_.empty()) refuse(ENOENT);
+    if (error && (path_.empty() || error.value() != ENOENT)) refuse(error.value());
     if (fs::is_directory(status)) refuse(EISDIR);
     if (fs::exists(status) && access(path_.c_str(), W_OK) != 0) refuse(errno);
     if (fs::is_other(status)) return;

@@ -6,3 +6,4 @@ target_link_libraries(moeblas_test_support PUBLIC moeblas)
 
 add_subdirectory(conformance)
 add_subdirectory(cpu)
+add_subdirectory(python)

@@ -1,0 +1,36 @@
+# A thin front for the CMake presets. docs/building.md describes the targets.
+
+# Such as CMAKE_ARGS=-DMOEBLAS_CUDA=OFF
+CMAKE_ARGS ?=
+PYTHON := .deps/venv/bin/python
+
+.PHONY: build configure deps test demo lint format clean
+.NOTPARALLEL:
+
+build: configure
+	cmake --build --preset default
+
+configure:
+	cmake --preset default $(CMAKE_ARGS)
+
+deps:
+	@tools/deps.sh
+
+test: deps build
+	ctest --test-dir build --output-on-failure --no-tests=error --parallel $$(nproc)
+	$(PYTHON) -m pytest
+
+demo: deps configure
+	cmake --build --preset default --target moeblas_cli
+	@$(PYTHON) tools/demo.py build/bin/moeblas build/demo
+
+lint: configure
+	@tools/deps.sh lint
+	tools/lint.sh
+
+format:
+	@tools/deps.sh lint
+	tools/lint.sh --format
+
+clean:
+	rm -rf build build-*

@@ -1,0 +1,52 @@
+import functools
+
+import numpy as np
+import pytest
+
+from make_moe_gguf import Sizes, write_model
+from support import moeblas, normal
+
+
+@pytest.fixture(scope="session")
+def make_model(tmp_path_factory):
+    """Makes each model once. Tests must not change the files."""
+
+    @functools.cache
+    def make(architecture="qwen3moe", expert_type="q4_0", merged=False, **sizes):
+        path = tmp_path_factory.mktemp("model") / f"{architecture}.gguf"
+        write_model(path, architecture, Sizes(**sizes), expert_type=expert_type, merged=merged)
+        return path
+
+    return make
+
+
+@pytest.fixture
+def model(make_model):
+    return make_model()
+
+
+@pytest.fixture
+def x_file(tmp_path):
+    np.save(tmp_path / "x.npy", normal(5, 256))
+    return tmp_path / "x.npy"
+
+
+@pytest.fixture
+def compute(tmp_path):
+    """Takes `x` through `run` or `gemm`. Arrays among the arguments go through files."""
+
+    def call(command, file, x, *args):
+        args = ["--input", x, *args]
+        for index, arg in enumerate(args):
+            if isinstance(arg, np.ndarray):
+                args[index] = tmp_path / f"argument{index}.npy"
+                np.save(args[index], arg)
+        moeblas(command, file, *args, "--output", tmp_path / "result.npy")
+        return np.load(tmp_path / "result.npy")
+
+    return call
+
+
+@pytest.fixture
+def run(compute):
+    return lambda file, x, *args, layer=1: compute("run", file, x, "--layer", layer, *args)

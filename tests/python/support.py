@@ -1,0 +1,83 @@
+"""What the tests share: running the command, and reading and writing GGUF with the gguf package."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from make_moe_gguf import finish
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("MOEBLAS_BUILD", ROOT / "build"))
+COMMAND = BUILD / "bin/moeblas"
+TYPES = ["f32", "f16", "bf16", "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k", "mxfp4"]
+
+
+def attempt(*args, timeout=300, **options):
+    return subprocess.run([COMMAND, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options)
+
+
+def moeblas(*args, **options):
+    result = attempt(*args, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def refusal(*args, **options):
+    """The one line with which the command turns down bad input: quickly, and without crashing."""
+    result = attempt(*args, timeout=20, **options)
+    assert result.returncode in (1, 2), (result.returncode, result.stdout, result.stderr)
+    assert result.stdout == ""
+    assert result.stderr.startswith("moeblas: ")
+    assert result.stderr.count("\n") == 1
+    return result.stderr
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+
+
+def row_errors(values, expected):
+    return np.linalg.norm(values - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+class Contents:
+    """A GGUF file's keys and tensors, to be changed and saved again. Tensors are (array or raw bytes, type)."""
+
+    def __init__(self, path=None, architecture="qwen3moe"):
+        self.architecture, self.keys, self.tensors = architecture, {}, {}
+        if path is None:
+            return
+        reader = gguf.GGUFReader(path)
+        self.architecture = reader.fields["general.architecture"].contents()
+        for name, field in reader.fields.items():
+            if not name.startswith("GGUF.") and name != "general.architecture":
+                self.keys[name] = (field.contents(), field.types[0])
+        self.tensors = {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
+
+    def set_key(self, name, value):
+        """Of the architecture's own keys. None removes it."""
+        self.keys.pop(f"{self.architecture}.{name}", None)
+        if value is not None:
+            kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+            self.keys[f"{self.architecture}.{name}"] = (value, kind)
+
+    def set_tensor(self, name, values, kind="f32"):
+        stored = gguf.GGMLQuantizationType[kind.upper()]
+        self.tensors[name] = (values if values.dtype == np.uint8 else gguf.quantize(values, stored), stored)
+
+    def values(self, name):
+        return gguf.dequantize(*self.tensors[name]).astype(np.float64)
+
+    def save(self, path, alignment=None, **options):
+        writer = gguf.GGUFWriter(path, self.architecture, **options)
+        if alignment:
+            writer.add_custom_alignment(alignment)
+        for name, (value, kind) in self.keys.items():
+            writer.add_key_value(name, value, kind)
+        for name, (data, kind) in self.tensors.items():
+            writer.add_tensor(name, data, raw_dtype=kind)
+        finish(writer)
+        return path

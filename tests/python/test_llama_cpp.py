@@ -1,0 +1,110 @@
+"""`run` against the same block in llama.cpp's own graph, on files that llama-quantize made."""
+
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from support import BUILD, ROOT, Contents, moeblas, row_errors
+
+LLAMA = ROOT / ".deps/llama/bin"
+LLAMA_BLOCKS = BUILD / "bin/llama_blocks"
+TOKENS = 40
+# Mostly llama.cpp's own error, since it rounds activations more coarsely than we do.
+TOLERANCE = 4e-2
+
+# The node that holds the block's output, shared expert included.
+OUTPUT_NODES = {
+    "qwen3moe": "ffn_moe_out",
+    "llama": "ffn_moe_out",
+    "gpt-oss": "ffn_moe_out",
+    "deepseek2": "ffn_out",
+    "qwen2moe": "ffn_out",
+    "glm4moe": "ffn_out",
+    "olmoe": "ffn_moe_out",
+    "granitemoe": "ffn_moe_out",
+    "llama4": "ffn_moe_out_merged",
+}
+
+
+@pytest.fixture(autouse=True)
+def llama_cpp():
+    if not (LLAMA_BLOCKS.exists() and LLAMA.exists()):
+        give_up = pytest.fail if os.environ.get("MOEBLAS_REQUIRE_LLAMA") else pytest.skip
+        give_up("llama.cpp is not installed: `make deps` gets it where there is micromamba, mamba or conda")
+
+
+def call(*args):
+    result = subprocess.run(list(map(str, args)), capture_output=True, text=True, errors="replace", timeout=300)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.fixture
+def compare(run, tmp_path):
+    def check(file, kind, architecture, layers=(0, 1), output_node=None):
+        quantized = tmp_path / "quantized.gguf"
+        call(LLAMA / "llama-quantize", file, quantized, kind, 1)
+        call(LLAMA_BLOCKS, quantized, TOKENS, tmp_path)
+        for layer in layers:
+            x, expected = (
+                np.fromfile(tmp_path / f"{name}-{layer}", np.float32).reshape(TOKENS, -1)
+                for name in ("input", output_node or OUTPUT_NODES[architecture])
+            )
+            worst = row_errors(run(quantized, x, layer=layer), expected).max()
+            print(f"{architecture} {kind} layer {layer}: worst row {worst:.1e}")
+            assert worst < TOLERANCE
+
+    return check
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "MXFP4_MOE"])
+@pytest.mark.parametrize("architecture", ["qwen3moe", "llama", "gpt-oss", "deepseek2"])
+def test_quantizations(compare, make_model, architecture, kind):
+    compare(make_model(architecture, "f16"), kind, architecture)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
+@pytest.mark.parametrize("architecture", OUTPUT_NODES)
+def test_architectures(compare, make_model, architecture, kind):
+    compare(make_model(architecture, "f16", layers=4, experts=16, used=4, embd=512), kind, architecture, (0, 3))
+
+
+@pytest.mark.parametrize("architecture", ["deepseek2", "glm4moe"])
+def test_groups_after_a_dense_layer(compare, make_model, architecture):
+    file = make_model(architecture, "f16", layers=3, dense=1, experts=16, used=4, groups=4, groups_used=2)
+    compare(file, "Q8_0", architecture, layers=(1, 2))
+
+
+def test_gate_and_up_in_one_tensor(compare, make_model):
+    compare(make_model("deepseek2", "f16", merged=True), "Q4_K_M", "deepseek2")
+
+
+@pytest.mark.parametrize("architecture", ["deepseek2", "glm4moe"])
+def test_defaults_of_missing_routing_keys(compare, make_model, tmp_path, architecture):
+    contents = Contents(make_model(architecture, "f16"))
+    for key in ("expert_gating_func", "expert_weights_norm", "expert_weights_scale"):
+        contents.set_key(key, None)
+    compare(contents.save(tmp_path / "bare.gguf"), "Q8_0", architecture)
+
+
+def test_granite_with_a_shared_expert(compare, make_model, tmp_path):
+    contents = Contents(make_model("granitemoe", "f16"))
+    donor = Contents(make_model("deepseek2", "f16"))
+    contents.tensors |= {name: tensor for name, tensor in donor.tensors.items() if "shexp" in name}
+    contents.set_key("expert_shared_feed_forward_length", 256)
+    compare(contents.save(tmp_path / "shared.gguf"), "Q8_0", "granitemoe", output_node="ffn_out")
+
+
+def test_the_clamps_of_gpt_oss(compare, make_model, tmp_path):
+    contents = Contents(make_model("gpt-oss", "f16"))
+    for layer in (0, 1):
+        contents.set_tensor(f"blk.{layer}.post_attention_norm.weight", np.full(256, 5, np.float32))
+    compare(contents.save(tmp_path / "loud.gguf"), "Q8_0", "gpt-oss")
+
+
+def test_a_model_split_by_llama_cpp(run, model, x_file, tmp_path):
+    call(LLAMA / "llama-gguf-split", "--split-max-tensors", 5, model, tmp_path / "part")
+    first, *others = sorted(tmp_path.glob("part-*.gguf"))
+    assert f"in {1 + len(others)} files" in moeblas("inspect", first)
+    np.testing.assert_array_equal(run(first, x_file), run(model, x_file))
