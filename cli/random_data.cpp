@@ -23,16 +23,19 @@ class BlockMaker {
 public:
     BlockMaker(const moeblas_type_info& type, double deviation, Random& random)
         : type_(type), deviation_(deviation), random_(random) {
-        constexpr int64_t kModels = 16;
+        constexpr int64_t kModels = 6;
+        constexpr int64_t kTrials = 4 * kModels;
         models_ = collect(kModels, [&](int64_t count) { return random_blocks(count); });
         for (int64_t byte = 0; byte < type.block_bytes; ++byte) {
-            Bytes changed = models_;
-            for (int64_t model = 0; model < kModels; ++model) {
-                changed[model * type.block_bytes + byte] = static_cast<std::byte>(random());
+            Bytes changed;
+            while (std::ssize(changed) < kTrials * type.block_bytes)
+                changed.insert(changed.end(), models_.begin(), models_.end());
+            for (int64_t trial = 0; trial < kTrials; ++trial) {
+                changed[trial * type.block_bytes + byte] = static_cast<std::byte>(random());
             }
             const std::vector<Moments> all = moments(changed);
             const auto spoilt = std::count_if(all.begin(), all.end(), [&](Moments m) { return !m.size_within(2); });
-            if (spoilt > kModels / 4) scale_bytes_.push_back(byte);
+            if (spoilt > kTrials / 4) scale_bytes_.push_back(byte);
         }
     }
 

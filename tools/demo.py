@@ -45,8 +45,8 @@ def main() -> None:
     print(f"{y} is {result.dtype} {list(result.shape)}, and starts with {np.array2string(result[0, :4], precision=4)}")
 
     devices = subprocess.run([moeblas, "devices"], check=True, capture_output=True, text=True).stdout
-    for options in [[]] + ([["--device", "cuda"]] if "\ncuda:" in devices else []):
-        where = "the GPU" if options else "the CPU"
+    for device in ["cpu", "cuda"] if "\ncuda:" in devices else ["cpu"]:
+        where, options = ("the CPU", []) if device == "cpu" else ("the GPU", ["--device", device])
         step(f"Check {where} against the f64 reference")
         show(moeblas, "check", model, *options)
         step(f"Time one layer of Qwen3-30B-A3B's size on {where}")
