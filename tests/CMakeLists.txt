@@ -6,4 +6,6 @@ target_link_libraries(moeblas_test_support PUBLIC moeblas)
 
 add_subdirectory(conformance)
 add_subdirectory(cpu)
+add_subdirectory(ggml)
 add_subdirectory(python)
+add_subdirectory(unit)

@@ -1,0 +1,10 @@
+foreach(source gemm.c layer.cpp)
+    cmake_path(GET source STEM name)
+    add_executable(example_${name} ${source})
+    target_link_libraries(example_${name} PRIVATE moeblas::moeblas)
+    add_test(NAME example_${name} COMMAND example_${name})
+endforeach()
+# The C headers must stay plain C99.
+set_target_properties(example_gemm PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_compile_options(example_gemm PRIVATE -Wpedantic)
+target_link_libraries(example_gemm PRIVATE m)

@@ -1,0 +1,35 @@
+// The program that loaded the plug-in: its ggml's functions, and what the user asked for.
+#pragma once
+
+#include <cstdio>
+#include <string>
+
+#include "abi.hpp"
+
+namespace moeblas::ggml {
+
+enum class Mode : uint8_t { kAuto, kPacked, kBorrowed };
+
+struct Host {
+    // Throws the reason if the plug-in should step aside.
+    Host();
+
+    Mode mode;
+    bool verbose;
+
+    const char* (*op_name)(const Tensor*);
+    Buffer* (*make_buffer)(BufferType*, BufferCalls, void* context, size_t bytes);
+    BufferType* (*cpu_buffer_type)();
+    bool (*is_host_memory)(BufferType*);
+    Device* (*find_device)(DeviceKind);
+};
+
+const Host& host();
+
+// Whether the experts stay in the host's own buffers. They must, for a GPU to take over large batches.
+bool shares_with_gpu();
+
+// Straight to stderr, since llama-bench silences ggml's log.
+inline void report(const std::string& line) { std::fprintf(stderr, "moeblas: %s\n", line.c_str()); }
+
+}  // namespace moeblas::ggml

@@ -1,0 +1,154 @@
+// The two functions that ggml looks for, and the tables behind them. To ggml the plug-in is an accelerator: such a
+// device is offered each weight that would otherwise stay on the CPU.
+#include <fmt/core.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "host.hpp"
+#include "runner.hpp"
+
+namespace moeblas::ggml {
+namespace {
+
+constexpr const char* kName = "MOEBLAS";
+
+// The stacks of experts in the newest context's graphs, for the line that tells the user that the plug-in is at work.
+class Census {
+public:
+    void restart() {
+        const std::scoped_lock lock(mutex_);
+        stacks_.clear();
+    }
+    void note(const Tensor& stack) {
+        const std::scoped_lock lock(mutex_);
+        if (stack.data != nullptr) stacks_[stack.data] = {stack.extent[2] * stack.stride[2], is_packed(stack)};
+    }
+    void announce() {
+        const std::scoped_lock lock(mutex_);
+        size_t bytes = 0;
+        size_t packed = 0;
+        for (const auto& [data, stack] : stacks_) {
+            bytes += stack.bytes;
+            packed += stack.packed ? 1 : 0;
+        }
+        const std::string mode = shares_with_gpu()          ? "borrowed, large batches left to the GPU"
+                                 : packed == 0              ? "borrowed"
+                                 : packed == stacks_.size() ? "packed"
+                                                            : fmt::format("{} packed and the rest borrowed", packed);
+        const std::string line = fmt::format("took {} expert tensors ({} MiB), {}, on {} kernels", stacks_.size(),
+                                             bytes >> 20, mode, cpu().info().kernels);
+        if (!stacks_.empty() && line != std::exchange(last_line_, line)) report(line);
+    }
+
+private:
+    struct Stack {
+        size_t bytes;
+        bool packed;
+    };
+    std::mutex mutex_;
+    std::map<const void*, Stack> stacks_;
+    std::string last_line_;
+};
+
+Census census;
+
+struct Session {
+    Backend backend;
+    Runner runner;
+    bool announced = false;
+
+    static Session& of(Backend* backend) { return *static_cast<Session*>(backend->context); }
+};
+
+Status compute(Backend* backend, Graph* graph) {
+    try {
+        Session& session = Session::of(backend);
+        if (!std::exchange(session.announced, true)) census.announce();
+        session.runner.run(*graph);
+        return Status::kSuccess;
+    } catch (const std::exception& error) {
+        report(error.what());
+        return Status::kFailed;
+    }
+}
+
+Backend* start(Device* device, const char* /*parameters*/) {
+    static constexpr std::array<uint8_t, 16> kGuid = {'m',  'o',  'e',  'b',  'l',  'a',  's',  0x91,
+                                                      0x3c, 0x7e, 0xd2, 0x05, 0xb8, 0x4a, 0x6f, 0xe1};
+    census.restart();
+    auto* session = new Session;
+    session->backend = {.guid = &kGuid,
+                        .name = [](Backend*) { return kName; },
+                        .free = [](Backend* backend) { delete &Session::of(backend); },
+                        .compute = compute,
+                        .device = device,
+                        .context = session};
+    return &session->backend;
+}
+
+bool supports_node(Device* /*device*/, const Tensor* node) {
+    const bool wanted = claims(*node);
+    if (wanted && is_product(*node)) census.note(*node->source[0]);
+    return wanted;
+}
+
+void describe(Device* device, DeviceProperties* properties) {
+    *properties = {.name = kName,
+                   .description = device->description(device),
+                   .kind = DeviceKind::kAccelerator,
+                   .loads_from_mappings = true};
+}
+
+void* find_function(Registry* /*registry*/, const char* name) {
+    const SetThreads set_threads = [](Backend* backend, int count) { Session::of(backend).runner.set_threads(count); };
+    return std::strcmp(name, kSetThreadsName) == 0 ? reinterpret_cast<void*>(set_threads) : nullptr;
+}
+
+extern Registry registry;
+
+Device device{
+    .name = [](Device*) { return kName; },
+    .description = [](Device*) { return "moeblas expert kernels on the CPU"; },
+    .memory = [](Device*, size_t* free_bytes, size_t* total_bytes) { *free_bytes = *total_bytes = 0; },
+    .kind = [](Device*) { return DeviceKind::kAccelerator; },
+    .properties = describe,
+    .start = start,
+    .buffer_type = [](Device*) { return shares_with_gpu() ? host().cpu_buffer_type() : own_buffer_type(); },
+    .supports_node = supports_node,
+    .supports_buffer_type = [](Device*,
+                               BufferType* type) { return type == own_buffer_type() || host().is_host_memory(type); },
+    .registry = &registry,
+};
+
+Registry registry{
+    .api_version = kApiVersion,
+    .name = [](Registry*) { return kName; },
+    .device_count = [](Registry*) -> size_t { return 1; },
+    .device = [](Registry*, size_t) { return &device; },
+    .find_function = find_function,
+};
+
+bool is_usable() {
+    static const bool usable = [] {
+        try {
+            host();
+            cpu();
+            own_buffer_type()->device = &device;
+            return true;
+        } catch (const std::exception& error) {
+            report(fmt::format("the plug-in steps aside: {}", error.what()));
+            return false;
+        }
+    }();
+    return usable;
+}
+
+}  // namespace
+}  // namespace moeblas::ggml
+
+// At 0, ggml carries on without this back end.
+MOEBLAS_API int ggml_backend_score() { return moeblas::ggml::is_usable() ? 1 : 0; }
+
+MOEBLAS_API void* ggml_backend_init() { return moeblas::ggml::is_usable() ? &moeblas::ggml::registry : nullptr; }

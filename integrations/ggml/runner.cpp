@@ -1,0 +1,202 @@
+#include "runner.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "host.hpp"
+
+namespace moeblas::ggml {
+namespace {
+
+// OpenMP's workers are ggml's too, so the two never compete for cores.
+void parallel_for(void* count, int32_t tasks, void (*task)(void*, int32_t), void* data) {
+#pragma omp parallel for schedule(static, 1) num_threads(*static_cast <int32_t*>(count))
+    for (int32_t index = 0; index < tasks; ++index) task(data, index);
+}
+
+bool needs_computing(const Tensor& node) {
+    return (node.flags & kIsComputed) != 0 && std::ranges::count(node.extent, 0) == 0 && !is_idle(node);
+}
+
+// A tensor of 4-byte elements as a matrix whose rows are the steps along `axis`. Null is an operand left out.
+moeblas_view rows_of(const Tensor* tensor, int axis, size_t offset = 0) {
+    if (tensor == nullptr) return {};
+    return {tensor->data, tensor->type, static_cast<int64_t>(tensor->stride[axis] / 4), static_cast<int64_t>(offset)};
+}
+
+moeblas_view bias_of(const Product& product) { return rows_of(product.bias, 1, product.rows.first * sizeof(float)); }
+
+bool overlap(const Tensor& a, const Tensor* b) {
+    const auto start = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data); };
+    const auto end = [&](const Tensor& tensor) {
+        uintptr_t last = start(tensor);
+        for (int axis = 0; axis < 4; ++axis) last += (tensor.extent[axis] - 1) * tensor.stride[axis];
+        return last + tensor.stride[0];
+    };
+    return b != nullptr && start(a) < end(*b) && start(*b) < end(a);
+}
+
+}  // namespace
+
+Runner::Runner()
+    : thread_count_(cpu().info().threads),
+      threads_(sized(moeblas_threads{0, thread_count_, &thread_count_, parallel_for})) {}
+
+Runner::~Runner() {
+    if (host_cpu_ != nullptr) host_cpu_->free(host_cpu_);
+    if (host().verbose) report(fmt::format("ran {} fused blocks and {} single products", blocks_, products_));
+}
+
+void Runner::set_threads(int count) { threads_.count = thread_count_ = std::max(count, 1); }
+
+void Runner::run(const Graph& graph) {
+    int waiting = 0;  // the first node that is left for the host
+    for (int at = 0; at < graph.node_count;) {
+        const Tensor& node = *graph.nodes[at];
+        if (!is_product(node)) {
+            ++at;
+            continue;
+        }
+        run_on_host(graph, waiting, at);
+        const int after = needs_computing(node) ? try_block(graph, at) : at + 1;
+        if (after == at) run_product(node);
+        waiting = at = std::max(after, at + 1);
+    }
+    run_on_host(graph, waiting, graph.node_count);
+}
+
+int Runner::try_block(const Graph& graph, int first) {
+    // The end of the first sum that follows.
+    int last = first;
+    while (last < graph.node_count && !is_sum(*graph.nodes[last])) ++last;
+    if (last == graph.node_count) return first;
+    for (int next = last + 1; next < graph.node_count; ++next) {
+        const Tensor& node = *graph.nodes[next];
+        if (is_sum(node) && node.source[0] == graph.nodes[last]) {
+            last = next;
+        } else if (!is_idle(node)) {
+            break;
+        }
+    }
+    const std::optional<Block> block = fusable_block(graph, first, last);
+    return block && run_block(*block, *graph.nodes[last]) ? last + 1 : first;
+}
+
+bool Runner::run_block(const Block& block, const Tensor& output) {
+    const bool gated = block.gate.rows.stack != nullptr;
+    const auto gate = gated ? weights_for(block.gate.rows) : std::make_shared<Weights>();
+    const auto up = weights_for(block.up.rows);
+    const auto down = weights_for(block.down.rows);
+    if (!gate || !up || !down) return false;
+
+    const int64_t hidden = output.extent[0];
+    const int64_t tokens = output.extent[1];
+    const MoePlan plan(cpu(), {.experts = static_cast<int32_t>(block.up.rows.stack->extent[2]),
+                               .top_k = block.top_k,
+                               .hidden = hidden,
+                               .width = block.up.rows.count,
+                               .gate_type = gated ? block.gate.rows.stack->type : 0,
+                               .up_type = block.up.rows.stack->type,
+                               .down_type = block.down.rows.stack->type,
+                               .ungated = !gated,
+                               .activation = block.activation,
+                               .limit = block.limit,
+                               .alpha = block.alpha});
+    // The host may have given the output the memory of an input that its own steps would be done with by then.
+    const bool detour =
+        overlap(output, block.up.x) || overlap(output, block.up.ids) || overlap(output, block.routing_weights);
+    if (detour) output_.resize(tokens * hidden);
+    plan.run({.tokens = tokens,
+              .gate = gate->get(),
+              .up = up->get(),
+              .down = down->get(),
+              .gate_bias = bias_of(block.gate),
+              .up_bias = bias_of(block.up),
+              .down_bias = bias_of(block.down),
+              .x = rows_of(block.up.x, 2),
+              .ids = rows_of(block.up.ids, 1),
+              .routing_weights = rows_of(block.routing_weights, 2),
+              .y = view(detour ? output_.data() : output.data, MOEBLAS_F32)},
+             workspace(plan.workspace(tokens)), &threads_);
+    if (detour) std::memcpy(output.data, output_.data(), output_.size() * sizeof(float));
+    ++blocks_;
+    return true;
+}
+
+void Runner::run_product(const Tensor& node) {
+    const Tensor& stack = *node.source[0];
+    const Tensor& x = *node.source[1];
+    const Tensor& ids = *node.source[2];
+    const auto experts = static_cast<int32_t>(stack.extent[2]);
+    const int64_t rows = rows_per_part(stack);
+    const int64_t slots = ids.extent[0];
+    const bool per_pair = x.extent[1] > 1;
+
+    const auto run_pairs = [&](int64_t token, int64_t tokens, int64_t slot, int64_t count) {
+        const auto top_k = static_cast<int32_t>(count);
+        const SortPlan sort(cpu(), {.experts = experts, .top_k = top_k});
+        const MoeGemmPlan product(cpu(), {.experts = experts,
+                                          .top_k = top_k,
+                                          .rows = rows,
+                                          .columns = stack.extent[0],
+                                          .type = stack.type,
+                                          .input_per_pair = per_pair});
+        const moeblas_buffer scratch = workspace(std::max(sort.workspace(tokens), product.workspace(tokens)));
+        offsets_.resize(experts + 1);
+        positions_.resize(tokens * top_k);
+        sort.run({.tokens = tokens,
+                  .ids = rows_of(&ids, 1, token * ids.stride[1] + slot * ids.stride[0]),
+                  .offsets = view(offsets_),
+                  .positions = view(positions_)},
+                 scratch, &threads_);
+        for (int64_t first = 0; first < stack.extent[1]; first += rows) {
+            product.run(
+                {.tokens = tokens,
+                 .weights = weights_for({&stack, first, rows})->get(),
+                 .offsets = view(offsets_),
+                 .positions = view(positions_),
+                 .x = rows_of(&x, per_pair ? 1 : 2, token * x.stride[2] + (per_pair ? slot * x.stride[1] : 0)),
+                 .y = rows_of(&node, 1, token * node.stride[2] + slot * node.stride[1] + first * sizeof(float))},
+                scratch, &threads_);
+        }
+    };
+
+    ++products_;
+    const bool evenly_spaced = !per_pair || x.stride[2] == slots * x.stride[1];
+    if (evenly_spaced && slots <= MOEBLAS_MAX_TOP_K) return run_pairs(0, ids.extent[1], 0, slots);
+    // While llama.cpp warms up, each token names every expert.
+    for (int64_t token = 0; token < ids.extent[1]; ++token) {
+        for (int64_t slot = 0; slot < slots; slot += MOEBLAS_MAX_TOP_K) {
+            run_pairs(token, 1, slot, std::min<int64_t>(MOEBLAS_MAX_TOP_K, slots - slot));
+        }
+    }
+}
+
+void Runner::run_on_host(const Graph& graph, int first, int end) {
+    if (std::none_of(graph.nodes + first, graph.nodes + end, [](const Tensor* node) { return needs_computing(*node); }))
+        return;
+    Device* device = host().find_device(DeviceKind::kCpu);
+    if (host_cpu_ == nullptr && device != nullptr) host_cpu_ = device->start(device, nullptr);
+    if (host_cpu_ == nullptr) throw std::runtime_error("the program has no CPU back end");
+    reinterpret_cast<SetThreads>(device->registry->find_function(device->registry, kSetThreadsName))(host_cpu_,
+                                                                                                     thread_count_);
+
+    Graph part = graph;
+    part.nodes += first;
+    part.node_count = end - first;
+    part.identity = 0;
+    if (host_cpu_->compute(host_cpu_, &part) != Status::kSuccess)
+        throw std::runtime_error("the program's CPU back end failed");
+}
+
+moeblas_buffer Runner::workspace(int64_t bytes) {
+    if (workspace_.bytes() < bytes) {
+        workspace_ = {};
+        workspace_ = {cpu(), bytes};
+    }
+    return workspace_.get();
+}
+
+}  // namespace moeblas::ggml

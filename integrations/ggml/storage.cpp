@@ -1,0 +1,226 @@
+#include "storage.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <optional>
+
+#include "host.hpp"
+#include "pages.hpp"
+
+namespace moeblas::ggml {
+namespace {
+
+moeblas_tensor describe(const Rows& rows, const void* data) {
+    const Tensor& stack = *rows.stack;
+    return {.type = stack.type,
+            .experts = stack.extent[2],
+            .rows = rows.count,
+            .columns = stack.extent[0],
+            .data = static_cast<const std::byte*>(data) + rows.first * stack.stride[1],
+            .row_stride = static_cast<int64_t>(stack.stride[1]),
+            .expert_stride = static_cast<int64_t>(stack.stride[2])};
+}
+
+// A stack of experts that is kept outside its buffer.
+class HeldStack {
+public:
+    HeldStack(const Tensor& stack, const void* from, bool would_borrow)
+        : experts_(stack.extent[2]), expert_bytes_(stack.stride[2]) {
+        std::optional<Pages> mapping = Pages::second_mapping(from, bytes());
+        const bool from_file = mapping.has_value();
+        if (would_borrow) mapping_ = std::move(mapping);
+        // A fused call needs gate and up as weights of their own.
+        const bool merged = std::strstr(stack.name.data(), "gate_up") != nullptr && stack.extent[1] % 2 == 0;
+        part_rows_ = stack.extent[1] / (merged ? 2 : 1);
+        for (int64_t first = 0; first < stack.extent[1]; first += part_rows_) {
+            parts_.push_back(std::make_shared<Weights>(
+                cpu(), describe({&stack, first, part_rows_}, packed() ? from : mapping_->data()),
+                moeblas_weights_options{.borrow = !packed()}));
+        }
+        if (from_file) release_shared_pages(from, bytes());
+    }
+
+    bool packed() const { return !mapping_; }
+    size_t bytes() const { return experts_ * expert_bytes_; }
+    int64_t part_rows() const { return part_rows_; }
+    std::shared_ptr<const Weights> part(const Rows& rows) const {
+        return rows.count == part_rows_ && rows.first % part_rows_ == 0 ? parts_.at(rows.first / part_rows_) : nullptr;
+    }
+
+    void unpack(std::byte* to) const {
+        if (parts_.size() == 1) return parts_[0]->unpack(std::span(to, bytes()));
+        const size_t run = expert_bytes_ / parts_.size();
+        std::vector<std::byte> dense(experts_ * run);
+        for (const auto& part : parts_) {
+            part->unpack(dense);
+            for (size_t expert = 0; expert < experts_; ++expert)
+                std::memcpy(to + expert * expert_bytes_, &dense[expert * run], run);
+            to += run;
+        }
+    }
+
+private:
+    size_t experts_, expert_bytes_;
+    int64_t part_rows_;
+    std::optional<Pages> mapping_;
+    std::vector<std::shared_ptr<const Weights>> parts_;
+};
+
+class Storage {
+public:
+    // A quarter of memory is left for the other weights and for the caches.
+    explicit Storage(size_t bytes)
+        : pages_(Pages::reserve(bytes)),
+          borrows_(host().mode == Mode::kAuto ? bytes > available_memory() / 4 * 3 : host().mode == Mode::kBorrowed) {}
+
+    static Storage& of(const Buffer* buffer) { return *static_cast<Storage*>(buffer->context); }
+    std::byte* base() const { return pages_.data(); }
+
+    const HeldStack* held(const Tensor& tensor) const {
+        const auto found = held_.find(static_cast<std::byte*>(tensor.data));
+        return found != held_.end() ? &found->second : nullptr;
+    }
+
+    void write(const Tensor& tensor, const void* from, size_t offset, size_t bytes) {
+        std::byte* to = static_cast<std::byte*>(tensor.data) + offset;
+        make_plain(to, bytes);
+        if (tensor.buffer->usage != Usage::kCompute && is_expert_stack(tensor) && tensor.extent[2] > 1 &&
+            bytes == tensor.extent[2] * tensor.stride[2]) {
+            held_.try_emplace(to, tensor, from, borrows_);
+        } else {
+            std::memcpy(to, from, bytes);
+        }
+    }
+
+    void read(std::byte* from, std::byte* to, size_t bytes) const {
+        for (std::byte* const end = from + bytes; from < end;) {
+            const auto next = first_held_after(from);
+            const bool inside = next != held_.end() && next->first <= from;
+            std::byte* stop =
+                next == held_.end() ? end : std::min(end, next->first + (inside ? next->second.bytes() : 0));
+            if (!inside) {
+                std::copy(from, stop, to);
+            } else if (static_cast<size_t>(stop - from) == next->second.bytes()) {
+                next->second.unpack(to);
+            } else {
+                std::vector<std::byte> whole(next->second.bytes());
+                next->second.unpack(whole.data());
+                std::copy_n(&whole[from - next->first], stop - from, to);
+            }
+            to += stop - from;
+            from = stop;
+        }
+    }
+
+    void fill(std::byte* to, uint8_t value, size_t bytes) {
+        make_plain(to, bytes);
+        std::memset(to, value, bytes);
+    }
+
+private:
+    using Held = std::map<std::byte*, HeldStack>;
+
+    // The first stack that ends after `address`.
+    Held::const_iterator first_held_after(std::byte* address) const {
+        const auto next = held_.upper_bound(address);
+        if (next == held_.begin()) return next;
+        const auto before = std::prev(next);
+        return before->first + before->second.bytes() > address ? before : next;
+    }
+
+    // Before a range is overwritten: stacks within it are dropped, and those partly in it move into the buffer.
+    void make_plain(std::byte* start, size_t bytes) {
+        for (auto stack = first_held_after(start); stack != held_.end() && stack->first < start + bytes;
+             stack = held_.erase(stack)) {
+            if (stack->first < start || stack->first + stack->second.bytes() > start + bytes)
+                stack->second.unpack(stack->first);
+        }
+    }
+
+    Pages pages_;
+    bool borrows_;
+    Held held_;
+};
+
+// ggml gives these calls no way to fail.
+void or_abort(const auto& body) noexcept {
+    try {
+        body();
+    } catch (const std::exception& error) {
+        report(error.what());
+        std::abort();
+    }
+}
+
+std::byte* address(const Tensor* tensor, size_t offset) { return static_cast<std::byte*>(tensor->data) + offset; }
+
+constexpr BufferCalls kBufferCalls{
+    .free = [](Buffer* buffer) { delete &Storage::of(buffer); },
+    .base = [](Buffer* buffer) -> void* { return Storage::of(buffer).base(); },
+    .fill = [](Buffer* buffer, Tensor* tensor, uint8_t value, size_t offset,
+               size_t bytes) { or_abort([&] { Storage::of(buffer).fill(address(tensor, offset), value, bytes); }); },
+    .write = [](Buffer* buffer, Tensor* tensor, const void* from, size_t offset,
+                size_t bytes) { or_abort([&] { Storage::of(buffer).write(*tensor, from, offset, bytes); }); },
+    .read =
+        [](Buffer* buffer, const Tensor* tensor, void* to, size_t offset, size_t bytes) {
+            or_abort([&] { Storage::of(buffer).read(address(tensor, offset), static_cast<std::byte*>(to), bytes); });
+        },
+    .clear = [](Buffer* buffer,
+                uint8_t value) { Storage::of(buffer).fill(Storage::of(buffer).base(), value, buffer->bytes); },
+};
+
+Buffer* allocate(BufferType* type, size_t bytes) {
+    try {
+        return host().make_buffer(type, kBufferCalls, new Storage(bytes), bytes);
+    } catch (const std::exception& error) {
+        report(error.what());
+        return nullptr;
+    }
+}
+
+const HeldStack* find_held(const Tensor& stack) {
+    return stack.buffer->type == own_buffer_type() ? Storage::of(stack.buffer).held(stack) : nullptr;
+}
+
+}  // namespace
+
+const moeblas::Device& cpu() {
+    // Never destroyed: the host may free its model from a static destructor.
+    static const auto& device = *new moeblas::Device("cpu");
+    return device;
+}
+
+BufferType* own_buffer_type() {
+    static BufferType type{.name = [](BufferType*) { return "MOEBLAS"; },
+                           .allocate = allocate,
+                           .alignment = [](BufferType*) -> size_t { return 64; }};
+    return &type;
+}
+
+bool is_expert_stack(const Tensor& tensor) {
+    static const std::vector<moeblas_type_info> types = weight_types();
+    const auto info = std::ranges::find(types, tensor.type, &moeblas_type_info::type);
+    const auto [columns, rows, experts, stacks] = tensor.extent;
+    return info != types.end() && tensor.viewed == nullptr && stacks == 1 && std::min({columns, rows, experts}) > 0 &&
+           std::max(columns, rows) <= MOEBLAS_MAX_WIDTH && experts <= MOEBLAS_MAX_EXPERTS &&
+           tensor.stride[1] == static_cast<size_t>(columns / info->block_values * info->block_bytes) &&
+           tensor.stride[2] == rows * tensor.stride[1];
+}
+
+std::shared_ptr<const Weights> weights_for(const Rows& rows) {
+    if (const HeldStack* held = find_held(*rows.stack)) return held->part(rows);
+    return std::make_shared<Weights>(cpu(), describe(rows, rows.stack->data), moeblas_weights_options{.borrow = 1});
+}
+
+int64_t rows_per_part(const Tensor& stack) {
+    const HeldStack* held = find_held(stack);
+    return held != nullptr ? held->part_rows() : stack.extent[1];
+}
+
+bool is_packed(const Tensor& stack) {
+    const HeldStack* held = find_held(stack);
+    return held != nullptr && held->packed();
+}
+
+}  // namespace moeblas::ggml

@@ -1,0 +1,233 @@
+// The plug-in under ggml's own scheduler, on every shape of expert block, against ggml's CPU back end.
+#include <ggml-cpp.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+
+#include "support/data.hpp"
+
+namespace moeblas::test {
+namespace {
+
+constexpr int64_t kHidden = 64, kWidth = 96;
+
+ggml_backend_dev_t plugin() {
+    static ggml_backend_reg_t registry = [] {
+        setenv("MOEBLAS_GGML_VERBOSE", "1", 1);
+        setenv("MOEBLAS_GGML_MODE", "packed", 1);
+        ggml_backend_load_all();
+        return ggml_backend_load(PLUGIN);
+    }();
+    if (registry == nullptr) throw std::runtime_error("ggml did not load the plug-in");
+    return ggml_backend_reg_dev_get(registry, 0);
+}
+
+ggml_context_ptr make_context() { return ggml_context_ptr(ggml_init({1 << 22, nullptr, true})); }
+
+void write(ggml_tensor* tensor, const auto& values) {
+    ggml_backend_tensor_set(tensor, values.data(), 0, ggml_nbytes(tensor));
+}
+
+template <class T>
+std::vector<T> read(const ggml_tensor* tensor) {
+    std::vector<T> values(ggml_nbytes(tensor) / sizeof(T));
+    ggml_backend_tensor_get(tensor, values.data(), 0, ggml_nbytes(tensor));
+    return values;
+}
+
+using Activate = std::function<ggml_tensor*(ggml_context*, ggml_tensor* gate, ggml_tensor* up)>;
+
+struct BlockCase {
+    Activate activate = ggml_swiglu_split;
+    moeblas_type type = MOEBLAS_F32;
+    int64_t tokens = 5, experts = 6, slots = 3, summed = slots;
+    bool merged = false, biases = false, weight_on_input = false;
+    bool inner_used_again = false, inner_is_output = false;
+};
+
+// Builds the block as llama.cpp does, and returns what the graph outputs.
+std::vector<float> compute(const BlockCase& c, std::vector<ggml_backend_t> backends) {
+    const ggml_context_ptr stacks = make_context();
+    const ggml_context_ptr others = make_context();
+    const ggml_context_ptr nodes = make_context();
+    ggml_context* ctx = nodes.get();
+    const auto input = [&](ggml_type type, int64_t first, int64_t second, int64_t third) {
+        ggml_tensor* tensor = ggml_new_tensor_3d(ctx, type, first, second, third);
+        ggml_set_input(tensor);
+        return tensor;
+    };
+    ggml_tensor* states = input(GGML_TYPE_F32, kHidden, 1, c.tokens);
+    ggml_tensor* ranking = input(GGML_TYPE_I32, c.experts, c.tokens, 1);
+    ggml_tensor* weights = input(GGML_TYPE_F32, 1, c.slots, c.tokens);
+    ggml_tensor* ids = ggml_view_2d(ctx, ranking, c.slots, c.tokens, ranking->nb[1], 0);
+    const auto product = [&](const char* name, int64_t rows, ggml_tensor* x) {
+        ggml_tensor* stack = ggml_set_name(
+            ggml_new_tensor_3d(stacks.get(), static_cast<ggml_type>(c.type), x->ne[0], rows, c.experts), name);
+        ggml_tensor* bias = ggml_new_tensor_2d(others.get(), GGML_TYPE_F32, rows, c.experts);
+        ggml_tensor* y = ggml_mul_mat_id(ctx, stack, x, ids);
+        return c.biases ? ggml_add_id(ctx, y, bias, ids) : y;
+    };
+
+    ggml_tensor* x = c.weight_on_input
+                         ? ggml_mul(ctx, ggml_repeat_4d(ctx, states, kHidden, c.slots, c.tokens, 1), weights)
+                         : ggml_scale(ctx, states, 1);
+    ggml_tensor* both = c.merged ? product("ffn_gate_up_exps", 2 * kWidth, x) : nullptr;
+    const auto half = [&](int64_t index) {
+        return c.merged
+                   ? ggml_view_3d(ctx, both, kWidth, c.slots, c.tokens, both->nb[1], both->nb[2], index * kWidth * 4)
+                   : product("ffn_exps", kWidth, x);
+    };
+    ggml_tensor* gate = half(0);
+    ggml_tensor* inner = c.activate(ctx, gate, half(1));
+    ggml_tensor* all = product("ffn_down_exps", kHidden, inner);
+    if (!c.weight_on_input) all = ggml_mul(ctx, all, weights);
+    const auto slot = [&](int64_t index) {
+        return ggml_view_2d(ctx, all, kHidden, c.tokens, all->nb[2], index * all->nb[1]);
+    };
+    ggml_tensor* sum = c.summed == 1 ? ggml_cont(ctx, slot(0)) : slot(0);
+    for (int64_t index = 1; index < c.summed; ++index) sum = ggml_add(ctx, sum, slot(index));
+
+    std::vector<ggml_tensor*> outputs = {ggml_scale(ctx, sum, 1)};
+    if (c.inner_used_again) outputs.push_back(ggml_scale(ctx, inner, 1));
+    if (c.inner_is_output) outputs.push_back(inner);
+    ggml_cgraph* graph = ggml_new_graph(ctx);
+    for (ggml_tensor* output : outputs) {
+        ggml_set_output(output);
+        ggml_build_forward_expand(graph, output);
+    }
+
+    Random random;
+    std::vector<ggml_backend_buffer_ptr> buffers;
+    for (const auto& [context, backend] :
+         {std::pair{stacks.get(), backends.front()}, {others.get(), backends.back()}}) {
+        buffers.emplace_back(ggml_backend_alloc_ctx_tensors(context, backend));
+        ggml_backend_buffer_set_usage(buffers.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        for (ggml_tensor* t = ggml_get_first_tensor(context); t != nullptr; t = ggml_get_next_tensor(context, t)) {
+            write(t, Tensor(t->type, t->ne[2], t->ne[1], t->ne[0]).randomize(random).bytes);
+        }
+    }
+    const ggml_backend_sched_ptr scheduler(ggml_backend_sched_new(
+        backends.data(), nullptr, static_cast<int>(backends.size()), GGML_DEFAULT_GRAPH_SIZE, false, true));
+    EXPECT_TRUE(ggml_backend_sched_alloc_graph(scheduler.get(), graph));
+    std::vector<int32_t> order(c.experts * c.tokens);
+    for (auto row = order.begin(); row != order.end(); row += c.experts) {
+        std::iota(row, row + c.experts, 0);
+        std::shuffle(row, row + c.experts, random);
+    }
+    write(ranking, order);
+    write(states, gaussian(random, kHidden * c.tokens));
+    write(weights, routing_weights(random, c.slots * c.tokens));
+    EXPECT_EQ(ggml_backend_sched_graph_compute(scheduler.get(), graph), GGML_STATUS_SUCCESS);
+
+    std::vector<float> values;
+    for (const ggml_tensor* output : outputs) std::ranges::copy(read<float>(output), std::back_inserter(values));
+    return values;
+}
+
+void expect_as_host(const BlockCase& c, int blocks, int products, double tolerance = 1e-5) {
+    ggml_backend_ptr ours(ggml_backend_dev_init(plugin(), nullptr));
+    const ggml_backend_ptr host(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
+    const std::vector<float> expected = compute(c, {host.get()});
+    testing::internal::CaptureStderr();
+    const std::vector<float> actual = compute(c, {ours.get(), host.get()});
+    ours.reset();
+    const std::string log = testing::internal::GetCapturedStderr();
+    EXPECT_TRUE(log.ends_with("ran " + std::to_string(blocks) + " fused blocks and " + std::to_string(products) +
+                              " single products\n"))
+        << log;
+    double error = 0;
+    double norm = 0;
+    for (size_t i = 0; i < expected.size(); ++i) {
+        error = std::hypot(error, actual[i] - expected[i]);
+        norm = std::hypot(norm, expected[i]);
+    }
+    EXPECT_LT(error / norm, tolerance);
+}
+
+TEST(Fused, EveryActivation) {
+    const auto clamp = [](ggml_context* ctx, ggml_tensor* x, float least) { return ggml_clamp(ctx, x, least, 0.5F); };
+    const std::vector<Activate> activations = {
+        ggml_swiglu_split,
+        ggml_geglu_erf_split,
+        ggml_reglu_split,
+        [](auto ctx, auto gate, auto up) { return ggml_swiglu_oai(ctx, gate, up, 1.3F, 0.8F); },
+        [&](auto ctx, auto gate, auto up) {
+            return ggml_swiglu_split(ctx, clamp(ctx, gate, -INFINITY), clamp(ctx, up, -0.5F));
+        },
+        [&](auto ctx, auto gate, auto up) {
+            return ggml_mul(ctx, clamp(ctx, ggml_silu(ctx, gate), -INFINITY), clamp(ctx, up, -0.5F));
+        },
+        [](auto ctx, auto, auto up) { return ggml_silu(ctx, up); },
+        [](auto ctx, auto, auto up) { return ggml_sqr(ctx, ggml_relu(ctx, up)); },
+    };
+    for (int index = 0; const Activate& activate : activations) {
+        SCOPED_TRACE(index++);
+        expect_as_host({.activate = activate}, 1, 0);
+        expect_as_host({.activate = activate, .biases = true}, 1, 0);
+    }
+    // ggml reads this one from a table of f16.
+    expect_as_host({.activate = ggml_geglu_split}, 1, 0, 1e-3);
+}
+
+TEST(Fused, EveryArrangement) {
+    expect_as_host({.tokens = 1}, 1, 0);
+    expect_as_host({.type = MOEBLAS_Q4_0, .tokens = 70}, 1, 0, 2e-2);
+    expect_as_host({.merged = true}, 1, 0);
+    expect_as_host({.merged = true, .biases = true}, 1, 0);
+    expect_as_host({.slots = 1}, 1, 0);
+    expect_as_host({.slots = 1, .weight_on_input = true}, 1, 0);
+    expect_as_host({.tokens = 2, .experts = 300, .slots = 300, .summed = 4}, 1, 0);
+}
+
+TEST(Unfused, WhereAnIntermediateIsNeeded) {
+    expect_as_host({.biases = true, .inner_used_again = true}, 0, 3);
+    expect_as_host({.inner_is_output = true}, 0, 3);
+    expect_as_host({.merged = true, .biases = true, .inner_is_output = true}, 0, 2);
+    expect_as_host({.tokens = 2, .experts = 300, .slots = 300, .summed = 4, .inner_is_output = true}, 0, 3);
+}
+
+TEST(Unfused, WhereTheBlockIsUnknown) {
+    expect_as_host({.activate = ggml_geglu_quick_split}, 0, 3, 1e-3);
+    expect_as_host({.weight_on_input = true}, 0, 3);
+    const auto uneven_clamps = [](ggml_context* ctx, ggml_tensor* gate, ggml_tensor* up) {
+        return ggml_swiglu_split(ctx, ggml_clamp(ctx, gate, -0.5F, 0.5F), ggml_clamp(ctx, up, -0.5F, 0.5F));
+    };
+    expect_as_host({.activate = uneven_clamps}, 0, 3);
+}
+
+TEST(Buffers, ReturnWhatWasWritten) {
+    const ggml_context_ptr context = make_context();
+    const std::vector<ggml_tensor*> tensors = {
+        ggml_new_tensor_3d(context.get(), GGML_TYPE_Q4_K, 256, 10, 3),
+        ggml_set_name(ggml_new_tensor_3d(context.get(), GGML_TYPE_Q5_0, 64, 10, 3), "ffn_gate_up_exps"),
+        ggml_new_tensor_3d(context.get(), GGML_TYPE_IQ1_S, 256, 10, 3),
+        ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, 100, 3),
+    };
+    const ggml_backend_buffer_ptr buffer(
+        ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_dev_buffer_type(plugin())));
+    Random random;
+    for (ggml_tensor* tensor : tensors) {
+        SCOPED_TRACE(ggml_type_name(tensor->type));
+        std::vector<uint8_t> bytes(ggml_nbytes(tensor));
+        std::ranges::generate(bytes, std::ref(random));
+        write(tensor, bytes);
+        EXPECT_TRUE(read<uint8_t>(tensor) == bytes);
+
+        std::vector<uint8_t> part(50);
+        ggml_backend_tensor_get(tensor, part.data(), 700, part.size());
+        EXPECT_TRUE(std::ranges::equal(part, std::span(bytes).subspan(700, 50)));
+        ggml_backend_tensor_set(tensor, part.data(), 7, part.size());
+        std::ranges::copy(part, &bytes[7]);
+        EXPECT_TRUE(read<uint8_t>(tensor) == bytes);
+        write(tensor, bytes);
+    }
+    ggml_backend_buffer_clear(buffer.get(), 9);
+    for (const ggml_tensor* tensor : tensors)
+        EXPECT_TRUE(read<uint8_t>(tensor) == std::vector<uint8_t>(ggml_nbytes(tensor), 9));
+}
+
+}  // namespace
+}  // namespace moeblas::test
