@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 #include <filesystem>
 
@@ -81,7 +82,8 @@ std::vector<std::pair<Shape, moeblas_type>> shapes_and_types(const BenchOptions&
     std::vector<std::string> misfits;
     for (const std::string& shape_name : options.shapes) {
         const Shape shape = parse_shape(shape_name);
-        for (const std::string& type_name : options.types) {
+        for (std::string type_name : options.types) {
+            for (char& letter : type_name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
             const moeblas_type_info type = find_type(type_name);
             const bool hidden_fits = shape.hidden % type.block_values == 0;
             if (hidden_fits && (shape.experts == 0 || shape.width % type.block_values == 0)) {

@@ -48,6 +48,7 @@ public:
     void check_model(const CheckOptions& options) {
         constexpr int64_t kTokens = 24;
         const Model model(options.file);
+        trained_ = true;
         const std::vector<int32_t> layers = options.layer ? std::vector{*options.layer} : moe_layers(model);
         // With nothing to run, the reason is the whole answer.
         if (options.layer ||
@@ -91,7 +92,7 @@ private:
             problem = "the router ranks experts too closely to compare";
         } else if (!(error <= bar)) {
             problem = "above the bar";
-        } else if (!elements_within(results, wanted, kElementFactor * bar)) {
+        } else if (!elements_within(results, wanted, width, kElementFactor * bar)) {
             problem = "one element is far off";
         } else if (!same_in_small_batches(operation, batch, all)) {
             problem = "a token's result depends on its batch";
@@ -101,11 +102,18 @@ private:
                problem.empty());
     }
 
-    static bool elements_within(const std::vector<float>& results, const std::vector<double>& wanted, double share) {
-        const double allowed =
-            share * std::sqrt(std::inner_product(wanted.begin(), wanted.end(), wanted.begin(), 0.0) / wanted.size());
-        return std::equal(results.begin(), results.end(), wanted.begin(),
-                          [&](float result, double value) { return std::abs(result - value) <= allowed; });
+    // Trained weights have output channels many times louder than the rest, and errors grow with them.
+    bool elements_within(const std::vector<float>& results, const std::vector<double>& wanted, size_t width,
+                         double share) const {
+        std::vector<double> squares(width);
+        for (size_t at = 0; at < wanted.size(); ++at) squares[at % width] += wanted[at] * wanted[at];
+        const double average = std::accumulate(squares.begin(), squares.end(), 0.0) / static_cast<double>(width);
+        const double rows = static_cast<double>(wanted.size()) / static_cast<double>(width);
+        for (size_t at = 0; at < wanted.size(); ++at) {
+            const double size = std::sqrt((trained_ ? std::max(average, squares[at % width]) : average) / rows);
+            if (!(std::abs(results[at] - wanted[at]) <= share * size)) return false;
+        }
+        return true;
     }
 
     // Few tokens take other kernels than many.
@@ -129,6 +137,7 @@ private:
 
     Target target_;
     Random random_;
+    bool trained_ = false;
     int checks_ = 0, failures_ = 0;
 };
 

@@ -26,6 +26,8 @@ constexpr double kExpertOutputSize = 0.125;
 
 int64_t chain_length(int64_t tokens) { return tokens <= 16 ? 32 : tokens <= 512 ? 8 : 2; }
 
+int32_t runs_in(double seconds, double each) { return static_cast<int32_t>(std::clamp(seconds / each, 5.0, 2000.0)); }
+
 uint16_t cut_to_bf16(float value) { return static_cast<uint16_t>(std::bit_cast<uint32_t>(value) >> 16); }
 
 // Normal values that bf16 holds exactly.
@@ -190,36 +192,46 @@ std::vector<double> Timer::time_singly(const Routings& routings) {
     });
 }
 
-Timing Timer::measure(int64_t tokens, bool skewed, double seconds) {
-    Timing timing{.operations = 2.0 * static_cast<double>(tokens * operation_.top_k() * expert_values_),
-                  .error = check_probes(tokens, skewed),
-                  .chain = 1,
-                  .kernels = copies_[0]->kernels()};
-    const auto runs_for = [&](double each) { return static_cast<int32_t>(std::clamp(seconds / each, 5.0, 2000.0)); };
-    std::vector<double> times;
-    if (target_.is_cpu()) {
-        const int32_t runs = runs_for(time_singly(draw_layers(tokens, skewed, 2))[0]);
-        const Routings routings = draw_layers(tokens, skewed, runs + 1);
-        times = time_singly(routings);
-        timing.bytes = routings.bytes;
-        timing.cold = wanted_copies_ <= kMostCopies;
-    } else {
+// Zeros, infinities and NaNs draw less power than real values, and run faster.
+bool Timer::chain_kept_unit_size(const Routings& routings) const {
+    const Buffer& last = outputs_[(routings.layers - 1) % 2];
+    const double size = root_mean_square(read_rows(last, 0, std::min<int64_t>(routings.tokens, 256)));
+    return size > 0.5 && size < 2;
+}
+
+std::vector<double> Timer::measure_on_cpu(int64_t tokens, bool skewed, double seconds, Timing& timing) {
+    const int32_t runs = runs_in(seconds, time_singly(draw_layers(tokens, skewed, 2))[0]);
+    const Routings routings = draw_layers(tokens, skewed, runs + 1);
+    timing.bytes = routings.bytes;
+    timing.chain = 1;
+    timing.cold = wanted_copies_ <= kMostCopies;
+    return time_singly(routings);
+}
+
+std::vector<double> Timer::measure_on_gpu(int64_t tokens, bool skewed, double seconds, Timing& timing) {
+    // A trained layer may have a few experts far louder than those that the probes met.
+    for (int attempt = 0; attempt < 4; ++attempt, routing_weight_ /= 8) {
         Routings routings = draw_layers(tokens, skewed, chain_length(tokens));
         const auto cold_length = static_cast<int64_t>(std::ceil(kChainBytes / routings.bytes));
         if (cold_length > routings.layers) routings = draw_layers(tokens, skewed, std::min(cold_length, kLongestChain));
+        timing.bytes = routings.bytes;
         timing.chain = static_cast<int32_t>(routings.layers);
-        const int32_t runs = runs_for(time_chain(routings, 1)[0] * timing.chain);
+        timing.cold = cold_length <= kLongestChain;
+        const int32_t runs = runs_in(seconds, time_chain(routings, 1)[0] * timing.chain);
+        if (!chain_kept_unit_size(routings)) continue;
         // Large batches run into the power limit, and would slow whatever is timed next.
         if (tokens > 256) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-        times = time_chain(routings, runs);
-        timing.bytes = routings.bytes;
-        timing.cold = cold_length <= kLongestChain;
-
-        // Zeros, infinities and NaNs draw less power than real values, and run faster.
-        const Buffer& last = outputs_[(routings.layers - 1) % 2];
-        const double size = root_mean_square(read_rows(last, 0, std::min<int64_t>(tokens, 256)));
-        if (!(size > 0.5 && size < 2)) fail("values have size {} at the end of the chain, where 1 was expected", size);
+        return time_chain(routings, runs);
     }
+    fail("at {} tokens, values do not stay near unit size along a chain of layers", tokens);
+}
+
+Timing Timer::measure(int64_t tokens, bool skewed, double seconds) {
+    Timing timing{.operations = 2.0 * static_cast<double>(tokens * operation_.top_k() * expert_values_),
+                  .error = check_probes(tokens, skewed),
+                  .kernels = copies_[0]->kernels()};
+    std::vector<double> times = target_.is_cpu() ? measure_on_cpu(tokens, skewed, seconds, timing)
+                                                 : measure_on_gpu(tokens, skewed, seconds, timing);
     std::sort(times.begin(), times.end());
     timing.runs = static_cast<int32_t>(times.size());
     timing.median_seconds = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;

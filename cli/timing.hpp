@@ -48,6 +48,10 @@ private:
     double check_probes(int64_t tokens, bool skewed);
     std::vector<double> time_chain(const Routings& routings, int32_t runs);
     std::vector<double> time_singly(const Routings& routings);
+    bool chain_kept_unit_size(const Routings& routings) const;
+    // Each run's time for one layer. They note the conditions in `timing`.
+    std::vector<double> measure_on_cpu(int64_t tokens, bool skewed, double seconds, Timing& timing);
+    std::vector<double> measure_on_gpu(int64_t tokens, bool skewed, double seconds, Timing& timing);
 
     const Target& target_;
     const Operation& operation_;
