@@ -1,10 +1,11 @@
 import functools
+import os
 
 import numpy as np
 import pytest
 
 from make_moe_gguf import Sizes, write_model
-from support import moeblas, normal
+from support import BUILD, LLAMA, moeblas, normal
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +51,10 @@ def compute(tmp_path):
 @pytest.fixture
 def run(compute):
     return lambda file, x, *args, layer=1: compute("run", file, x, "--layer", layer, *args)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    if not ((BUILD / "bin/llama_blocks").exists() and LLAMA.exists()):
+        give_up = pytest.fail if os.environ.get("MOEBLAS_REQUIRE_LLAMA") else pytest.skip
+        give_up("llama.cpp is not installed: `make deps` gets it where there is micromamba, mamba or conda")

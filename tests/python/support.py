@@ -11,6 +11,7 @@ from make_moe_gguf import finish
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("MOEBLAS_BUILD", ROOT / "build"))
+LLAMA = ROOT / ".deps/llama/bin"
 COMMAND = BUILD / "bin/moeblas"
 TYPES = ["f32", "f16", "bf16", "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k", "mxfp4"]
 

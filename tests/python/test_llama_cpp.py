@@ -1,18 +1,18 @@
 """`run` against the same block in llama.cpp's own graph, on files that llama-quantize made."""
 
-import os
 import subprocess
 
 import numpy as np
 import pytest
 
-from support import BUILD, ROOT, Contents, moeblas, row_errors
+from support import BUILD, LLAMA, Contents, moeblas, row_errors
 
-LLAMA = ROOT / ".deps/llama/bin"
 LLAMA_BLOCKS = BUILD / "bin/llama_blocks"
 TOKENS = 40
 # Mostly llama.cpp's own error, since it rounds activations more coarsely than we do.
 TOLERANCE = 4e-2
+
+pytestmark = pytest.mark.usefixtures("llama_cpp")
 
 # The node that holds the block's output, shared expert included.
 OUTPUT_NODES = {
@@ -26,13 +26,6 @@ OUTPUT_NODES = {
     "granitemoe": "ffn_moe_out",
     "llama4": "ffn_moe_out_merged",
 }
-
-
-@pytest.fixture(autouse=True)
-def llama_cpp():
-    if not (LLAMA_BLOCKS.exists() and LLAMA.exists()):
-        give_up = pytest.fail if os.environ.get("MOEBLAS_REQUIRE_LLAMA") else pytest.skip
-        give_up("llama.cpp is not installed: `make deps` gets it where there is micromamba, mamba or conda")
 
 
 def call(*args):

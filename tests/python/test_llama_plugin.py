@@ -1,0 +1,237 @@
+"""The plug-in inside llama.cpp's own programs. Results are right without it too, so each test checks that it ran."""
+
+import functools
+import json
+import os
+import re
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http.client import HTTPConnection
+
+import gguf
+import numpy as np
+import pytest
+
+from make_moe_gguf import finish
+from support import BUILD, LLAMA, normal
+
+PLUGIN = BUILD / "lib/libggml-moeblas.so"
+# Without some -ot, a build with its back ends linked in never looks at GGML_BACKEND_PATH.
+LOAD = ["-ot", "nothing=CPU"]
+THREADS = ["-t", "2"]
+
+pytestmark = pytest.mark.usefixtures("llama_cpp")
+
+
+def environment(mode):
+    """With no mode, the plug-in is left out. Vulkan's devices are hidden, since a GPU would take the experts."""
+    quiet = os.environ | {"OMP_WAIT_POLICY": "passive", "GGML_VK_VISIBLE_DEVICES": ""}
+    if mode is None:
+        return quiet
+    return quiet | {"GGML_BACKEND_PATH": str(PLUGIN), "MOEBLAS_GGML_MODE": mode, "MOEBLAS_GGML_VERBOSE": "1"}
+
+
+@dataclass
+class Output:
+    text: str
+
+    def work(self):
+        counts = re.findall(r"moeblas: ran (\d+) fused blocks and (\d+) single products", self.text)
+        return tuple(sum(int(pair[which]) for pair in counts) for which in (0, 1))
+
+    def assert_fused(self, mode="packed", tensors=6):
+        assert re.findall(r"moeblas: took (\d+) expert tensors \(\d+ MiB\), (\w+)", self.text) == [(str(tensors), mode)]
+        blocks, products = self.work()
+        assert blocks > 0
+        assert products == 0
+
+
+def llama(program, *args, mode=None, extra=None):
+    result = subprocess.run(
+        [LLAMA / f"llama-{program}", *map(str, args)],
+        env=environment(mode) | (extra or {}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return Output(result.stdout + result.stderr)
+
+
+@pytest.fixture(scope="module")
+def quantized(make_model, tmp_path_factory):
+    @functools.cache
+    def make(architecture="qwen3moe", kind="Q4_K_M", **sizes):
+        path = tmp_path_factory.mktemp("quantized") / "model.gguf"
+        llama("quantize", make_model(architecture, "f16", **sizes), path, kind, 1)
+        return path
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_bytes(np.random.default_rng(0).integers(33, 127, 4100, np.uint8).tobytes())
+    return ["-f", path, "-c", 128, *THREADS, *LOAD]
+
+
+def read_predictions(path):
+    """Log-probabilities and the perplexity, from llama-perplexity's file. Its log can lose its last lines at exit."""
+    context, vocabulary, chunks = np.fromfile(path, np.int32, 3, offset=8)
+    tokens = np.fromfile(path, np.int32, chunks * context, offset=20)
+    rows = np.fromfile(path, [("step", "f4"), ("least", "f4"), ("steps", "u2", vocabulary)], offset=20 + tokens.nbytes)
+    logs = rows["steps"] * rows["step"][:, None] + rows["least"][:, None]
+    scored = tokens.reshape(chunks, context)[:, context // 2 + 1 :].ravel()
+    assert len(scored) == len(logs)
+    return logs, np.exp(-logs[np.arange(len(logs)), scored].mean())
+
+
+@pytest.fixture
+def compare(text, tmp_path):
+    """Perplexity says little about a random model, so the predictions are compared too."""
+
+    def check(model, *args, mode="auto", placement=()):
+        args = ["-m", model, *text, *args, "--kl-divergence-base"]
+        llama("perplexity", *args, tmp_path / "host")
+        output = llama("perplexity", *args, tmp_path / "ours", *placement, mode=mode)
+        (host, host_perplexity), (ours, perplexity) = (read_predictions(tmp_path / name) for name in ("host", "ours"))
+        divergence = np.median((np.exp(host) * (host - ours)).sum(axis=1))
+        print(f"perplexity {perplexity / host_perplexity - 1:+.3%}, median divergence {divergence:.1e}")
+        assert perplexity == pytest.approx(host_perplexity, rel=5e-3)
+        assert divergence < 1e-3
+        return output
+
+    return check
+
+
+@pytest.mark.parametrize("mode", ["packed", "borrowed"])
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [("qwen3moe", "Q4_K_M"), ("llama", "Q4_0"), ("gpt-oss", "MXFP4_MOE"), ("deepseek2", "Q5_K_M")],
+)
+def test_perplexity(compare, quantized, architecture, kind, mode):
+    compare(quantized(architecture, kind), mode=mode).assert_fused(mode)
+
+
+def test_weights_on_the_input(compare, quantized):
+    compare(quantized("llama4", "Q8_0", layers=4, used=1), "--no-warmup").assert_fused(tensors=12)
+
+
+def test_gate_and_up_in_one_tensor(compare, quantized):
+    compare(quantized("deepseek2", merged=True)).assert_fused(tensors=4)
+
+
+def test_without_a_mapping_there_is_nothing_to_borrow(compare, quantized):
+    compare(quantized(), "--no-mmap", mode="borrowed").assert_fused("packed")
+
+
+def test_split_files(compare, quantized, tmp_path):
+    llama("gguf-split", "--split-max-tensors", 5, quantized(), tmp_path / "part")
+    compare(min(tmp_path.glob("part-*.gguf")), mode="borrowed").assert_fused("borrowed")
+
+
+@pytest.mark.parametrize("placement", [[], ["-ot", "exps=MOEBLAS"]])
+def test_other_types_are_left_to_the_host(compare, make_model, tmp_path, placement):
+    model = tmp_path / "mixed.gguf"
+    llama("quantize", "--tensor-type", "blk.0.ffn_up_exps=q1_0", make_model("qwen3moe", "f16"), model, "Q8_0", 1)
+    output = compare(model, placement=placement)
+    assert "took 5 expert tensors" in output.text
+    assert min(output.work()) > 0
+
+
+def test_a_lora_adapter(compare, quantized, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "lora.gguf", "qwen3moe")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4)
+    for seed, name in enumerate(["gate", "up", "down"]):
+        writer.add_tensor(f"blk.0.ffn_{name}_exps.weight.lora_a", (normal(8, 4, 256, seed=seed) / 16).astype("e"))
+        writer.add_tensor(f"blk.0.ffn_{name}_exps.weight.lora_b", normal(8, 256, 4, seed=seed) / 4)
+    finish(writer)
+    assert min(compare(quantized(), "--lora", tmp_path / "lora.gguf").work()) > 0
+
+
+def test_imatrix(quantized, text, tmp_path):
+    sums = []
+    for mode in (None, "auto"):
+        output = llama("imatrix", "-m", quantized(), *text, "-o", tmp_path / f"{mode}.gguf", mode=mode)
+        tensors = gguf.GGUFReader(tmp_path / f"{mode}.gguf").tensors
+        sums.append({t.name: np.array(t.data) for t in tensors if t.name.startswith("blk.0") and "exps" in t.name})
+    assert output.work()[1] > 0
+    assert sums[0].keys() == sums[1].keys() != set()
+    for name, expected in sums[0].items():
+        assert np.linalg.norm(sums[1][name] - expected) < 2e-2 * np.linalg.norm(expected)
+
+
+def test_bench(quantized):
+    llama("bench", "-m", quantized(), "-p", 40, "-n", 4, "-r", 1, *THREADS, mode="auto").assert_fused()
+
+
+def test_cli(quantized):
+    prompt = ["-p", "Hello", "-n", 4, "--single-turn", "--grammar", "root ::= [a-z]+"]
+    llama("cli", "-m", quantized(), *prompt, *THREADS, *LOAD, mode="auto").assert_fused()
+
+
+class LocalConnection(HTTPConnection):
+    """To a server on a Unix socket, which needs no free port."""
+
+    def __init__(self, path):
+        super().__init__("localhost")
+        self.path = path
+
+    def connect(self):
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(120)
+        self.sock.connect(str(self.path))
+
+
+def test_server_with_parallel_requests(quantized, tmp_path):
+    address = tmp_path / "s.sock"
+
+    def ask(path, body=None):
+        connection = LocalConnection(address)
+        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+    def complete(length):
+        return ask("/completion", {"prompt": "x" * length, "n_predict": 12, "grammar": "root ::= [a-z]{99}"})
+
+    command = [LLAMA / "llama-server", "-m", quantized(), "--host", address, "-np", "4", "-c", "1024", *THREADS, *LOAD]
+    with (
+        (tmp_path / "log").open("w") as log,
+        subprocess.Popen(command, env=environment("auto"), stdout=log, stderr=log) as server,
+    ):
+        try:
+            deadline = time.monotonic() + 120
+            while not (address.exists() and ask("/health")[0] == 200):
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            with ThreadPoolExecutor(4) as pool:
+                answers = list(pool.map(complete, [1, 10, 50, 150]))
+        finally:
+            server.terminate()
+    assert [(status, answer["tokens_predicted"]) for status, answer in answers] == [(200, 12)] * 4
+    Output((tmp_path / "log").read_text(errors="replace")).assert_fused()
+
+
+def test_it_steps_aside_from_an_unknown_mode(quantized):
+    output = llama("bench", "-m", quantized(), "-p", 0, "-n", 1, "-r", 1, *THREADS, mode="fast")
+    assert 'steps aside: MOEBLAS_GGML_MODE must be auto, packed or borrowed, but is "fast"' in output.text
+    assert "moeblas: took" not in output.text
+
+
+@pytest.mark.parametrize("version", ["0.9.11", "0.22.0", "1.12.0"])
+def test_it_steps_aside_from_an_unknown_ggml(quantized, tmp_path, version):
+    (tmp_path / "version.c").write_text(f'const char* ggml_version(void) {{ return "{version}"; }}')
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "version.so", tmp_path / "version.c"], check=True)
+    preload = {"LD_PRELOAD": str(tmp_path / "version.so")}
+    output = llama("bench", "-m", quantized(), "-p", 0, "-n", 1, "-r", 1, *THREADS, mode="auto", extra=preload)
+    assert f"steps aside: it knows ggml 0.10 to 0.21, but this program has {version}" in output.text
+    assert "moeblas: took" not in output.text
