@@ -49,6 +49,8 @@ Mode chosen_mode() {
 }  // namespace
 
 Host::Host() : mode(chosen_mode()), verbose(variable("MOEBLAS_GGML_VERBOSE") == "1") {
+    const char* batch = std::getenv("GGML_OP_OFFLOAD_MIN_BATCH");
+    gpu_batch = batch != nullptr ? std::atoi(batch) : 32;
     check_version();
     resolve(op_name, "ggml_op_desc");
     resolve(make_buffer, "ggml_backend_buffer_init");

@@ -16,6 +16,7 @@ struct Host {
 
     Mode mode;
     bool verbose;
+    int gpu_batch;  // from this many tokens on, ggml's GPU back ends copy the experts over and multiply there
 
     const char* (*op_name)(const Tensor*);
     Buffer* (*make_buffer)(BufferType*, BufferCalls, void* context, size_t bytes);
@@ -28,6 +29,8 @@ const Host& host();
 
 // Whether the experts stay in the host's own buffers. They must, for a GPU to take over large batches.
 bool shares_with_gpu();
+// They are borrowed then, and on fewer tokens than this, ggml's kernels beat reordering the weights on every call.
+inline constexpr int kLeastSharedBatch = 16;
 
 // Straight to stderr, since llama-bench silences ggml's log.
 inline void report(const std::string& line) { std::fprintf(stderr, "moeblas: %s\n", line.c_str()); }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstdlib>
 #include <string_view>
 
 #include "host.hpp"
@@ -43,20 +42,14 @@ const Function* function_of(const Tensor& node) {
     return found != kFunctions.end() ? found : nullptr;
 }
 
-// From this many tokens on, ggml's GPU back ends copy the experts over and multiply there.
-int64_t gpu_batch() {
-    static const char* const chosen = std::getenv("GGML_OP_OFFLOAD_MIN_BATCH");
-    return chosen != nullptr ? std::atoi(chosen) : 32;
-}
-
 bool can_run_product(const Tensor& node) {
     const Tensor& stack = *node.source[0];
     const Tensor& x = *node.source[1];
     const Tensor& ids = *node.source[2];
     if (stack.buffer == nullptr || !is_expert_stack(stack)) return false;
-    const bool within_reach =
-        stack.buffer->type == own_buffer_type() ||
-        (shares_with_gpu() && host().is_host_memory(stack.buffer->type) && ids.extent[1] < gpu_batch());
+    const bool within_reach = stack.buffer->type == own_buffer_type() ||
+                              (shares_with_gpu() && host().is_host_memory(stack.buffer->type) &&
+                               ids.extent[1] >= kLeastSharedBatch && ids.extent[1] < host().gpu_batch);
     return within_reach && has_dense_rows(x, MOEBLAS_F32) && has_dense_rows(ids, MOEBLAS_I32) &&
            (x.extent[1] == 1 || x.extent[1] == ids.extent[0]);
 }

@@ -33,8 +33,7 @@ public:
             bytes += stack.bytes;
             packed += stack.packed ? 1 : 0;
         }
-        const std::string mode = shares_with_gpu()          ? "borrowed, large batches left to the GPU"
-                                 : packed == 0              ? "borrowed"
+        const std::string mode = packed == 0                ? "borrowed"
                                  : packed == stacks_.size() ? "packed"
                                                             : fmt::format("{} packed and the rest borrowed", packed);
         const std::string line = fmt::format("took {} expert tensors ({} MiB), {}, on {} kernels", stacks_.size(),
@@ -77,6 +76,13 @@ Status compute(Backend* backend, Graph* graph) {
 Backend* start(Device* device, const char* /*parameters*/) {
     static constexpr std::array<uint8_t, 16> kGuid = {'m',  'o',  'e',  'b',  'l',  'a',  's',  0x91,
                                                       0x3c, 0x7e, 0xd2, 0x05, 0xb8, 0x4a, 0x6f, 0xe1};
+    static std::once_flag explained;
+    if (shares_with_gpu()) {
+        std::call_once(explained, report,
+                       fmt::format("a GPU is present, so the plug-in takes only batches of {} to {} tokens; "
+                                   "with MOEBLAS_GGML_MODE=packed it takes all",
+                                   kLeastSharedBatch, host().gpu_batch - 1));
+    }
     census.restart();
     auto* session = new Session;
     session->backend = {.guid = &kGuid,

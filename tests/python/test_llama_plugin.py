@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPConnection
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -176,6 +177,21 @@ def test_bench(quantized):
 def test_cli(quantized):
     prompt = ["-p", "Hello", "-n", 4, "--single-turn", "--grammar", "root ::= [a-z]+"]
     llama("cli", "-m", quantized(), *prompt, *THREADS, *LOAD, mode="auto").assert_fused()
+
+
+@pytest.mark.parametrize(
+    ("mode", "tokens", "takes"), [("auto", 1, False), ("auto", 20, True), ("auto", 40, False), ("packed", 40, True)]
+)
+def test_beside_a_gpu(quantized, mode, tokens, takes):
+    """Mesa's software driver plays the GPU."""
+    drivers = list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    if not (drivers and os.environ.get("MOEBLAS_TEST_LAVAPIPE")):
+        pytest.skip("takes minutes to compile shaders: install mesa-vulkan-drivers, and set MOEBLAS_TEST_LAVAPIPE=1")
+    gpu = {"VK_ICD_FILENAMES": str(drivers[0]), "GGML_VK_VISIBLE_DEVICES": "0"}
+    test = ["-p", tokens, "-n", 0, "-r", 1, "--n-cpu-moe", 99, *THREADS]
+    output = llama("bench", "-m", quantized("llama", "Q4_0"), *test, mode=mode, extra=gpu)
+    assert ("a GPU is present" in output.text) == (mode == "auto")
+    assert (output.work()[0] > 0) == takes
 
 
 class LocalConnection(HTTPConnection):
