@@ -141,10 +141,12 @@ public:
 
 private:
     void time(const std::string& name, const Operation& operation) {
+        const auto say = options_.json ? show_progress : announce;
         if (!report_) {
-            show_progress("measuring the device's ceilings");
+            say("measuring the device's ceilings");
             report_.emplace(target_, target_.device.measure_ceilings(), options_.json);
         }
+        say(fmt::format("preparing {}, {}", name, operation.types()));
         Timer timer(target_, operation, *std::max_element(tokens_.begin(), tokens_.end()));
         const double seconds = options_.seconds.value_or(target_.is_cpu() ? 0.5 : 0.03);
         for (const std::string& routing : operation.is_layer() ? options_.routings : std::vector<std::string>{"none"}) {

@@ -51,6 +51,11 @@ void show_progress(std::string_view activity) {
     if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "{}...", printable(activity));
 }
 
+void announce(std::string_view activity) {
+    if (isatty(STDERR_FILENO) != 0) return show_progress(activity);
+    fmt::print(stderr, "{}...\n", printable(activity));
+}
+
 void print_line(std::string_view line) {
     erase_progress();
     fmt::print("{}\n", line);

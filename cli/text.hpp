@@ -28,6 +28,8 @@ std::string size_text(int64_t bytes);
 void complain(std::string_view message);
 // Says what is under way, on a line that the next output replaces. Does nothing unless standard error is a terminal.
 void show_progress(std::string_view activity);
+// The same, but a log gets it too, as a line of its own.
+void announce(std::string_view activity);
 // Writes to standard output at once.
 void print_line(std::string_view line);
 

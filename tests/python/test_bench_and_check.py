@@ -55,7 +55,7 @@ def test_weights_that_are_not_numbers_fail(model, tmp_path):
     assert result.returncode == 1
     assert "FAILED" in result.stdout
     assert "1 of 2 checks" in result.stderr
-    assert "cannot be timed" in refusal("bench", file)
+    assert "cannot be timed" in refusal("bench", file, "--json")
 
 
 def test_bench_lists_every_cell(device):
