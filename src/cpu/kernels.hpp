@@ -87,16 +87,21 @@ struct Pipeline {
     TileKernels staged;
 };
 
-// Whole units of up to 32 rows, on their way into a chunk.
+template <class T>
+struct Range {
+    const T *begin, *end;
+};
+
+// The part of a Transposition that one chunk needs, and where it applies.
 struct TranspositionJob {
-    const Transposition::Load *code_loads, *code_loads_end, *spare_loads, *spare_loads_end;
-    const Transposition::Move *moves, *moves_end;
+    Range<Transposition::Load> code_loads, scale_loads, spare_loads;
+    Range<Transposition::Move> moves;
     const Transposition::Term* terms;
-    int units, unit_bytes, spare_cells;
+    uint32_t code_flip;
+    int scale_width;
     const std::byte* rows[kPanelRows];
     std::byte* planes[kPlanes];
-    int plane_bytes[kPlanes];
-    Prefetch prefetch;  // a step is one unit of a vector's worth of rows
+    Prefetch prefetch;  // a step is one load of a vector's worth of rows, or one move
 };
 
 struct Kernels {

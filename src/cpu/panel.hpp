@@ -23,6 +23,7 @@ inline constexpr int kCacheLine = 64;
 inline constexpr int kPanelRows = 32;
 inline constexpr int kStep = 32;
 inline constexpr int kQuads = kStep / 4;
+inline constexpr int kSuperblockSteps = kSuperblock / kStep;
 inline constexpr int kWordCell = kPanelRows * 4;
 
 // Both make a chunk of 16 KiB at most, which leaves half of a level 1 cache to the tokens.
@@ -60,17 +61,19 @@ constexpr int cell_count(const Layout& layout, int plane, int steps) {
     if (plane == kCodes) return steps * layout.bits;
     if (layout.is_float() || ((plane == kMinimums || plane == kSuperMinimums) && !layout.has_minimum)) return 0;
     if (plane == kScales || plane == kMinimums) return steps * (kStep / layout.group);
-    return layout.scales == Scales::kTwoLevel ? steps / (kSuperblock / kStep) : 0;
+    return layout.scales == Scales::kTwoLevel ? steps / kSuperblockSteps : 0;
 }
 
-// Where a plane starts in a chunk of `steps` steps.
-constexpr int plane_offset(const Layout& layout, int plane, int steps) {
+// Every plane grows in proportion to a chunk's steps, so it starts at this many bytes a step.
+constexpr int plane_step_offset(const Layout& layout, int plane) {
     int offset = 0;
     for (int before = 0; before < plane; ++before) {
-        offset += cell_count(layout, before, steps) * cell_width(layout, before) * kPanelRows;
+        offset += cell_count(layout, before, kSuperblockSteps) * cell_width(layout, before) * kPanelRows;
     }
-    return offset;
+    return offset / kSuperblockSteps;
 }
+
+constexpr int plane_offset(const Layout& layout, int plane, int steps) { return plane_step_offset(layout, plane) * steps; }
 
 constexpr int chunk_bytes(const Layout& layout, int steps) { return plane_offset(layout, kPlanes, steps); }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <map>
 #include <random>
 
 #include "cpu/packing.hpp"
@@ -86,71 +87,111 @@ private:
     std::vector<Cell> cells_;
 };
 
-// Whether the next four cells are 16 bytes of the unit as they stand.
-bool starts_plain_run(const std::vector<Cell>& cells, size_t first) {
-    const Cell& head = cells[first];
-    if (first + kLoadCells > cells.size() || head.sources[0] % 8 != 0) return false;
-    for (int bit = 0; bit < 8 * kLoadBytes; ++bit) {
-        const Cell& cell = cells[first + bit / 32];
-        const bool in_place = cell.sources[bit % 32] == head.sources[0] + bit;
-        if (cell.plane != kCodes || cell.flip != head.flip || !in_place) return false;
+// Writes the program, unit after unit.
+class Compiler {
+public:
+    Compiler(const Layout& layout, const std::vector<Cell>& cells, int unit_steps, int unit_bytes)
+        : layout_(layout), cells_(cells), unit_bytes_(unit_bytes) {
+        program_.unit_steps = unit_steps;
+        program_.units = chunk_steps(layout) / unit_steps;
+        program_.code_flip = cells[0].flip;
+        program_.scale_width = layout.scale_bytes();
     }
-    return true;
-}
 
-// The position of a unit's bit among the spare cells. Adds a load if none has it, which never leaves the unit.
-int spare_bit(Transposition& program, int source) {
-    const int byte = source / 8;
-    auto load = std::find_if(program.spare_loads.begin(), program.spare_loads.end(),
-                             [&](const auto& load) { return load.offset <= byte && byte < load.offset + kLoadBytes; });
-    if (load == program.spare_loads.end()) {
-        load = program.spare_loads.insert(load, {std::min(byte, program.unit_bytes - kLoadBytes), program.spare_cells});
-        program.spare_cells += kLoadCells;
+    Transposition compile() {
+        for (unit_ = 0; unit_ < program_.units; ++unit_) {
+            first_spare_load_ = program_.spare_loads.size();
+            for (size_t next = 0; next < cells_.size();) {
+                const Cell& cell = cells_[next];
+                if (starts_plain_codes(next)) {
+                    program_.code_loads.push_back({source(cell.sources[0] / 8), destination(cell)});
+                    next += kLoadCells;
+                    continue;
+                }
+                if (is_lone_plain_scale(cell)) {
+                    program_.scale_loads.push_back({source(cell.sources[0] / 8), destination(cell)});
+                } else {
+                    add_move(cell);
+                }
+                ++next;
+            }
+        }
+        return program_;
     }
-    return load->cell * 32 + source - load->offset * 8;
-}
 
-// Bits that travel the same way share a term.
-void add_move(Transposition& program, const Cell& cell) {
-    std::vector<Transposition::Term> terms;
-    for (int bit = 0; bit < 32; ++bit) {
-        if (cell.sources[bit] < 0) continue;
-        const int from = spare_bit(program, cell.sources[bit]);
-        const auto right = static_cast<uint32_t>(std::max(from % 32 - bit, 0));
-        const auto left = static_cast<uint32_t>(std::max(bit - from % 32, 0));
-        auto term = std::find_if(terms.begin(), terms.end(), [&](const auto& term) {
-            return term.cell == from / 32 && term.right == right && term.left == left;
-        });
-        if (term == terms.end()) term = terms.insert(term, {from / 32, right, left, 0});
-        term->mask |= 1U << bit;
+private:
+    int source(int byte) const { return unit_ * unit_bytes_ + byte; }
+    int destination(const Cell& cell) const {
+        return (unit_ * cell_count(layout_, cell.plane, program_.unit_steps) + cell.index) * cell.width * kPanelRows;
     }
-    program.terms.insert(program.terms.end(), terms.begin(), terms.end());
-    program.moves.push_back(
-        {cell.plane, cell.index * cell.width * kPanelRows, cell.width, static_cast<int>(terms.size()), cell.flip});
-}
+
+    // Whether the cell is the unit's bytes from bit `first` on, as they stand.
+    static bool is_plain(const Cell& cell, int first) {
+        for (int bit = 0; bit < 8 * cell.width; ++bit) {
+            if (cell.sources[bit] != first + bit) return false;
+        }
+        return first % 8 == 0;
+    }
+
+    bool starts_plain_codes(size_t first) const {
+        if (first + kLoadCells > cells_.size()) return false;
+        for (int i = 0; i < kLoadCells; ++i) {
+            const Cell& cell = cells_[first + i];
+            if (cell.plane != kCodes || cell.flip != program_.code_flip) return false;
+            if (!is_plain(cell, cells_[first].sources[0] + 32 * i)) return false;
+        }
+        return true;
+    }
+
+    // Several scales are cheaper as one load and some moves.
+    bool is_lone_plain_scale(const Cell& cell) const {
+        return cell.plane == kScales && cell_count(layout_, kScales, program_.unit_steps) == 1 && cell.flip == 0 &&
+               is_plain(cell, cell.sources[0]) && cell.sources[0] / 8 + kLoadBytes <= unit_bytes_;
+    }
+
+    // Where a bit of the unit is in the spare room: its cell, and its place in that. Adds a load if none has brought
+    // it. No load leaves the unit, since the unit may end the file.
+    std::pair<int, int> find_spare(int bit) {
+        std::vector<Transposition::Load>& loads = program_.spare_loads;
+        const int byte = source(bit / 8);
+        auto load = std::find_if(loads.begin() + first_spare_load_, loads.end(),
+                                 [&](const auto& load) { return load.from <= byte && byte < load.from + kLoadBytes; });
+        if (load == loads.end()) {
+            const int to = static_cast<int>(loads.size()) * kLoadCells * kWordCell;
+            load = loads.insert(load, {std::min(byte, source(unit_bytes_ - kLoadBytes)), to});
+        }
+        return {load->to + (byte - load->from) / 4 * kWordCell, (byte - load->from) % 4 * 8 + bit % 8};
+    }
+
+    // Bits that travel the same way share a term.
+    void add_move(const Cell& cell) {
+        std::map<std::pair<int, int>, uint32_t> masks;
+        for (int bit = 0; bit < 32; ++bit) {
+            if (cell.sources[bit] < 0) continue;
+            const auto [from, place] = find_spare(cell.sources[bit]);
+            masks[{from, bit - place}] |= 1U << bit;
+        }
+        for (const auto& [way, mask] : masks) program_.terms.push_back({way.first, way.second, mask});
+        program_.moves.push_back({cell.plane, destination(cell), cell.width, static_cast<int>(masks.size()), cell.flip});
+    }
+
+    Layout layout_;
+    const std::vector<Cell>& cells_;
+    int unit_bytes_, unit_ = 0;
+    size_t first_spare_load_ = 0;
+    Transposition program_{};
+};
 
 }  // namespace
 
 std::optional<Transposition> find_transposition(const Layout& layout, const RowCodec& codec) {
-    Transposition program{};
-    program.unit_steps = static_cast<int>(ceil_div(codec.block_values, kStep));
-    program.unit_bytes = static_cast<int>(codec.bytes(program.unit_steps * kStep));
-    if (program.unit_bytes < kLoadBytes) return {};
-    for (int plane = 0; plane < kPlanes; ++plane) {
-        program.plane_bytes[plane] =
-            cell_count(layout, plane, program.unit_steps) * cell_width(layout, plane) * kPanelRows;
-    }
-
-    const std::vector<Cell> cells = Prober(layout, codec, program.unit_steps, program.unit_bytes).trace();
-    for (size_t next = 0; next < cells.size();) {
-        if (starts_plain_run(cells, next)) {
-            program.code_loads.push_back({cells[next].sources[0] / 8, cells[next].index, cells[next].flip});
-            next += kLoadCells;
-        } else {
-            add_move(program, cells[next++]);
-        }
-    }
-    if (cells.empty() || program.spare_cells > Transposition::kSpareCells) return {};
+    const auto steps = static_cast<int>(ceil_div(codec.block_values, kStep));
+    const auto bytes = static_cast<int>(codec.bytes(steps * kStep));
+    if (bytes < kLoadBytes) return {};
+    const std::vector<Cell> cells = Prober(layout, codec, steps, bytes).trace();
+    if (cells.empty()) return {};
+    Transposition program = Compiler(layout, cells, steps, bytes).compile();
+    if (std::ssize(program.spare_loads) * kLoadCells * kWordCell > Transposition::kSpareBytes) return {};
     return program;
 }
 

@@ -13,33 +13,35 @@
 
 namespace moeblas::impl::cpu {
 
-// The program for one unit: a format's block, or a step if that is longer.
+// The program for a whole chunk, which is a row of units: a format's blocks, or steps if those are longer. Every list
+// has the same number of entries for each unit, in their order, so a shorter chunk runs the start of each.
 struct Transposition {
     static constexpr int kLoadBytes = 16;
     static constexpr int kLoadCells = kLoadBytes / 4;
-    static constexpr int kSpareCells = 64;
+    static constexpr int kSpareBytes = 128 * kWordCell;
 
-    // Turns 16 bytes of each row into four cells, of the chunk's codes or of the spare room.
+    // Turns the 16 bytes at `from` in each row into four cells. All offsets are in bytes.
     struct Load {
-        int offset, cell;
-        uint32_t flip;
+        int from, to;
     };
-    // (a spare cell >> right << left) & mask
+    // A spare cell, shifted left (or if negative, right), and masked.
     struct Term {
-        int cell;
-        uint32_t right, left, mask;
+        int from, shift;
+        uint32_t mask;
     };
     // One cell of the chunk: `flip`, exclusive-or the next `terms` terms.
     struct Move {
         Plane plane;
-        int offset, width, terms;
+        int to, width, terms;
         uint32_t flip;
     };
 
-    int unit_steps, unit_bytes;
-    int spare_cells = 0;
-    std::array<int, kPlanes> plane_bytes;  // that a unit adds to each plane
-    std::vector<Load> code_loads, spare_loads;
+    int unit_steps, units;
+    std::vector<Load> code_loads;  // straight into the codes...
+    uint32_t code_flip;            // ...with these bits flipped
+    std::vector<Load> scale_loads;  // only their first `scale_width` bytes, straight into the scales
+    int scale_width;
+    std::vector<Load> spare_loads;  // into the spare room, for the moves
     std::vector<Move> moves;
     std::vector<Term> terms;
 };

@@ -36,6 +36,7 @@ CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, con
     last_bytes_ = chunk_bytes(tensor.layout, last_steps_);
     panel_bytes_ = round_up((chunks_ - 1) * chunk_bytes_ + last_bytes_, kCacheLine);
     expert_bytes_ = round_up(panels_ * panel_bytes_, options.expert_nodes.empty() ? 1 : Pages::page_bytes());
+    for (int plane = 0; plane < kPlanes; ++plane) plane_step_offsets_[plane] = plane_step_offset(tensor.layout, plane);
     if (options.borrow) {
         require(options.expert_nodes.empty(), "borrowed weights stay where they are, so they take no expert_nodes");
         return;
@@ -82,22 +83,23 @@ void CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::b
     }
 
     const Transposition& program = *transposition_;
-    job.code_loads = program.code_loads.data();
-    job.code_loads_end = job.code_loads + program.code_loads.size();
-    job.spare_loads = program.spare_loads.data();
-    job.spare_loads_end = job.spare_loads + program.spare_loads.size();
-    job.moves = program.moves.data();
-    job.moves_end = job.moves + program.moves.size();
+    const int units = steps(chunk) / program.unit_steps;
+    int64_t prefetch_steps = 0;
+    const auto needed = [&]<class T>(const std::vector<T>& list, int repeats) {
+        const size_t count = units == program.units ? list.size() : list.size() / program.units * units;
+        prefetch_steps += static_cast<int64_t>(count) * repeats;
+        return Range<T>{list.data(), list.data() + count};
+    };
+    const int row_sets = kPanelRows / kernels_.lanes;
+    job.code_loads = needed(program.code_loads, row_sets);
+    job.scale_loads = needed(program.scale_loads, row_sets);
+    job.spare_loads = needed(program.spare_loads, row_sets);
+    job.moves = needed(program.moves, 1);
     job.terms = program.terms.data();
-    job.units = steps(chunk) / program.unit_steps;
-    job.unit_bytes = program.unit_bytes;
-    job.spare_cells = program.spare_cells;
-    for (int plane = 0; plane < kPlanes; ++plane) {
-        job.planes[plane] = to;
-        job.plane_bytes[plane] = program.plane_bytes[plane];
-        to += job.units * program.plane_bytes[plane];
-    }
-    job.prefetch = pace(ahead, job.units * kPanelRows / kernels_.lanes);
+    job.code_flip = program.code_flip;
+    job.scale_width = program.scale_width;
+    for (int plane = 0; plane < kPlanes; ++plane) job.planes[plane] = to + plane_step_offsets_[plane] * steps(chunk);
+    job.prefetch = pace(ahead, prefetch_steps);
     kernels_.transpose(job);
 }
 

@@ -56,6 +56,7 @@ private:
     int chunk_steps_, last_steps_;
     int64_t panels_, chunks_, source_chunk_bytes_, source_row_bytes_;
     int64_t chunk_bytes_, last_bytes_, panel_bytes_, expert_bytes_;
+    std::array<int, kPlanes> plane_step_offsets_;
     std::optional<Pages> pages_;
 };
 

@@ -74,9 +74,7 @@ private:
 
     template <int kPlane>
     MOEBLAS_INLINE static const std::byte* plane(const std::byte* chunk, int steps, int row) {
-        // Every plane grows in proportion to the steps.
-        constexpr int kSuperblockSteps = kSuperblock / kStep;
-        constexpr int kOffset = plane_offset(kLayout, kPlane, kSuperblockSteps) / kSuperblockSteps;
+        constexpr int kOffset = plane_step_offset(kLayout, kPlane);
         constexpr int kWidth = cell_width(kLayout, kPlane);
         return chunk + kOffset * steps + kWidth * row;
     }
@@ -96,7 +94,7 @@ private:
     MOEBLAS_INLINE F two_level(const std::byte* small, const std::byte* super, size_t step, int group,
                                int vector) const {
         return to_float<Isa>(Isa::load_bytes(cell<1>(small, step * kGroups + group, vector))) *
-               Isa::load_halves(cell<2>(super, step / (kSuperblock / kStep), vector));
+               Isa::load_halves(cell<2>(super, step / kSuperblockSteps, vector));
     }
 
     const std::byte *codes_, *scales_, *minimums_, *super_scales_, *super_minimums_;

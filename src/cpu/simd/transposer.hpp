@@ -9,73 +9,92 @@ template <class Isa>
 class Transposer {
 public:
     static void run(TranspositionJob& job) {
-        alignas(kCacheLine) std::byte spare[Transposition::kSpareCells * kWordCell];
-        const int batch = job.spare_cells > 0 ? Transposition::kSpareCells / job.spare_cells : job.units;
-        for (int first = 0; first < job.units; first += batch) {
-            const int count = batch < job.units - first ? batch : job.units - first;
-            // A few rows at a time, since all 32 may share a cache set.
+        alignas(kCacheLine) std::byte spare[Transposition::kSpareBytes];
+        // A few rows at a time, since all 32 may share a cache set.
 #pragma GCC unroll 1
-            for (int row = 0; row < kPanelRows; row += Isa::kLanes) load_rows(job, row, first, count, spare);
-            move_cells(job, first, count, spare);
+        for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
+            if (job.code_flip != 0) {
+                load_cells<4, true>(job, job.code_loads, row, job.planes[kCodes]);
+            } else {
+                load_cells<4, false>(job, job.code_loads, row, job.planes[kCodes]);
+            }
+            if (job.scale_width == 2) {
+                load_cells<2, false>(job, job.scale_loads, row, job.planes[kScales]);
+            } else {
+                load_cells<1, false>(job, job.scale_loads, row, job.planes[kScales]);
+            }
+            load_cells<4, false>(job, job.spare_loads, row, spare);
         }
+        move_cells(job, spare);
     }
 
 private:
     using U = typename Isa::U;
     static constexpr int kVectors = kPanelRows / Isa::kLanes;
 
-    MOEBLAS_INLINE static void run_loads(const Transposition::Load* load, const Transposition::Load* end,
-                                         const std::byte* const* rows, int64_t offset, std::byte* __restrict cells) {
-        for (; load != end; ++load) {
-            U words[Transposition::kLoadCells];
-            Isa::transpose(rows, offset + load->offset, words);
-            std::byte* const to = cells + load->cell * kWordCell;
-            const U flip = splat<U>(load->flip);
-            MOEBLAS_UNROLL for (int i = 0; i < Transposition::kLoadCells; ++i) {
-                store(to + i * kWordCell, words[i] ^ flip);
-            }
-        }
+    template <int kWidth>
+    MOEBLAS_INLINE static void store_cell(std::byte* to, U values) {
+        if constexpr (kWidth == 4) store(to, values);
+        if constexpr (kWidth == 2) Isa::store_shorts(to, values);
+        if constexpr (kWidth == 1) Isa::store_bytes(to, values);
     }
 
-    MOEBLAS_INLINE static void load_rows(TranspositionJob& job, int row, int first, int count, std::byte* spare) {
+    // Out of line, so that each loop has all the registers for its row pointers.
+    template <int kWidth, bool kFlip>
+    [[gnu::noinline]] static void load_cells(TranspositionJob& job, Range<Transposition::Load> loads, int row,
+                                             std::byte* __restrict cells) {
+        if (loads.begin == loads.end) return;
         const std::byte* rows[Isa::kLanes];
         MOEBLAS_UNROLL for (int lane = 0; lane < Isa::kLanes; ++lane) rows[lane] = job.rows[row + lane];
+        const U flip = splat<U>(kFlip ? job.code_flip : 0);
         Prefetch prefetch = job.prefetch;
-        for (int unit = first; unit < first + count; ++unit, spare += job.spare_cells * kWordCell) {
+        cells += row * kWidth;
+        for (const Transposition::Load* load = loads.begin; load != loads.end; ++load) {
             prefetch_step(prefetch);
-            const int64_t offset = int64_t{unit} * job.unit_bytes;
-            std::byte* const codes = job.planes[kCodes] + unit * job.plane_bytes[kCodes];
-            run_loads(job.code_loads, job.code_loads_end, rows, offset, codes + 4 * row);
-            run_loads(job.spare_loads, job.spare_loads_end, rows, offset, spare + 4 * row);
+            U words[Transposition::kLoadCells];
+            Isa::transpose(rows, load->from, words);
+            constexpr int kWanted = kWidth == 4 ? Transposition::kLoadCells : 1;
+            std::byte* const to = cells + load->to;
+            MOEBLAS_UNROLL for (int i = 0; i < kWanted; ++i) store_cell<kWidth>(to + i * kWordCell, words[i] ^ flip);
         }
         job.prefetch = prefetch;
     }
 
-    MOEBLAS_INLINE static void move_cells(const TranspositionJob& job, int first, int count, const std::byte* spare) {
-        for (int unit = first; unit < first + count; ++unit, spare += job.spare_cells * kWordCell) {
-            const Transposition::Term* term = job.terms;
-            for (const Transposition::Move *move = job.moves, *end = job.moves_end; move != end; ++move) {
-                U cell[kVectors];
-                MOEBLAS_UNROLL for (U& part : cell) part = splat<U>(move->flip);
-                for (const Transposition::Term* last = term + move->terms; term != last; ++term) {
-                    const U right = splat<U>(term->right);
-                    const U left = splat<U>(term->left);
+    static void move_cells(const TranspositionJob& job, const std::byte* spare) {
+        Prefetch prefetch = job.prefetch;
+        const Transposition::Term* term = job.terms;
+        for (const Transposition::Move *move = job.moves.begin, *end = job.moves.end; move != end; ++move) {
+            prefetch_step(prefetch);
+            U cell[kVectors];
+            MOEBLAS_UNROLL for (U& part : cell) part = splat<U>(move->flip);
+            for (const Transposition::Term* last = term + move->terms; term != last; ++term) {
+                const auto add = [&](auto shift) {
                     MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
-                        cell[v] ^=
-                            load<U>(spare + term->cell * kWordCell + v * sizeof(U)) >> right << left & term->mask;
+                        cell[v] ^= shift(load<U>(spare + term->from + v * sizeof(U))) & term->mask;
                     }
-                }
-                std::byte* const to = job.planes[move->plane] + unit * job.plane_bytes[move->plane] + move->offset;
-                if (move->width == 4) {
-                    MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) store(to + v * Isa::kLanes * 4, cell[v]);
-                } else if (move->width == 2) {
-                    MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v)
-                        Isa::store_shorts(to + v * Isa::kLanes * 2, cell[v]);
+                };
+                if (term->shift == 0) {
+                    add([](U bits) { return bits; });
+                } else if (term->shift > 0) {
+                    add([&](U bits) { return bits << term->shift; });
                 } else {
-                    MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) Isa::store_bytes(to + v * Isa::kLanes, cell[v]);
+                    add([&](U bits) { return bits >> -term->shift; });
                 }
             }
+            std::byte* const to = job.planes[move->plane] + move->to;
+            if (move->width == 4) {
+                store_whole_cell<4>(to, cell);
+            } else if (move->width == 2) {
+                store_whole_cell<2>(to, cell);
+            } else {
+                store_whole_cell<1>(to, cell);
+            }
         }
+    }
+
+    template <int kWidth>
+    MOEBLAS_INLINE static void store_whole_cell(std::byte* to, const U (&cell)[kVectors]) {
+        MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) store_cell<kWidth>(to + v * Isa::kLanes * kWidth, cell[v]);
     }
 };
 
