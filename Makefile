@@ -4,7 +4,7 @@
 CMAKE_ARGS ?=
 PYTHON := .deps/venv/bin/python
 
-.PHONY: build configure deps test demo lint format clean
+.PHONY: build configure deps test test-arm test-threads demo lint format clean
 .NOTPARALLEL:
 
 build: configure
@@ -19,6 +19,18 @@ deps:
 test: deps build
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $$(nproc)
 	$(PYTHON) -m pytest
+
+test-arm:
+	@tools/deps.sh cross
+	cmake --preset arm
+	cmake --build --preset arm
+	MOEBLAS_TEST_BRIEF=1 ctest --test-dir build-arm --output-on-failure --no-tests=error --parallel $$(nproc) \
+	    --tests-regex '^conformance_cpu_neon|^cpu_'
+
+test-threads: deps
+	cmake --preset threads
+	cmake --build --preset threads
+	build-threads/bin/moeblas_cpu_tests --gtest_filter='Threads.*'
 
 demo: deps configure
 	cmake --build --preset default --target moeblas_cli

@@ -59,7 +59,7 @@ public:
     void wait(Stream /*stream*/) override {}
 
     std::unique_ptr<Weights> pack(const HostTensor& tensor, const PackOptions& options) override {
-        return std::make_unique<CpuWeights>(tensor, options, transposition(tensor), *engine_.set.kernels,
+        return std::make_unique<CpuWeights>(tensor, options, transpositions(tensor), *engine_.set.kernels,
                                             engine_.threads);
     }
 
@@ -97,18 +97,17 @@ public:
 
 private:
     // Found once for each format, in about a millisecond.
-    const Transposition* transposition(const HostTensor& tensor) {
+    const Transpositions& transpositions(const HostTensor& tensor) {
         const std::lock_guard lock(mutex_);
         const std::pair format{layout_index(tensor.layout), reinterpret_cast<uintptr_t>(tensor.codec.split)};
         if (!transpositions_.contains(format))
-            transpositions_[format] = find_transposition(tensor.layout, tensor.codec);
-        const std::optional<Transposition>& found = transpositions_[format];
-        return found ? &*found : nullptr;
+            transpositions_[format] = find_transpositions(tensor.layout, tensor.codec);
+        return transpositions_[format];
     }
 
     Engine engine_;
     std::mutex mutex_;
-    std::map<std::pair<size_t, uintptr_t>, std::optional<Transposition>> transpositions_;
+    std::map<std::pair<size_t, uintptr_t>, Transpositions> transpositions_;
 };
 
 }  // namespace

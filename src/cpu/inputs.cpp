@@ -25,7 +25,7 @@ void Inputs::prepare(const Kernels& kernels, const View& x, int64_t index) const
 void Inputs::write(const Kernels& kernels, int64_t index, int64_t column, float* values, int count) const {
     const int steps = ceil_div(count, kStep);
     std::fill(values + count, values + steps * kStep, 0.0F);
-    std::byte* to = row(index) + column / kStep * step_bytes(form_);
+    std::byte* to = at(index, column);
     if (form_.group != 0) return kernels.quantize(values, steps, form_, reinterpret_cast<TokenStep*>(to));
     std::memcpy(to, values, steps * kStep * sizeof(float));
 }

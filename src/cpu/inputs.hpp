@@ -12,6 +12,7 @@ public:
 
     const InputForm& form() const { return form_; }
     std::byte* row(int64_t index) const { return data_ + index * stride_; }
+    std::byte* at(int64_t index, int64_t column) const { return row(index) + column / kStep * step_bytes(form_); }
 
     // A whole row, from row `index` of `x`.
     void prepare(const Kernels& kernels, const View& x, int64_t index) const;

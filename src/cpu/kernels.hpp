@@ -57,10 +57,16 @@ struct Prefetch {
 inline constexpr int kBatchPanels = 4;
 inline constexpr int kSumsStride = kBatchPanels * kPanelRows + 16;
 
-// sums[token][0..32) += a few tokens times `steps` steps of a panel.
-struct Tile {
-    const std::byte* weights;
+// Steps of a panel: packed, loose or staged.
+struct Chunk {
+    const std::byte* data;
     int steps;
+    const CodeMap* code_maps;  // if loose
+};
+
+// sums[token][0..32) += a few tokens times a chunk.
+struct Tile {
+    Chunk weights;
     const std::byte* const* inputs;  // a prepared row for each token...
     int64_t input_offset;            // ...and where in it these steps start
     float* sums;
@@ -77,13 +83,28 @@ struct TileKernels {
 
 inline constexpr int kStageBytes = 22 << 10;
 
-// One layout in one precision. A few tokens are multiplied straight from the packed chunk. For more, the chunk is
-// decoded once, `stage_steps` at a time, for kernels that know no layout. Both ways give the same bits.
+// Decodes `count` steps of a chunk, from `first` on.
+struct Staging {
+    Chunk chunk;
+    int first, count;
+    std::byte* stage;
+    Prefetch prefetch;
+};
+
+// The two ways to multiply by a chunk, which give the same bits. A few tokens read it directly. For more, it is decoded
+// once into a stage, for kernels that know no layout.
+struct ChunkReader {
+    int direct_tokens = 0;  // the most for which that is the faster way
+    TileKernels direct;
+    void (*stage)(Staging& staging) = nullptr;
+};
+
+// One layout in one precision.
 struct Pipeline {
     InputForm input;
-    TileKernels direct;
+    ChunkReader packed;
+    ChunkReader loose;  // absent unless it has a `stage`
     int stage_steps;
-    void (*stage)(const std::byte* chunk, int steps, int first, int count, std::byte* staged);
     TileKernels staged;
 };
 
@@ -99,7 +120,9 @@ struct TranspositionJob {
     const Transposition::Term* terms;
     uint32_t code_flip;
     int scale_width;
-    const std::byte* rows[kPanelRows];
+    const std::byte* first_row;
+    int64_t row_stride;
+    int last_row;  // stands for all later ones too
     std::byte* planes[kPlanes];
     Prefetch prefetch;  // a step is one load of a vector's worth of rows, or one move
 };

@@ -40,7 +40,9 @@ public:
                 const PanelRef gate = at(pass_.gate, item.expert, panel);
                 multiply({*pass_.gate.pipeline, gate, panels, gate_inputs_, item.pairs, main}, gate_sums_);
             }
-            multiply({*pass_.main.pipeline, main, panels, inputs_, item.pairs, after}, sums_);
+            for (int pair = 0; pair < item.pairs; ++pair) outputs_[pair] = output(item, pair, panel);
+            multiply({*pass_.main.pipeline, main, panels, inputs_, item.pairs, after, outputs_, output_panel_bytes()},
+                     sums_);
             for (int pair = 0; pair < item.pairs; ++pair) finish(item, pair, panel, panels);
         }
         if (pass_.combiner == nullptr) return;
@@ -52,6 +54,18 @@ public:
 private:
     static PanelRef at(const Factor& factor, int32_t expert, int64_t panel) {
         return {static_cast<const CpuWeights*>(factor.projection.weights), expert, panel};
+    }
+
+    std::byte* output(const Item& item, int pair, int64_t panel) const {
+        if (pass_.next_inputs != nullptr) return pass_.next_inputs->at(item.first_pair + pair, panel * kPanelRows);
+        if (pass_.combiner != nullptr)
+            return reinterpret_cast<std::byte*>(pass_.combiner->partial(positions_[pair], panel));
+        return element_at(pass_.y, positions_[pair], panel * kPanelRows);
+    }
+
+    int output_panel_bytes() const {
+        if (pass_.next_inputs != nullptr) return step_bytes(pass_.next_inputs->form());
+        return kPanelRows * element_bytes(pass_.combiner != nullptr ? Element::kF32 : pass_.y.element);
     }
 
     void finish(const Item& item, int pair, int64_t panel, int panels) {
@@ -79,11 +93,10 @@ private:
         if (pass_.next_inputs != nullptr) {
             pass_.next_inputs->write(kernels_, item.first_pair + pair, column, values, count);
         } else if (pass_.combiner != nullptr) {
-            kernels_.store(values, count, Element::kF32, pass_.combiner->partial(position, panel));
+            kernels_.store(values, count, Element::kF32, outputs_[pair]);
         } else {
-            std::byte* y = element_at(pass_.y, position, column);
-            if (pass_.beta != 0) kernels_.add(pass_.beta, y, pass_.y.element, count, values);
-            kernels_.store(values, count, pass_.y.element, y);
+            if (pass_.beta != 0) kernels_.add(pass_.beta, outputs_[pair], pass_.y.element, count, values);
+            kernels_.store(values, count, pass_.y.element, outputs_[pair]);
         }
     }
 
@@ -92,6 +105,7 @@ private:
     int32_t positions_[kBatchTokens];
     const std::byte* inputs_[kBatchTokens];
     const std::byte* gate_inputs_[kBatchTokens];
+    std::byte* outputs_[kBatchTokens];
     alignas(kCacheLine) float sums_[kBatchTokens * kSumsStride];
     alignas(kCacheLine) float gate_sums_[kBatchTokens * kSumsStride];
 };

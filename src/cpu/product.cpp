@@ -9,6 +9,9 @@ namespace {
 // Inputs beyond this do not stay in level 2 from one panel to the next, so the panels take turns on each chunk.
 constexpr int64_t kResidentInputBytes = 160 << 10;
 
+// How far ahead packed weights are prefetched. Borrowed weights are a whole panel ahead.
+constexpr int64_t kLeadChunks = 2;
+
 // Cuts tokens into the fewest tiles, of sizes that differ by one at most.
 struct Tiling {
     Tiling(const TileKernels& kernels, int tokens)
@@ -24,82 +27,98 @@ public:
     Multiplier(const Product& product, float* sums)
         : product_(product),
           weights_(*product.first.weights),
-          direct_(product.tokens <= product.pipeline.direct.tokens || product.pipeline.stage == nullptr),
-          kernels_(direct_ ? product.pipeline.direct : product.pipeline.staged),
+          loose_(weights_.can_be_loose() && product.pipeline.loose.stage != nullptr),
+          reader_(loose_ ? product.pipeline.loose : product.pipeline.packed),
+          direct_(product.tokens <= reader_.direct_tokens),
+          kernels_(direct_ ? reader_.direct : product.pipeline.staged),
           tiling_(kernels_, product.tokens),
           sums_(sums) {}
 
     void run() {
-        const int panels = product_.panels;
         const int64_t chunks = weights_.chunks();
         const int64_t input_bytes = weights_.first_step(chunks) * step_bytes(product_.pipeline.input) * product_.tokens;
-        if (input_bytes > kResidentInputBytes && !weights_.borrowed()) {
-            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-                for (int panel = 0; panel < panels; ++panel) {
-                    run_chunk(panel, chunk, panel + 1 < panels ? memory(panel + 1, chunk) : memory_after(0, chunk));
-                }
-            }
-            return;
-        }
-        for (int panel = 0; panel < panels; ++panel) {
-            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-                const bool panel_ahead = weights_.borrowed();
-                if (panel_ahead)
-                    run_chunk(panel, chunk, memory(panel + 1, chunk));
-                else
-                    run_chunk(panel, chunk, chunk + 1 < chunks ? memory(panel, chunk + 1) : memory(panel + 1, 0));
-            }
+        in_turns_ = input_bytes > kResidentInputBytes && !weights_.borrowed();
+        Cursor now{product_.first};
+        Cursor ahead = now;
+        for (int64_t lead = weights_.borrowed() ? chunks : kLeadChunks; lead > 0; --lead) advance(ahead);
+        for (; !now.beyond; advance(now), advance(ahead)) {
+            const auto& [weights, expert, panel] = ahead.at;
+            run_chunk(now, weights != nullptr ? weights->memory(expert, panel, ahead.chunk) : Span{});
         }
     }
 
 private:
-    // The panel after the last is the first of the next product, which may have fewer chunks.
-    Span memory(int panel, int64_t chunk) const {
-        const PanelRef& first = product_.first;
-        const PanelRef at =
-            panel < product_.panels ? PanelRef{&weights_, first.expert, first.panel + panel} : product_.after;
-        return at.weights != nullptr && chunk < at.weights->chunks() ? at.weights->memory(at.expert, at.panel, chunk)
-                                                                     : Span{};
-    }
-    Span memory_after(int panel, int64_t chunk) const {
-        return chunk + 1 < weights_.chunks() ? memory(panel, chunk + 1) : memory(product_.panels, 0);
+    struct Cursor {
+        PanelRef at;
+        int64_t chunk = 0;
+        bool beyond = false;  // in the next product, whose order is taken to be panel after panel
+    };
+
+    void advance(Cursor& cursor) const {
+        if (cursor.at.weights == nullptr) return;
+        const int64_t end = product_.first.panel + product_.panels;
+        if (in_turns_ && !cursor.beyond) {
+            if (++cursor.at.panel < end) return;
+            cursor.at.panel = product_.first.panel;
+            if (++cursor.chunk < weights_.chunks()) return;
+        } else {
+            if (++cursor.chunk < cursor.at.weights->chunks()) return;
+            cursor.chunk = 0;
+            ++cursor.at.panel;
+            if (cursor.beyond && cursor.at.panel == cursor.at.weights->panels()) cursor.at.weights = nullptr;
+            if (cursor.beyond || cursor.at.panel < end) return;
+        }
+        cursor = {product_.after, 0, true};
     }
 
-    void run_chunk(int panel, int64_t chunk, Span ahead) {
+    void run_chunk(const Cursor& now, Span ahead) {
         const Pipeline& pipeline = product_.pipeline;
-        const PanelRef& first = product_.first;
-        const int steps = weights_.steps(chunk);
-        const std::byte* packed = borrowed_;
+        const int steps = weights_.steps(now.chunk);
+        Chunk chunk{nullptr, steps};
         if (weights_.borrowed()) {
-            // Each part prefetches in proportion to its time: packing a chunk takes about as long as two tokens.
-            const int64_t share = ahead.bytes * 2 / (2 + product_.tokens);
-            weights_.pack_chunk(first.expert, first.panel + panel, chunk, borrowed_, {ahead.data, share});
+            // Each part prefetches in proportion to its time: packing a chunk takes about as long as one token.
+            const int64_t share = ahead.bytes / (1 + product_.tokens);
+            chunk = weights_.pack_chunk(now.at.expert, now.at.panel, now.chunk, loose_, borrowed_, {ahead.data, share});
             ahead = {ahead.data + share, ahead.bytes - share};
         } else {
-            packed = weights_.packed(first.expert, first.panel + panel, chunk);
+            chunk.data = weights_.packed(now.at.expert, now.at.panel, now.chunk);
         }
 
-        Tile tile{};
-        tile.weights = direct_ ? packed : stage_;
-        tile.prefetch = pace(ahead, steps * tiling_.passes);
+        const int64_t panel = now.at.panel - product_.first.panel;
+        const bool last_chunk = now.chunk + 1 == weights_.chunks();
+        Tile tile{chunk};
+        tile.prefetch = pace(ahead, steps * (tiling_.passes + (direct_ ? 0 : 1)));
         for (int step = 0; step < steps; step += pipeline.stage_steps) {
-            tile.steps = std::min(pipeline.stage_steps, steps - step);
-            if (!direct_) pipeline.stage(packed, steps, step, tile.steps, stage_);
-            tile.input_offset = (weights_.first_step(chunk) + step) * step_bytes(pipeline.input);
-            tile.inputs = product_.inputs;
-            tile.sums = sums_ + panel * kPanelRows;
-            for (int index = 0; index < tiling_.count; ++index) {
-                const int tokens = tiling_.small + (index < tiling_.large_count ? 1 : 0);
-                kernels_.run[tokens - 1](tile);
-                tile.inputs += tokens;
-                tile.sums += tokens * kSumsStride;
+            if (!direct_) {
+                tile.weights = {stage_, std::min(pipeline.stage_steps, steps - step)};
+                Staging staging{chunk, step, tile.weights.steps, stage_, tile.prefetch};
+                reader_.stage(staging);
+                tile.prefetch = staging.prefetch;
             }
+            tile.input_offset = (weights_.first_step(now.chunk) + step) * step_bytes(pipeline.input);
+            for (int index = 0, token = 0; index < tiling_.count; ++index) {
+                const int tokens = tiling_.small + (index < tiling_.large_count ? 1 : 0);
+                if (last_chunk && step == 0 && product_.outputs != nullptr) prefetch_outputs(token, tokens, panel);
+                tile.inputs = product_.inputs + token;
+                tile.sums = sums_ + token * kSumsStride + panel * kPanelRows;
+                kernels_.run[tokens - 1](tile);
+                token += tokens;
+            }
+        }
+    }
+
+    void prefetch_outputs(int first, int tokens, int64_t panel) const {
+        for (int token = first; token < first + tokens; ++token) {
+            const std::byte* output = product_.outputs[token] + panel * product_.output_panel_bytes;
+            for (int at = 0; at < product_.output_panel_bytes; at += kCacheLine) __builtin_prefetch(output + at, 1, 2);
         }
     }
 
     const Product& product_;
     const CpuWeights& weights_;
-    bool direct_;
+    bool loose_;
+    const ChunkReader& reader_;
+    bool direct_, in_turns_ = false;
     const TileKernels& kernels_;
     Tiling tiling_;
     float* sums_;

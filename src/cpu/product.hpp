@@ -21,6 +21,9 @@ struct Product {
     const std::byte* const* inputs;
     int tokens;
     PanelRef after;  // what this thread will read next
+    // Optional: for each token, where its results will be copied. Asking for those lines early hides their misses.
+    std::byte* const* outputs;
+    int output_panel_bytes;
 };
 
 // Writes sums[token * kSumsStride + row].

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include <map>
+#include <numeric>
 #include <random>
 
 #include "cpu/packing.hpp"
@@ -98,31 +99,95 @@ public:
         program_.scale_width = layout.scale_bytes();
     }
 
-    Transposition compile() {
-        for (unit_ = 0; unit_ < program_.units; ++unit_) {
-            first_spare_load_ = program_.spare_loads.size();
-            for (size_t next = 0; next < cells_.size();) {
+    std::optional<Transposition> exact() {
+        for (start(0); unit_ < program_.units; start(unit_ + 1)) {
+            for (size_t next = 0; next < cells_.size(); ++next) {
                 const Cell& cell = cells_[next];
                 if (starts_plain_codes(next)) {
                     program_.code_loads.push_back({source(cell.sources[0] / 8), destination(cell)});
-                    next += kLoadCells;
-                    continue;
-                }
-                if (is_lone_plain_scale(cell)) {
+                    next += kLoadCells - 1;
+                } else if (is_lone_plain_scale(cell)) {
                     program_.scale_loads.push_back({source(cell.sources[0] / 8), destination(cell)});
                 } else {
                     add_move(cell);
                 }
-                ++next;
             }
         }
-        return program_;
+        return finish();
+    }
+
+    std::optional<Transposition> loose() {
+        if (layout_.scales != Scales::kTwoLevel) return {};
+        for (start(0); unit_ < program_.units; start(unit_ + 1)) {
+            for (int step = 0; step < program_.unit_steps; ++step) {
+                CodeMap& map = program_.code_maps.emplace_back();
+                for (int half = 0; half < 2; ++half) {
+                    if (!find_run(low_field(layout_), step, half, map.runs[0][half])) return {};
+                    if (!find_run(high_field(layout_), step, half, map.runs[1][half])) return {};
+                }
+            }
+            for (size_t next = 0; next < cells_.size(); ++next) {
+                const Cell& cell = cells_[next];
+                if (cell.width == 2) add_move(cell);
+                if (cell.width == 1 && cell.index % 4 == 0) add_move(join_four(next));
+            }
+        }
+        // Codes that share their bytes with something else would not fit.
+        if (std::ssize(program_.code_loads) * kLoadCells != cell_count(layout_, kCodes, chunk_steps(layout_)))
+            return {};
+        return finish();
     }
 
 private:
+    void start(int unit) {
+        unit_ = unit;
+        first_spare_load_ = program_.spare_loads.size();
+    }
+
+    std::optional<Transposition> finish() const {
+        if (std::ssize(program_.spare_loads) * kLoadCells * kWordCell > Transposition::kSpareBytes) return {};
+        return program_;
+    }
+
     int source(int byte) const { return unit_ * unit_bytes_ + byte; }
     int destination(const Cell& cell) const {
-        return (unit_ * cell_count(layout_, cell.plane, program_.unit_steps) + cell.index) * cell.width * kPanelRows;
+        const int before =
+            unit_ * cell_count(layout_, cell.plane, program_.unit_steps) * cell_width(layout_, cell.plane);
+        return (before + cell.index * cell.width) * kPanelRows;
+    }
+
+    // Whether a field of 16 codes lies at one place in 16 neighbouring bytes. Loads those, unless it already has.
+    bool find_run(const CodeField& field, int step, int half, CodeMap::Run& run) {
+        if (field.width == 0) return true;
+        const auto source_of = [&](int code, int bit) {
+            const int quad = 4 * half + code / 4;
+            const Cell& cell = cells_[step * layout_.bits + field.cell(quad)];
+            return cell.flip != 0 ? -1 : cell.sources[code % 4 * 8 + field.shift(quad) + bit];
+        };
+        const int first = source_of(0, 0);
+        if (first < 0 || first % 8 + field.width > 8) return false;
+        for (int code = 0; code < kLoadBytes; ++code) {
+            for (int bit = 0; bit < field.width; ++bit) {
+                if (source_of(code, bit) != first + 8 * code + bit) return false;
+            }
+        }
+        std::vector<Transposition::Load>& loads = program_.code_loads;
+        auto load =
+            std::find_if(loads.begin(), loads.end(), [&](const auto& load) { return load.from == source(first / 8); });
+        if (load == loads.end()) {
+            load = loads.insert(load, {source(first / 8), static_cast<int>(loads.size()) * kLoadCells * kWordCell});
+        }
+        run = {static_cast<uint32_t>(load->to), static_cast<uint32_t>(first % 8)};
+        return true;
+    }
+
+    Cell join_four(size_t first) const {
+        Cell word{cells_[first].plane, cells_[first].index / 4, 0, 4};
+        for (int byte = 0; byte < 4; ++byte) {
+            word.flip |= cells_[first + byte].flip << 8 * byte;
+            std::copy_n(cells_[first + byte].sources.begin(), 8, word.sources.begin() + 8 * byte);
+        }
+        return word;
     }
 
     // Whether the cell is the unit's bytes from bit `first` on, as they stand.
@@ -171,8 +236,36 @@ private:
             const auto [from, place] = find_spare(cell.sources[bit]);
             masks[{from, bit - place}] |= 1U << bit;
         }
-        for (const auto& [way, mask] : masks) program_.terms.push_back({way.first, way.second, mask});
-        program_.moves.push_back({cell.plane, destination(cell), cell.width, static_cast<int>(masks.size()), cell.flip});
+        std::vector<Transposition::Term> terms = as_exchanges(cell);
+        if (terms.empty() || terms.size() > masks.size()) {
+            terms.clear();
+            for (const auto& [way, mask] : masks) terms.push_back({way.first, way.second, mask});
+        }
+        program_.terms.insert(program_.terms.end(), terms.begin(), terms.end());
+        program_.moves.push_back(
+            {cell.plane, destination(cell), cell.width, static_cast<int>(terms.size()), cell.flip});
+    }
+
+    // A string of 32 bits becomes a 1-bit field by reordering the five digits of each bit's position. No two bits then
+    // travel the same way, but one exchange swaps two digits for all. Empty if the cell is not of that kind.
+    std::vector<Transposition::Term> as_exchanges(const Cell& cell) {
+        if (cell.flip != 0 || cell.sources[0] < 0 || find_spare(cell.sources[0]).second != 0) return {};
+        std::vector<Transposition::Term> terms{{find_spare(cell.sources[0]).first, 0, ~0U}};
+        std::array<int, 32> now{};
+        std::iota(now.begin(), now.end(), cell.sources[0]);
+        for (int low = 1; low < 32; low *= 2) {
+            for (int high = 2 * low; high < 32; high *= 2) {
+                if (now[high] != cell.sources[low]) continue;
+                terms.push_back({Transposition::kExchange, high - low, 0});
+                for (int bit = 0; bit < 32; ++bit) {
+                    if ((bit & (low | high)) != low) continue;
+                    terms.back().mask |= 1U << bit;
+                    std::swap(now[bit], now[bit + high - low]);
+                }
+            }
+        }
+        if (now != cell.sources) terms.clear();
+        return terms;
     }
 
     Layout layout_;
@@ -184,15 +277,13 @@ private:
 
 }  // namespace
 
-std::optional<Transposition> find_transposition(const Layout& layout, const RowCodec& codec) {
+Transpositions find_transpositions(const Layout& layout, const RowCodec& codec) {
     const auto steps = static_cast<int>(ceil_div(codec.block_values, kStep));
     const auto bytes = static_cast<int>(codec.bytes(steps * kStep));
     if (bytes < kLoadBytes) return {};
     const std::vector<Cell> cells = Prober(layout, codec, steps, bytes).trace();
     if (cells.empty()) return {};
-    Transposition program = Compiler(layout, cells, steps, bytes).compile();
-    if (std::ssize(program.spare_loads) * kLoadCells * kWordCell > Transposition::kSpareBytes) return {};
-    return program;
+    return {Compiler(layout, cells, steps, bytes).exact(), Compiler(layout, cells, steps, bytes).loose()};
 }
 
 }  // namespace moeblas::impl::cpu

@@ -13,6 +13,15 @@
 
 namespace moeblas::impl::cpu {
 
+// Where a step's codes are in a loose chunk: for the low and the high field, and for each half of the step, four cells
+// from `offset` bytes on, at bit `shift` of each byte.
+struct CodeMap {
+    struct Run {
+        uint32_t offset, shift;
+    };
+    Run runs[2][2];
+};
+
 // The program for a whole chunk, which is a row of units: a format's blocks, or steps if those are longer. Every list
 // has the same number of entries for each unit, in their order, so a shorter chunk runs the start of each.
 struct Transposition {
@@ -24,7 +33,9 @@ struct Transposition {
     struct Load {
         int from, to;
     };
-    // A spare cell, shifted left (or if negative, right), and masked.
+    // Adds a spare cell, shifted left (or if negative, right), and masked. With `from` kExchange, it instead exchanges
+    // the masked bits of the sum so far with those `shift` above them.
+    static constexpr int kExchange = -1;
     struct Term {
         int from, shift;
         uint32_t mask;
@@ -37,16 +48,25 @@ struct Transposition {
     };
 
     int unit_steps, units;
-    std::vector<Load> code_loads;  // straight into the codes...
-    uint32_t code_flip;            // ...with these bits flipped
+    std::vector<Load> code_loads;   // straight into the codes...
+    uint32_t code_flip;             // ...with these bits flipped
     std::vector<Load> scale_loads;  // only their first `scale_width` bytes, straight into the scales
     int scale_width;
     std::vector<Load> spare_loads;  // into the spare room, for the moves
     std::vector<Move> moves;
     std::vector<Term> terms;
+    std::vector<CodeMap> code_maps;  // for each step, if the chunk is loose
 };
 
-// Nothing if the format does more than move and flip bits, or has blocks that do not suit the program.
-std::optional<Transposition> find_transposition(const Layout& layout, const RowCodec& codec);
+// A format has neither if it does more than move and flip bits, or has blocks that do not suit the program.
+struct Transpositions {
+    // Makes the chunk that pack_row makes.
+    std::optional<Transposition> exact;
+    // For two-level layouts, whose files interleave several steps. Makes a loose chunk, in half the time: the codes
+    // stay in the file's order, and a cell of scales or minimums holds those of four groups.
+    std::optional<Transposition> loose;
+};
+
+Transpositions find_transpositions(const Layout& layout, const RowCodec& codec);
 
 }  // namespace moeblas::impl::cpu

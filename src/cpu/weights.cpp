@@ -22,9 +22,9 @@ Prefetch pace(Span span, int64_t steps) {
     return {span.data, static_cast<int>(lines), static_cast<int>(ceil_div(step_bytes, lines))};
 }
 
-CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transposition* transposition,
+CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transpositions& transpositions,
                        const Kernels& kernels, int threads)
-    : tensor_(tensor), transposition_(transposition), kernels_(kernels), threads_(threads) {
+    : tensor_(tensor), transpositions_(transpositions), kernels_(kernels), threads_(threads) {
     const int64_t steps = ceil_div(tensor.shape.columns, kStep);
     chunk_steps_ = chunk_steps(tensor.layout);
     panels_ = ceil_div(tensor.shape.rows, kPanelRows);
@@ -48,7 +48,7 @@ CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, con
     Team(nullptr, threads_).for_each(total, ceil_div(kPackingGrainBytes, panel_bytes_), [&](int64_t index) {
         const int64_t next = std::min(index + 1, total - 1);
         for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-            pack_chunk(index / panels_, index % panels_, chunk, place(index / panels_, index % panels_, chunk),
+            pack_chunk(index / panels_, index % panels_, chunk, false, place(index / panels_, index % panels_, chunk),
                        source_memory(next / panels_, next % panels_, chunk));
         }
     });
@@ -68,21 +68,22 @@ int CpuWeights::rows(int64_t panel) const {
     return static_cast<int>(std::min<int64_t>(kPanelRows, tensor_.shape.rows - panel * kPanelRows));
 }
 
-void CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::byte* to, Span ahead) const {
-    TranspositionJob job;
+Chunk CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, bool loose, std::byte* to,
+                             Span ahead) const {
     // A last panel is filled up with its last row, whose extra results nobody reads.
-    const std::byte* first = tensor_.row(expert, panel * kPanelRows) + chunk * source_chunk_bytes_;
-    for (int row = 0, last = rows(panel) - 1; row < kPanelRows; ++row) {
-        job.rows[row] = first + std::min(row, last) * tensor_.row_stride;
-    }
-    if (transposition_ == nullptr || columns(chunk) % kStep != 0) {
+    TranspositionJob job;
+    job.first_row = tensor_.row(expert, panel * kPanelRows) + chunk * source_chunk_bytes_;
+    job.row_stride = tensor_.row_stride;
+    job.last_row = rows(panel) - 1;
+    if (!loose && (!transpositions_.exact || columns(chunk) % kStep != 0)) {
         for (int row = 0; row < kPanelRows; ++row) {
-            pack_row(tensor_.layout, tensor_.codec, job.rows[row], columns(chunk), to, row);
+            const std::byte* from = job.first_row + std::min(row, job.last_row) * job.row_stride;
+            pack_row(tensor_.layout, tensor_.codec, from, columns(chunk), to, row);
         }
-        return;
+        return {to, steps(chunk)};
     }
 
-    const Transposition& program = *transposition_;
+    const Transposition& program = loose ? *transpositions_.loose : *transpositions_.exact;
     const int units = steps(chunk) / program.unit_steps;
     int64_t prefetch_steps = 0;
     const auto needed = [&]<class T>(const std::vector<T>& list, int repeats) {
@@ -101,6 +102,7 @@ void CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::b
     for (int plane = 0; plane < kPlanes; ++plane) job.planes[plane] = to + plane_step_offsets_[plane] * steps(chunk);
     job.prefetch = pace(ahead, prefetch_steps);
     kernels_.transpose(job);
+    return {to, steps(chunk), program.code_maps.data()};
 }
 
 Span CpuWeights::source_memory(int64_t expert, int64_t panel, int64_t chunk) const {

@@ -20,21 +20,23 @@ Prefetch pace(Span span, int64_t steps);
 
 class CpuWeights final : public Weights {
 public:
-    // `transposition` may be null. It and `kernels` must outlive the weights.
-    CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transposition* transposition,
+    // `transpositions` and `kernels` must outlive the weights.
+    CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transpositions& transpositions,
                const Kernels& kernels, int threads);
 
     int64_t bytes() const override { return pages_ ? pages_->bytes() : 0; }
     void unpack(const MutableHostTensor& to) const override;
 
     bool borrowed() const { return !pages_; }
+    int64_t panels() const { return panels_; }
     int64_t chunks() const { return chunks_; }
     int64_t first_step(int64_t chunk) const { return chunk * chunk_steps_; }
     int steps(int64_t chunk) const { return chunk + 1 < chunks_ ? chunk_steps_ : last_steps_; }
 
     const std::byte* packed(int64_t expert, int64_t panel, int64_t chunk) const { return place(expert, panel, chunk); }
+    bool can_be_loose() const { return borrowed() && transpositions_.loose; }
     // Makes a chunk from the tensor's own memory, prefetching `ahead` meanwhile.
-    void pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::byte* to, Span ahead) const;
+    Chunk pack_chunk(int64_t expert, int64_t panel, int64_t chunk, bool loose, std::byte* to, Span ahead) const;
 
     // What to prefetch for a chunk. If borrowed, that is its share of the panel's rows, taken in the order of memory,
     // so a whole panel must be prefetched before any of it is read.
@@ -50,7 +52,7 @@ private:
     void place_on_nodes(std::span<const int32_t> nodes) const;
 
     HostTensor tensor_;  // its data is read after the constructor only if borrowed
-    const Transposition* transposition_;
+    const Transpositions& transpositions_;
     const Kernels& kernels_;
     int threads_;
     int chunk_steps_, last_steps_;

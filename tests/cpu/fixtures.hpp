@@ -89,7 +89,7 @@ public:
     MutableHostTensor mutable_tensor() { return describe_at(bytes_.data()); }
 
     std::unique_ptr<CpuWeights> pack(const InstructionSet& set, const PackOptions& options = {}) const {
-        return std::make_unique<CpuWeights>(tensor(), options, &transposition_, *set.kernels, 1);
+        return std::make_unique<CpuWeights>(tensor(), options, transpositions_, *set.kernels, 1);
     }
 
     // Of the first expert.
@@ -139,7 +139,7 @@ private:
     Shape shape_;
     std::vector<std::byte> bytes_;
     std::minstd_rand random_;
-    Transposition transposition_ = find_transposition(format_.layout, format_.codec).value();
+    Transpositions transpositions_ = find_transpositions(format_.layout, format_.codec);
 };
 
 }  // namespace cpu

@@ -46,9 +46,10 @@ TEST_P(KernelsTest, EveryTileGivesTheSameRightBits) {
         const std::vector<float> all = gemm(*packed, matrix, precision, x.data(), kTokens);
         EXPECT_LT(relative_error(all, exact), precision == Precision::kAuto ? 6e-3 : 1e-5);
         for (int64_t tokens = 1; tokens <= 2 * kMaxTileTokens; ++tokens) {
-            const CpuWeights& weights = tokens % 3 == 1 ? *borrowed : *packed;
-            const std::vector<float> some = gemm(weights, matrix, precision, x.data(), tokens);
-            EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin())) << tokens << " tokens";
+            for (const CpuWeights* weights : {packed.get(), borrowed.get()}) {
+                const std::vector<float> some = gemm(*weights, matrix, precision, x.data(), tokens);
+                EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin())) << tokens << " tokens";
+            }
         }
         EXPECT_EQ(gemm(*borrowed, matrix, precision, x.data(), kTokens), all);
     }
@@ -72,9 +73,12 @@ TEST_P(KernelsTest, NoCodeSaturates) {
 TEST_P(KernelsTest, TheFastPackerAgreesWithThePlainOneOnRandomBits) {
     Matrices matrix(format_, {2, 45, awkward_columns()});
     matrix.randomize_bits();
-    ASSERT_TRUE(find_transposition(format_.layout, format_.codec));
+    const Transpositions found = find_transpositions(format_.layout, format_.codec);
+    ASSERT_TRUE(found.exact);
+    EXPECT_EQ(found.loose.has_value(), format_.layout.scales == Scales::kTwoLevel);
     const auto fast = matrix.pack(set_);
-    const CpuWeights plain(matrix.tensor(), {}, nullptr, *set_.kernels, 1);
+    const Transpositions none;
+    const CpuWeights plain(matrix.tensor(), {}, none, *set_.kernels, 1);
     ASSERT_EQ(fast->bytes(), plain.bytes());
     EXPECT_EQ(std::memcmp(fast->packed(0, 0, 0), plain.packed(0, 0, 0), plain.bytes()), 0);
 
@@ -96,7 +100,7 @@ TEST(Transposition, IsRefusedToAFormatThatComputes) {
         find_format("q8_0")->codec.split(row, columns, planes);
         planes.codes[5] += planes.codes[6];
     };
-    EXPECT_FALSE(find_transposition(kUint8Direct, adding));
+    EXPECT_FALSE(find_transpositions(kUint8Direct, adding).exact);
 }
 
 }  // namespace

@@ -7,7 +7,6 @@ namespace {
 
 struct Isa : Ymm<Isa> {
     static constexpr bool kUnsignedBytes = false;
-    static constexpr int kDirectTokens = 2;
     static constexpr int code_limit(int largest) {
         return largest <= 15 ? 15 : largest <= 31 ? 31 : largest <= 63 ? 63 : 127;
     }

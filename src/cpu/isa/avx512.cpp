@@ -21,7 +21,8 @@ struct Isa : Vnni<Isa> {
 
     static constexpr int kLanes = 16;
     static constexpr bool kFusedMultiplyAdd = true;
-    static constexpr int kDirectTokens = 5;
+    static constexpr int kDirectTileTokens = 6;
+    static constexpr int direct_tokens(Layout layout) { return layout.bits == 8 ? INT_MAX : layout.bits == 4 ? 12 : 6; }
     static constexpr int kFloatTokens = 8;
     static constexpr int tile_tokens(CodeForm /*form*/) { return 6; }
     static constexpr int tile_vectors(CodeForm /*form*/, int /*tokens*/) { return 2; }

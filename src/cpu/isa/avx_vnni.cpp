@@ -8,7 +8,6 @@ namespace moeblas::impl::cpu::avx_vnni {
 namespace {
 
 struct Isa : Ymm<Isa>, Vnni<Isa> {
-    static constexpr int kDirectTokens = 2;
     static constexpr int tile_tokens(CodeForm /*form*/) { return 6; }
     static constexpr int tile_vectors(CodeForm /*form*/, int tokens) { return tokens <= 2 ? 4 : 2; }
 

@@ -7,7 +7,8 @@ namespace moeblas::impl::cpu::neon {
 namespace {
 
 struct Isa : Neon<Isa> {
-    static constexpr int kDirectTokens = 4;
+    static constexpr int kDirectTileTokens = 4;
+    static constexpr int direct_tokens(Layout layout) { return layout.bits == 8 ? INT_MAX : 4; }
     static constexpr int tile_tokens(CodeForm /*form*/) { return 4; }
     static constexpr int tile_vectors(CodeForm /*form*/, int tokens) { return tokens <= 2 ? 4 : 2; }
 };

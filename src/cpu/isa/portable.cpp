@@ -15,7 +15,8 @@ struct Isa {
     static constexpr int kLanes = 4;
     static constexpr bool kFusedMultiplyAdd = false;
     static constexpr bool kUnsignedBytes = false;
-    static constexpr int kDirectTokens = 0;
+    static constexpr int kDirectTileTokens = 0;
+    static constexpr int direct_tokens(Layout /*layout*/) { return 0; }
     static constexpr int kFloatTokens = 4;
     static constexpr int code_limit(int largest) { return largest <= 31 ? 31 : 127; }
     static constexpr int tile_tokens(CodeForm /*form*/) { return 2; }

@@ -15,6 +15,8 @@ struct Ymm {
 
     static constexpr int kLanes = 8;
     static constexpr bool kFusedMultiplyAdd = true;
+    static constexpr int kDirectTileTokens = 4;
+    static constexpr int direct_tokens(Layout layout) { return layout.bits == 8 ? INT_MAX : layout.bits == 4 ? 8 : 4; }
     static constexpr int kFloatTokens = 6;
     static constexpr int float_vectors(int tokens) { return tokens <= 2 ? 4 : 2; }
 

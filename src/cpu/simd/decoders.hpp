@@ -28,7 +28,12 @@ constexpr int code_bias(const Layout& layout) {
     return code_form<Isa>(layout).is_signed() ? layout.bias - 128 : layout.bias;
 }
 
-template <class Isa, Layout kLayout>
+template <class Isa>
+MOEBLAS_INLINE typename Isa::U signed_byte(typename Isa::U words, uint32_t byte) {
+    return as<typename Isa::U>(as<typename Isa::I>(words << (24 - 8 * byte)) >> 24);
+}
+
+template <class Isa, Layout kLayout, bool kLoose = false>
 class PackedCodes {
 public:
     using F = typename Isa::F;
@@ -37,12 +42,13 @@ public:
     static constexpr bool kStaged = false;
     static_assert(!kLayout.has_minimum || code_bias<Isa>(kLayout) == 0);
 
-    MOEBLAS_INLINE PackedCodes(const std::byte* chunk, int steps, int row)
-        : codes_(plane<kCodes>(chunk, steps, row)),
-          scales_(plane<kScales>(chunk, steps, row)),
-          minimums_(plane<kMinimums>(chunk, steps, row)),
-          super_scales_(plane<kSuperScales>(chunk, steps, row)),
-          super_minimums_(plane<kSuperMinimums>(chunk, steps, row)) {}
+    MOEBLAS_INLINE PackedCodes(const Chunk& chunk, int row)
+        : codes_(plane<kCodes>(chunk, row)),
+          scales_(plane<kScales>(chunk, row)),
+          minimums_(plane<kMinimums>(chunk, row)),
+          super_scales_(plane<kSuperScales>(chunk, row)),
+          super_minimums_(plane<kSuperMinimums>(chunk, row)),
+          maps_(chunk.code_maps) {}
 
     MOEBLAS_INLINE U codes(size_t step, int quad, int vector) const {
         constexpr CodeField kLow = low_field(kLayout);
@@ -73,10 +79,10 @@ private:
     static constexpr int kGroups = kForm.groups();
 
     template <int kPlane>
-    MOEBLAS_INLINE static const std::byte* plane(const std::byte* chunk, int steps, int row) {
+    MOEBLAS_INLINE static const std::byte* plane(const Chunk& chunk, int row) {
         constexpr int kOffset = plane_step_offset(kLayout, kPlane);
-        constexpr int kWidth = cell_width(kLayout, kPlane);
-        return chunk + kOffset * steps + kWidth * row;
+        constexpr int kWidth = kLoose && kPlane < kSuperScales ? 4 : cell_width(kLayout, kPlane);
+        return chunk.data + kOffset * chunk.steps + kWidth * row;
     }
 
     template <int kWidth>
@@ -85,6 +91,11 @@ private:
     }
 
     MOEBLAS_INLINE U field(CodeField field, size_t step, int quad, int vector) const {
+        if constexpr (kLoose) {
+            const CodeMap::Run& run = maps_[step].runs[field.position == 0 ? 0 : 1][quad / 4];
+            return (load<U>(cell<4>(codes_ + run.offset, quad % 4, vector)) >> run.shift & field.mask())
+                   << field.position;
+        }
         const U bits = load<U>(cell<4>(codes_, step * kLayout.bits, vector) + field.cell(quad) * kWordCell);
         const int right = field.shift(quad) - field.position;
         return (right >= 0 ? bits >> right : bits << -right) & field.mask() << field.position;
@@ -93,11 +104,14 @@ private:
     // Exact: 11 bits times 8.
     MOEBLAS_INLINE F two_level(const std::byte* small, const std::byte* super, size_t step, int group,
                                int vector) const {
-        return to_float<Isa>(Isa::load_bytes(cell<1>(small, step * kGroups + group, vector))) *
-               Isa::load_halves(cell<2>(super, step / kSuperblockSteps, vector));
+        const size_t index = step * kGroups + group;
+        const U integers = kLoose ? signed_byte<Isa>(load<U>(cell<4>(small, index / 4, vector)), index % 4)
+                                  : Isa::load_bytes(cell<1>(small, index, vector));
+        return to_float<Isa>(integers) * Isa::load_halves(cell<2>(super, step / kSuperblockSteps, vector));
     }
 
     const std::byte *codes_, *scales_, *minimums_, *super_scales_, *super_minimums_;
+    const CodeMap* maps_;
 };
 
 // A code a byte and f32 scales. Each step holds its 8 cells of codes, its scales, then its minimums.
@@ -109,7 +123,7 @@ public:
     static constexpr CodeForm kForm = kCodeForm;
     static constexpr bool kStaged = true;
 
-    MOEBLAS_INLINE StagedCodes(const std::byte* stage, int /*steps*/, int row) : stage_(stage + 4 * row) {}
+    MOEBLAS_INLINE StagedCodes(const Chunk& stage, int row) : stage_(stage.data + 4 * row) {}
 
     MOEBLAS_INLINE U codes(size_t step, int quad, int vector) const { return load<U>(stage_ + at(step, quad, vector)); }
     MOEBLAS_INLINE F scale(size_t step, int group, int vector) const {
@@ -119,28 +133,32 @@ public:
         return load<F>(stage_ + at(step, kQuads + kGroups + group, vector));
     }
 
+    // Always a whole chunk.
     template <class Packed>
-    static void fill(const std::byte* chunk, int steps, int first, int count, std::byte* __restrict stage) {
-        const Packed packed(chunk, steps, 0);
-        for (int step = 0; step < count; ++step) {
+    static void fill(Staging& job) {
+        const Packed packed(job.chunk, 0);
+        std::byte* __restrict const stage = job.stage;
+        Prefetch prefetch = job.prefetch;
+        for (int step = 0, count = job.count; step < count; ++step) {
+            prefetch_step(prefetch);
             MOEBLAS_UNROLL for (int vector = 0; vector < kPanelRows / Isa::kLanes; ++vector) {
                 U codes[kQuads];
                 MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-                    codes[quad] = packed.codes(first + step, quad, vector);
+                    codes[quad] = packed.codes(step, quad, vector);
                 }
                 if constexpr (requires { Isa::arrange_for_stage(codes); }) Isa::arrange_for_stage(codes);
                 MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
                     store(stage + at(step, quad, vector), codes[quad]);
                 }
                 MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
-                    store(stage + at(step, kQuads + group, vector), packed.scale(first + step, group, vector));
+                    store(stage + at(step, kQuads + group, vector), packed.scale(step, group, vector));
                     if constexpr (kForm.has_minimum) {
-                        store(stage + at(step, kQuads + kGroups + group, vector),
-                              packed.minimum(first + step, group, vector));
+                        store(stage + at(step, kQuads + kGroups + group, vector), packed.minimum(step, group, vector));
                     }
                 }
             }
         }
+        job.prefetch = prefetch;
     }
 
 private:
@@ -162,7 +180,7 @@ public:
     using F = typename Isa::F;
     using U = typename Isa::U;
 
-    MOEBLAS_INLINE PackedFloats(const std::byte* chunk, int row) : cells_(chunk + 4 * row) {}
+    MOEBLAS_INLINE PackedFloats(const Chunk& chunk, int row) : cells_(chunk.data + 4 * row) {}
 
     // Column 2 * pair + odd.
     MOEBLAS_INLINE F weights(size_t pair, int odd, int vector) const {
@@ -180,9 +198,11 @@ private:
 static_assert(kFloatChunkSteps * kStep * kWordCell <= kStageBytes);
 
 template <class Isa, Codes kType>
-void stage_floats(const std::byte* chunk, int steps, int /*first*/, int /*count*/, std::byte* __restrict stage) {
-    const PackedFloats<Isa, kType> packed(chunk, 0);
-    for (int pair = 0; pair < steps * kStep / 2; ++pair) {
+void stage_floats(Staging& job) {
+    const PackedFloats<Isa, kType> packed(job.chunk, 0);
+    std::byte* __restrict stage = job.stage;
+    for (int pair = 0, pairs = job.count * kStep / 2; pair < pairs; ++pair) {
+        if (pair % (kStep / 2) == 0) prefetch_step(job.prefetch);
         MOEBLAS_UNROLL for (int odd = 0; odd < 2; ++odd) {
             MOEBLAS_UNROLL for (int vector = 0; vector < kPanelRows / Isa::kLanes; ++vector) {
                 store(stage, packed.weights(pair, odd, vector));
@@ -193,21 +213,22 @@ void stage_floats(const std::byte* chunk, int steps, int /*first*/, int /*count*
 }
 
 template <class Isa, Layout kLayout>
-void stage_dequantized(const std::byte* chunk, int steps, int first, int count, std::byte* __restrict stage) {
+void stage_dequantized(Staging& job) {
     using F = typename Isa::F;
     using U = typename Isa::U;
     constexpr CodeForm kForm = code_form<Isa>(kLayout);
     constexpr uint32_t kBias = code_bias<Isa>(kLayout);
-    for (int step = first; step < first + count; ++step, stage += kStep * kWordCell) {
+    std::byte* __restrict stage = job.stage;
+    for (int step = job.first; step < job.first + job.count; ++step, stage += kStep * kWordCell) {
+        prefetch_step(job.prefetch);
 #pragma GCC unroll 1
         for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
-            const PackedCodes<Isa, kLayout> packed(chunk, steps, row);
+            const PackedCodes<Isa, kLayout> packed(job.chunk, row);
             MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
                 const int group = 4 * quad / kForm.group;
                 const U codes = packed.codes(step, quad, 0);
                 MOEBLAS_UNROLL for (int byte = 0; byte < 4; ++byte) {
-                    const U code = kForm.is_signed() ? as<U>(as<typename Isa::I>(codes << (24 - 8 * byte)) >> 24)
-                                                     : codes >> 8 * byte & 255;
+                    const U code = kForm.is_signed() ? signed_byte<Isa>(codes, byte) : codes >> 8 * byte & 255;
                     F weights = to_float<Isa>(code - kBias) * packed.scale(step, group, 0);
                     if constexpr (kForm.has_minimum) weights -= packed.minimum(step, group, 0);
                     store(stage + (4 * quad + byte) * kWordCell + 4 * row, weights);

@@ -1,7 +1,8 @@
-// Fills an instruction set's table, at compile time. A layout costs kDirectTokens small kernels and two decoding loops;
-// the larger kernels are shared by every layout of a form.
+// Fills an instruction set's table, at compile time. A layout costs its direct kernels and two decoding loops;
+// the staged kernels are shared by every layout of a form.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "cpu/simd/decoders.hpp"
@@ -53,26 +54,41 @@ private:
     static constexpr std::array<Pipeline, 2> pipelines_for() {
         constexpr TileKernels kFloatTiles = float_tiles<StagedFloats>(Count<Isa::kFloatTokens>());
         if constexpr (kLayout.codes == Codes::kF32) {
-            constexpr Pipeline kUnstaged{{}, kFloatTiles, kFloatChunkSteps, nullptr, kFloatTiles};
+            constexpr Pipeline kUnstaged{.packed = {INT_MAX, kFloatTiles}, .stage_steps = kFloatChunkSteps};
             return {kUnstaged, kUnstaged};
         } else if constexpr (kLayout.is_float()) {
-            constexpr Pipeline kWidened{{},
-                                        float_tiles<PackedFloats<Isa, kLayout.codes>>(Count<2>()),
-                                        kFloatChunkSteps,
-                                        stage_floats<Isa, kLayout.codes>,
-                                        kFloatTiles};
+            constexpr TileKernels kDirect = float_tiles<PackedFloats<Isa, kLayout.codes>>(Count<2>());
+            constexpr Pipeline kWidened{.packed = {kDirect.tokens, kDirect, stage_floats<Isa, kLayout.codes>},
+                                        .stage_steps = kFloatChunkSteps,
+                                        .staged = kFloatTiles};
             return {kWidened, kWidened};
         } else {
-            using Packed = PackedCodes<Isa, kLayout>;
-            using Staged = StagedCodes<Isa, Packed::kForm>;
-            constexpr Pipeline kInteger{
-                {kLayout.group, code_bias<Isa>(kLayout), kLayout.has_minimum, dot_origin<Isa>(Packed::kForm)},
-                integer_tiles<Packed>(Count<Isa::kDirectTokens>()),
-                kQuantizedChunkSteps,
-                Staged::template fill<Packed>,
-                integer_tiles<Staged>(Count<Isa::tile_tokens(Packed::kForm)>())};
-            return {kInteger, Pipeline{{}, {}, kFloatChunkSteps, stage_dequantized<Isa, kLayout>, kFloatTiles}};
+            constexpr Pipeline kDequantized{.packed = {.stage = stage_dequantized<Isa, kLayout>},
+                                            .stage_steps = kFloatChunkSteps,
+                                            .staged = kFloatTiles};
+            return {integer_pipeline<kLayout>(), kDequantized};
         }
+    }
+
+    template <class Source, int kDirectTokens>
+    static constexpr ChunkReader integer_reader() {
+        return {kDirectTokens, integer_tiles<Source>(Count<std::min(kDirectTokens, Isa::kDirectTileTokens)>()),
+                StagedCodes<Isa, Source::kForm>::template fill<Source>};
+    }
+
+    template <Layout kLayout>
+    static constexpr Pipeline integer_pipeline() {
+        constexpr CodeForm kForm = code_form<Isa>(kLayout);
+        constexpr int kDirectTokens = Isa::direct_tokens(kLayout);
+        Pipeline pipeline{
+            .input = {kLayout.group, code_bias<Isa>(kLayout), kLayout.has_minimum, dot_origin<Isa>(kForm)},
+            .packed = integer_reader<PackedCodes<Isa, kLayout>, kDirectTokens>(),
+            .stage_steps = kQuantizedChunkSteps,
+            .staged = integer_tiles<StagedCodes<Isa, kForm>>(Count<Isa::tile_tokens(kForm)>())};
+        if constexpr (kLayout.scales == Scales::kTwoLevel) {
+            pipeline.loose = integer_reader<PackedCodes<Isa, kLayout, true>, std::min(kDirectTokens, 2)>();
+        }
+        return pipeline;
     }
 
     template <size_t... kIndex>
@@ -83,7 +99,7 @@ private:
     // Four streams and early prefetches: one plain stream leaves part of the bandwidth unused.
     static uint32_t read_memory(const std::byte* from, int64_t bytes) {
         constexpr int kStreams = 4;
-        constexpr int kAhead = 2048;
+        constexpr int kAhead = 8192;
         U sum{};
         for (int64_t at = 0; at < bytes / kStreams; at += kCacheLine) {
             MOEBLAS_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
@@ -108,7 +124,7 @@ private:
         std::memset(steps, 77, sizeof(steps));
         const TokenStep* tokens[kPeakTokens];
         for (int t = 0; t < kPeakTokens; ++t) tokens[t] = steps[t];
-        const PeakSource source(stage, kPeakSteps, 0);
+        const PeakSource source({stage, kPeakSteps}, 0);
         U dots[kPeakTokens][kPeakVectors] = {};
         for (int64_t round = 0; round < rounds * kPeakSteps; ++round) {
             U fresh[kPeakTokens][kPeakVectors];

@@ -51,7 +51,7 @@ void integer_tile(Tile& tile) {
     Prefetch prefetch = tile.prefetch;
 #pragma GCC unroll 1
     for (int row = 0; row < kPanelRows; row += kVectors * Isa::kLanes) {
-        const Source source(tile.weights, tile.steps, row);
+        const Source source(tile.weights, row);
         float* const out = tile.sums + row;
         F sums[kTokens][kVectors];
         MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -59,7 +59,7 @@ void integer_tile(Tile& tile) {
                 sums[t][v] = load<F>(out + t * kSumsStride + v * Isa::kLanes);
             }
         }
-        for (size_t step = 0, steps = tile.steps; step < steps; ++step) {
+        for (size_t step = 0, steps = tile.weights.steps; step < steps; ++step) {
             prefetch_step(prefetch);
             MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
                 typename Isa::U dots[kTokens][kVectors];
@@ -105,7 +105,7 @@ void float_tile(Tile& tile) {
     for (int row = 0; row < kPanelRows; row += kVectors * Isa::kLanes) {
         const Source source(tile.weights, row);
         F sums[kTokens][kVectors] = {};
-        for (size_t step = 0, steps = tile.steps; step < steps; ++step) {
+        for (size_t step = 0, steps = tile.weights.steps; step < steps; ++step) {
             prefetch_step(prefetch);
 #pragma GCC unroll 2
             for (size_t pair = step * kStep / 2; pair < (step + 1) * kStep / 2; ++pair) {

@@ -45,7 +45,9 @@ private:
                                              std::byte* __restrict cells) {
         if (loads.begin == loads.end) return;
         const std::byte* rows[Isa::kLanes];
-        MOEBLAS_UNROLL for (int lane = 0; lane < Isa::kLanes; ++lane) rows[lane] = job.rows[row + lane];
+        MOEBLAS_UNROLL for (int lane = 0; lane < Isa::kLanes; ++lane) {
+            rows[lane] = job.first_row + (row + lane < job.last_row ? row + lane : job.last_row) * job.row_stride;
+        }
         const U flip = splat<U>(kFlip ? job.code_flip : 0);
         Prefetch prefetch = job.prefetch;
         cells += row * kWidth;
@@ -73,7 +75,12 @@ private:
                         cell[v] ^= shift(load<U>(spare + term->from + v * sizeof(U))) & term->mask;
                     }
                 };
-                if (term->shift == 0) {
+                if (term->from == Transposition::kExchange) {
+                    MOEBLAS_UNROLL for (U& part : cell) {
+                        const U different = (part >> term->shift ^ part) & term->mask;
+                        part ^= different | different << term->shift;
+                    }
+                } else if (term->shift == 0) {
                     add([](U bits) { return bits; });
                 } else if (term->shift > 0) {
                     add([&](U bits) { return bits << term->shift; });

@@ -3,7 +3,8 @@
 //     kLanes, F, U, I            vectors of f32, u32 and i32, on which the compiler's own operators work
 //     kFusedMultiplyAdd, fma
 //     kUnsignedBytes             whether `dot` takes weights of 0 to 255; if not, those come as -128 to 127
-//     kDirectTokens, tile_tokens, tile_vectors, kFloatTokens, float_vectors      the shapes of tiles
+//     direct_tokens              up to how many tokens a layout is not worth staging
+//     kDirectTileTokens, tile_tokens, tile_vectors, kFloatTokens, float_vectors      the shapes of tiles
 //     load_bytes, load_shorts, store_bytes, store_shorts     narrow integers in memory, one a lane
 //     load_halves, store_halves, from_halves                 f16 in memory, and in the low half of each lane
 //     look_up                    replaces each byte by its entry in a table of 16
@@ -13,6 +14,7 @@
 // As the struct is private, so is every instantiation, and the linker cannot hand one set's code to another.
 #pragma once
 
+#include <climits>
 #include <cstdint>
 #include <cstring>
 
