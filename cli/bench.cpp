@@ -124,11 +124,8 @@ public:
 
     void time_shape(const Shape& shape, moeblas_type type) {
         const int64_t matrices = std::max(1, 3 * shape.experts);
-        const int64_t bytes = matrices * matrix_bytes({.type = type, .rows = shape.width, .columns = shape.hidden});
-        if (bytes > target_.info.memory_bytes) {
-            fail("the weights take {}, and {} has {}", size_text(bytes), target_.info.name,
-                 size_text(target_.info.memory_bytes));
-        }
+        const moeblas_tensor matrix_shape{.type = type, .rows = shape.width, .columns = shape.hidden};
+        target_.require_room("the weights", matrices * matrix_bytes(matrix_shape));
         Random random;
         if (shape.experts == 0) {
             const RandomTensor matrix(type, 1, shape.width, shape.hidden, random);

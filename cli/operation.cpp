@@ -113,6 +113,12 @@ Target::Target(const DeviceOptions& options)
 
 bool Target::is_cpu() const { return std::string_view(info.name).starts_with("cpu"); }
 
+void Target::require_room(std::string_view what, int64_t bytes) const {
+    if (bytes > info.memory_bytes / 10 * 9) {
+        fail("{} take {}, too much of the {} on {}", what, size_text(bytes), size_text(info.memory_bytes), info.name);
+    }
+}
+
 std::string Target::describe() const {
     std::string text = fmt::format("{}: {}, {} kernels", info.name, printable(info.description), info.kernels);
     if (is_cpu()) text += fmt::format(", {} thread{}", info.threads, info.threads == 1 ? "" : "s");

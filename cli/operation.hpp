@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "moeblas/model.hpp"
@@ -23,6 +24,8 @@ struct Target {
     moeblas_precision precision;
 
     bool is_cpu() const;
+    // Linux grants more memory than it has, and kills the program that uses it. This fails with a message instead.
+    void require_room(std::string_view what, int64_t bytes) const;
     // "cpu: <the processor>, avx512 kernels, 2 threads"
     std::string describe() const;
 };

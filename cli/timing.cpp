@@ -59,9 +59,15 @@ Timer::Timer(const Target& target, const Operation& operation, int64_t max_token
     wanted_copies_ = (rotation_bytes + copy_bytes - 1) / copy_bytes;
     load_copies(1);
 
-    workspace_ = Buffer(target.device, copies_[0]->workspace(max_tokens));
-    for (Buffer& output : outputs_) output = Buffer(target.device, max_tokens * operation.outputs() * element_bytes_);
-    input_ = Buffer(target.device, max_tokens * operation.inputs() * element_bytes_);
+    const int64_t input_bytes = max_tokens * operation.inputs() * element_bytes_;
+    const int64_t output_bytes = max_tokens * operation.outputs() * element_bytes_;
+    const int64_t workspace_bytes = copies_[0]->workspace(max_tokens);
+    target.require_room(
+        fmt::format("the weights and the buffers for {} tokens", max_tokens),
+        copy_bytes * std::min(wanted_copies_, kMostCopies) + input_bytes + 2 * output_bytes + workspace_bytes);
+    workspace_ = Buffer(target.device, workspace_bytes);
+    for (Buffer& output : outputs_) output = Buffer(target.device, output_bytes);
+    input_ = Buffer(target.device, input_bytes);
     // Rows repeat, which saves drawing millions of values, and no kernel can tell.
     constexpr int64_t kDistinctRows = 127;
     const std::vector<float> rows = input_values(std::min(max_tokens, kDistinctRows) * operation.inputs(), random_);

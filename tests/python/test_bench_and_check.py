@@ -118,6 +118,7 @@ def test_bench_prints_a_table():
         ("--shape gpt-5 --type q4_0", "qwen3-30b-a3b"),
         ("--shape 4/8/256/256 --type q4_0", "R of at most E"),
         ("--shape 4096/1/131072/131072 --type f32", "the weights take"),
+        ("--shape 2/2/131072/32 --type q4_0 --tokens 1000000 --threads 1", "buffers for 1000000 tokens"),
         ("--shape gpt-oss-20b --type q4_k", "multiple of 256"),
         ("--shape dense --type q4_0 --tokens 0", '"0"'),
         ("--shape dense --type q4_0 --tokens 9-3", '"9-3"'),

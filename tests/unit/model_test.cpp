@@ -1,0 +1,101 @@
+// What model.h promises a program. tests/python has the files' many forms and faults.
+#include "moeblas/model.hpp"
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdio>
+#include <fstream>
+
+namespace moeblas {
+namespace {
+
+// Layer 1 of a model, with two experts of one value each, of which a token takes one.
+class TinyFile {
+public:
+    explicit TinyFile(const std::string& architecture) {
+        file_ << "GGUF";
+        put<uint32_t>({3});
+        put<uint64_t>({4, 2});
+        put_name("general.architecture");
+        put<uint32_t>({8});
+        put_name(architecture);
+        put_name(architecture + ".expert_used_count");
+        put<uint32_t>({4, 1});
+        uint64_t offset = 0;
+        for (const std::string name : {"gate_inp", "gate_exps", "up_exps", "down_exps"}) {
+            put_name("blk.1.ffn_" + name + ".weight");
+            put<uint32_t>({name == "gate_inp" ? 2U : 3U});
+            name == "gate_inp" ? put<uint64_t>({1, 2}) : put<uint64_t>({1, 1, 2});
+            put<uint32_t>({MOEBLAS_F32});
+            put<uint64_t>({offset});
+            offset += 32;
+        }
+        for (const float second : {1.0F, 2.0F, 3.0F, 4.0F}) {
+            while (file_.tellp() % 32 != 0) file_.put(0);
+            put<float>({0, second});
+        }
+        file_.close();
+    }
+    ~TinyFile() { std::remove(path.c_str()); }
+
+    const std::string path = testing::TempDir() + "moeblas-" + std::to_string(getpid()) + ".gguf";
+
+private:
+    template <class T>
+    void put(std::initializer_list<T> values) {
+        file_.write(reinterpret_cast<const char*>(values.begin()), values.size() * sizeof(T));
+    }
+    void put_name(const std::string& name) {
+        put<uint64_t>({name.size()});
+        file_ << name;
+    }
+
+    std::ofstream file_{path, std::ios::binary};
+};
+
+TEST(Model, ALayerOutlivesItsModel) {
+    const Device device("cpu");
+    const Layer layer(device, Model(TinyFile("qwen3moe").path).layer(1));
+    float value = 1;
+    const moeblas_view in_place = view(&value, MOEBLAS_F32);
+    layer.run({.tokens = 1, .x = in_place, .y = in_place}, Buffer(device, layer.workspace(1)));
+    EXPECT_NEAR(value, 2 / (1 + std::exp(-2.0)) * 3 * 4, 1e-4);
+}
+
+TEST(Model, DescribesALayerThatCannotRun) {
+    const Model model(TinyFile("other").path);
+    EXPECT_EQ(model.info().layers, 2);
+    EXPECT_EQ(model.layer_at(0).kind, MOEBLAS_LAYER_ABSENT);
+    const moeblas_model_layer_info layer = model.layer_at(1);
+    EXPECT_EQ(layer.kind, MOEBLAS_LAYER_MOE);
+    EXPECT_EQ(layer.experts, 2);
+    EXPECT_STREQ(layer.down_type, "f32");
+    EXPECT_NE(layer.obstacle, nullptr);
+    EXPECT_EQ(static_cast<const float*>(model.tensor("blk.1.ffn_up_exps.weight").data)[1], 3);
+}
+
+TEST(Model, Statuses) {
+    const Model model(TinyFile("other").path);
+    auto desc = sized<moeblas_layer_desc>();
+    auto tensor = sized<moeblas_tensor>();
+    auto tensor_info = sized<moeblas_model_tensor_info>();
+    auto layer_info = sized<moeblas_model_layer_info>();
+    EXPECT_EQ(moeblas_model_layer(model.get(), 1, &desc), MOEBLAS_UNSUPPORTED);
+    EXPECT_EQ(moeblas_model_layer(model.get(), 0, &desc), MOEBLAS_INVALID_ARGUMENT);
+    EXPECT_EQ(moeblas_model_layer(nullptr, 1, &desc), MOEBLAS_INVALID_ARGUMENT);
+    EXPECT_EQ(moeblas_model_layer_at(model.get(), 2, &layer_info), MOEBLAS_INVALID_ARGUMENT);
+    EXPECT_EQ(moeblas_model_tensor_at(model.get(), -1, &tensor_info), MOEBLAS_INVALID_ARGUMENT);
+    EXPECT_EQ(moeblas_model_tensor(model.get(), nullptr, &tensor), MOEBLAS_INVALID_ARGUMENT);
+    EXPECT_EQ(moeblas_model_describe(model.get(), nullptr), MOEBLAS_INVALID_ARGUMENT);
+
+    moeblas_model* none = nullptr;
+    EXPECT_EQ(moeblas_model_open(nullptr, &none), MOEBLAS_INVALID_ARGUMENT);
+    EXPECT_EQ(moeblas_model_open(testing::TempDir().c_str(), &none), MOEBLAS_BAD_FILE);
+    EXPECT_EQ(none, nullptr);
+    moeblas_model_close(none);
+}
+
+}  // namespace
+}  // namespace moeblas
