@@ -24,3 +24,4 @@ add_subdirectory(api)
 
 target_link_options(moeblas PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")
 set_property(TARGET moeblas APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+add_subdirectory(cuda)

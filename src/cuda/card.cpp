@@ -1,0 +1,97 @@
+#include "cuda/card.hpp"
+
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#include "base/error.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+Engine choose_engine(const cudaDeviceProp& card) {
+    std::vector<Engine> engines;
+#ifdef MOEBLAS_WITH_WGMMA
+    if (card.major == 9) engines.push_back({"wgmma", wgmma_kernel, wgmma_peak_kernel, kWgmmaRows, 8});
+#endif
+    if (card.major >= 8) engines.push_back({"mma", mma_kernel, mma_peak_kernel, kMmaRows, 16});
+    if (engines.empty()) {
+        fail(MOEBLAS_UNSUPPORTED, "{} has compute capability {}.{}, and 8.0 or later is needed", card.name, card.major,
+             card.minor);
+    }
+    const char* variable = std::getenv("MOEBLAS_CUDA_KERNELS");  // NOLINT(concurrency-mt-unsafe): we never set any
+    const std::string_view wanted = variable != nullptr ? variable : "";
+    for (const Engine& engine : engines) {
+        if (wanted.empty() || wanted == engine.name) return engine;
+    }
+    fail(MOEBLAS_UNSUPPORTED, "MOEBLAS_CUDA_KERNELS is '{}', but this build offers {} on {}", wanted,
+         engines.size() > 1 ? "wgmma and mma" : "only mma", card.name);
+}
+
+template <class Arguments>
+cudaFuncAttributes load(Kernel<Arguments> kernel, const std::string& card) {
+    cudaFuncAttributes attributes{};
+    const cudaError_t result = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel.entry));
+    if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
+        cudaGetLastError();
+        fail(MOEBLAS_UNSUPPORTED, "this build has no code for {}: add it to MOEBLAS_CUDA_ARCHITECTURES", card);
+    }
+    check(result, "loading a kernel");
+    return attributes;
+}
+
+}  // namespace
+
+void check(cudaError_t result, const char* doing) {
+    if (result == cudaSuccess) return;
+    cudaGetLastError();  // or a later, unrelated call would report it again
+    fail(result == cudaErrorMemoryAllocation ? MOEBLAS_OUT_OF_MEMORY : MOEBLAS_DEVICE_ERROR, "CUDA failed while {}: {}",
+         doing, cudaGetErrorString(result));
+}
+
+CurrentCard::CurrentCard(int index) : index_(index) {
+    check(cudaGetDevice(&previous_), "asking for the current device");
+    if (previous_ != index_) check(cudaSetDevice(index_), "selecting the device");
+}
+
+CurrentCard::~CurrentCard() {
+    if (previous_ != index_) cudaSetDevice(previous_);
+}
+
+Card::Card(int card_index) : index(card_index) {
+    cudaDeviceProp card{};
+    check(cudaGetDeviceProperties(&card, index), "describing the device");
+    description = card.name;
+    memory_bytes = static_cast<int64_t>(card.totalGlobalMem);
+    multiprocessors = card.multiProcessorCount;
+    shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin);
+    engine = choose_engine(card);
+}
+
+void Card::open() {
+    const CurrentCard current(index);
+    load(tabulate_kernel(), description);
+    load(route_kernel(), description);
+    load(convert_kernel(), description);
+    load(combine_kernel(), description);
+    // What counts is the code and not the card: PTX for sm_80 has no waits, wherever it runs.
+    overlaps = load(sort_kernel(), description).ptxVersion >= 90;
+}
+
+Memory Card::allocate(int64_t bytes) const {
+    const CurrentCard current(index);
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, static_cast<size_t>(bytes)), fmt::format("allocating {} bytes", bytes).c_str());
+    return Memory(static_cast<uint8_t*>(memory));
+}
+
+void Card::launch_untyped(const void* entry, const Grid& grid, const void* arguments, cudaStream_t stream) const {
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes), stream,
+                                    &early,      overlaps ? 1U : 0U};
+    void* first = const_cast<void*>(arguments);
+    check(cudaLaunchKernelExC(&config, entry, &first), "launching a kernel");
+}
+
+}  // namespace moeblas::impl::cuda

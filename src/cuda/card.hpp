@@ -1,0 +1,74 @@
+// One card as the host code needs it: its limits, its engine, and launching on it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <string>
+
+#include "cuda/kernels.hpp"
+
+namespace moeblas::impl::cuda {
+
+// Throws an Error that starts with `doing`.
+void check(cudaError_t result, const char* doing);
+
+// Makes a card the thread's current one, and restores the caller's.
+class CurrentCard {
+public:
+    explicit CurrentCard(int index);
+    ~CurrentCard();
+    CurrentCard(const CurrentCard&) = delete;
+    CurrentCard& operator=(const CurrentCard&) = delete;
+
+private:
+    int index_, previous_ = 0;
+};
+
+struct FreeMemory {
+    void operator()(void* memory) const { cudaFree(memory); }
+};
+using Memory = std::unique_ptr<uint8_t, FreeMemory>;
+
+// The instruction set of the streaming product.
+struct Engine {
+    const char* name;
+    Kernel<Product> (*product)(const Layout&);
+    Kernel<Product> (*thin_product)(const Layout&);  // for tiles of at most kThinRows
+    Kernel<Peak> (*peak)();
+    int max_rows, row_step;
+};
+
+struct Grid {
+    dim3 blocks;
+    int threads;
+    int shared_bytes = 0;
+};
+
+struct Card {
+    int index;
+    std::string description;
+    int64_t memory_bytes;
+    int multiprocessors;
+    int shared_bytes;       // the most that one block can have
+    Engine engine;          // the best that the card and the build have, unless MOEBLAS_CUDA_KERNELS names one
+    bool overlaps = false;  // kernels wait for their predecessors themselves, so they may start early
+
+    // Only asks the driver. Throws if the card is too old.
+    explicit Card(int card_index);
+    // Creates the context and loads the small kernels, which a first launch would otherwise wait for.
+    void open();
+
+    Memory allocate(int64_t bytes) const;
+
+    // The card must be current.
+    template <class Arguments>
+    void launch(Kernel<Arguments> kernel, const Grid& grid, const Arguments& arguments, cudaStream_t stream) const {
+        launch_untyped(reinterpret_cast<const void*>(kernel.entry), grid, &arguments, stream);
+    }
+
+private:
+    void launch_untyped(const void* entry, const Grid& grid, const void* arguments, cudaStream_t stream) const;
+};
+
+}  // namespace moeblas::impl::cuda

@@ -1,0 +1,94 @@
+// The CUDA back end's entry point. The runtime is linked statically and loads the driver on first use, so the library
+// starts on a machine that has none.
+#include "backend/device.hpp"
+
+#include <omp.h>
+
+#include "base/error.hpp"
+#include "cuda/measure.hpp"
+#include "cuda/plans.hpp"
+#include "cuda/weights.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+DeviceInfo describe(const Card& card, int threads) {
+    return {fmt::format("cuda:{}", card.index), card.description, card.engine.name, card.memory_bytes, threads};
+}
+
+class CudaDevice final : public Device {
+public:
+    CudaDevice(int index, int threads) : card_(index), threads_(threads > 0 ? threads : omp_get_max_threads()) {
+        card_.open();
+    }
+
+    DeviceInfo info() const override { return describe(card_, threads_); }
+
+    void* allocate(int64_t bytes) override { return card_.allocate(bytes).release(); }
+    void free(void* base) noexcept override { FreeMemory()(base); }
+    void write(Address to, const void* from, int64_t bytes) override { copy(to.pointer(), from, bytes); }
+    void read(Address from, void* to, int64_t bytes) override { copy(to, from.pointer(), bytes); }
+
+    void wait(Stream stream) override {
+        const CurrentCard current(card_.index);
+        check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "running a stream");
+    }
+
+    std::unique_ptr<Weights> pack(const HostTensor& tensor, const PackOptions& /*options*/) override {
+        return std::make_unique<PackedWeights>(card_, tensor, threads_);
+    }
+
+    std::unique_ptr<Plan<GemmCall>> plan(const GemmProblem& problem) override { return make_plan(card_, problem); }
+    std::unique_ptr<Plan<RouteCall>> plan(const Router& router) override { return make_plan(card_, router); }
+    std::unique_ptr<Plan<SortCall>> plan(const SortProblem& problem) override { return make_plan(card_, problem); }
+    std::unique_ptr<Plan<MoeGemmCall>> plan(const MoeGemmProblem& problem) override {
+        return make_plan(card_, problem);
+    }
+    std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(card_, problem); }
+
+    Ceilings measure_ceilings() override { return find_ceilings(card_); }
+    void measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) override {
+        time_replays(card_, work, seconds);
+    }
+
+private:
+    void copy(void* to, const void* from, int64_t bytes) {
+        const CurrentCard current(card_.index);
+        check(cudaMemcpy(to, from, static_cast<size_t>(bytes), cudaMemcpyDefault), "copying memory");
+        wait(nullptr);
+    }
+
+    Card card_;
+    int threads_;
+};
+
+std::vector<DeviceInfo> list_cards() {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
+    std::vector<DeviceInfo> cards;
+    for (int index = 0; index < count; ++index) {
+        try {
+            cards.push_back(describe(Card(index), omp_get_max_threads()));
+        } catch (const Error&) {
+            continue;  // opening it tells why it cannot be used
+        }
+    }
+    return cards;
+}
+
+std::unique_ptr<Device> open_card(int index, int threads) {
+    int count = 0;
+    const cudaError_t result = cudaGetDeviceCount(&count);
+    if (result == cudaErrorInsufficientDriver) {
+        fail(MOEBLAS_NO_DEVICE, "no CUDA device: the NVIDIA driver is missing, or older than CUDA {} needs",
+             CUDART_VERSION / 1000);
+    }
+    if (result != cudaSuccess) fail(MOEBLAS_NO_DEVICE, "no CUDA device: {}", cudaGetErrorString(result));
+    if (index >= count) fail(MOEBLAS_NO_DEVICE, "there is no cuda:{}: this machine has {} CUDA devices", index, count);
+    return std::make_unique<CudaDevice>(index, threads);
+}
+
+}  // namespace
+}  // namespace moeblas::impl::cuda
+
+moeblas::impl::Backend moeblas::impl::cuda_backend() { return {"cuda", cuda::list_cards, cuda::open_card}; }

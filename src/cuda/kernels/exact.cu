@@ -1,0 +1,126 @@
+// The product for `f32` precision.
+//
+// Tile: 16 operand rows by 32 tokens a block. Its 8 warps take every eighth chunk, and add up in a fixed order, so
+//   that even a router's small matrix keeps many warps busy.
+// Data: weights and f32 tokens come straight from global memory. Each is split in two TF32 terms, and three products
+//   of those keep 21 bits. Tensor cores truncate as they add, so every chunk starts from zero.
+// Bound: by L2, which delivers the tokens once for every 16 channels.
+#include "cuda/kernels/decode.cuh"
+#include "cuda/kernels/epilogue.cuh"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+constexpr int kWarps = kExactThreads / 32, kGroups = kExactRows / 8;
+
+struct Split {
+    uint32_t high, low;
+};
+
+MOEBLAS_DEVICE Split split(float value) {
+    const uint32_t high = __float_as_uint(value) & 0xffffe000;
+    return {high, __float_as_uint(value - __uint_as_float(high))};
+}
+
+MOEBLAS_DEVICE void mma(float4& sums, const Split (&a)[4], uint32_t Split::*term, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+        : "r"(a[0].*term), "r"(a[1].*term), "r"(a[2].*term), "r"(a[3].*term), "r"(b0), "r"(b1));
+}
+
+MOEBLAS_DEVICE void add(float4& to, float4 from) { to = {to.x + from.x, to.y + from.y, to.z + from.z, to.w + from.w}; }
+
+template <Layout L>
+MOEBLAS_DEVICE void load_weights(const uint8_t* strip, int slot, int index, float2 (&weights)[kUnitPairs]) {
+    constexpr Geometry kGeometry(L);
+    const uint8_t* chunk = strip + kGeometry.chunk_offset(index);
+    Unit<L> unit;
+    load_unit(chunk, 4 * slot + threadIdx.x % 4, unit);
+    unroll<kUnitPairs>([&](auto pair) {
+        Affine affine{};
+        if constexpr (!L.is_float()) {
+            affine = load_affine<L>(chunk, strip + kGeometry.header_offset(index), slot, pair * 8 / L.group);
+        }
+        weights[pair] = exact_pair<L, pair>(unit, affine);
+    });
+}
+
+// `tokens` points at this lane's first value of the chunk, of which `left` exist.
+MOEBLAS_DEVICE float4 multiply_chunk(const float2 (&weights)[2][kUnitPairs], const float* tokens, int left) {
+    float4 large{}, small{};
+#pragma unroll
+    for (int pair = 0; pair < kUnitPairs; ++pair) {
+        const float x0 = 8 * pair < left ? tokens[8 * pair] : 0, x1 = 8 * pair + 1 < left ? tokens[8 * pair + 1] : 0;
+        const Split a[4] = {split(weights[0][pair].x), split(weights[1][pair].x), split(weights[0][pair].y),
+                            split(weights[1][pair].y)};
+        const Split b[2] = {split(x0), split(x1)};
+        mma(small, a, &Split::low, b[0].high, b[1].high);
+        mma(small, a, &Split::high, b[0].low, b[1].low);
+        mma(large, a, &Split::high, b[0].high, b[1].high);
+    }
+    add(large, small);
+    return large;
+}
+
+template <size_t LayoutIndex>
+__global__ __launch_bounds__(kExactThreads, 2) void exact_product(const __grid_constant__ Product product) {
+    constexpr Layout L = kLayouts[LayoutIndex];
+    static_assert(kFewPairs <= kExactThreads);
+    __shared__ FewList few;
+    __shared__ float4 partial[kWarps][kGroups][32];
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    await_work(product.work, few);
+    const Schedule schedule(product.work, few, product.deal);  // an item is a quarter of a panel
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+
+    for (int round = 0; round < schedule.rounds(); ++round) {
+        const Tile tile = schedule.item(round).tile;
+        const int block = schedule.item(round).first_panel;
+        const PanelChannel places[2] = {panel_channel(product.gate != nullptr, block % 4, 0),
+                                        panel_channel(product.gate != nullptr, block % 4, 1)};
+        const uint8_t* strips[2] = {find_strip(product, tile.expert, block / 4, places[0].strip),
+                                    find_strip(product, tile.expert, block / 4, places[1].strip)};
+        if (strips[0] == nullptr) continue;
+        const float* tokens[kGroups];
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+            const int position =
+                position_of(schedule.positions(), tile.first + min(8 * group + lane / 4, tile.rows - 1));
+            tokens[group] = product.in.row<const float>(product.pairs_per_input_row.quotient(position));
+        }
+
+        float4 sums[kGroups] = {};
+        for (int chunk = warp; chunk * kChunkDepth < product.depth; chunk += kWarps) {
+            float2 weights[2][kUnitPairs];
+#pragma unroll
+            for (int row = 0; row < 2; ++row) {
+                load_weights<L>(strips[row], channel_slot(places[row].channel), chunk, weights[row]);
+            }
+            const int k = chunk * kChunkDepth + lane % 4 * 2;
+#pragma unroll
+            for (int group = 0; group < kGroups; ++group) {
+                if (8 * group < tile.rows)
+                    add(sums[group], multiply_chunk(weights, tokens[group] + k, product.depth - k));
+            }
+        }
+
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) partial[warp][group][lane] = sums[group];
+        __syncthreads();
+        if (8 * warp < tile.rows) {
+            float4 total{};
+            for (const auto& of_warp : partial) add(total, of_warp[warp][lane]);
+            Finisher(product, tile, schedule.positions(), block / 4, block % 4, 1).finish_group(warp, total);
+        }
+        __syncthreads();
+    }
+}
+
+}  // namespace
+
+Kernel<Product> exact_kernel(const Layout& layout) {
+    return kernel_for_layout(layout, [](auto index) { return Kernel<Product>{exact_product<index>}; });
+}
+
+}  // namespace moeblas::impl::cuda

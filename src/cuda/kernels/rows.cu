@@ -1,0 +1,140 @@
+// Kernels that only move rows: converting the input, combining the experts' outputs, and reading for its own sake.
+//
+// Tile: a block takes 2048 columns of one token, a thread 8 of them, as 16-byte accesses where the row allows.
+// Bound: by memory.
+#include "cuda/kernels.hpp"
+#include "cuda/kernels/elements.cuh"
+#include "moeblas/ops.h"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+struct Eight {
+    float values[8];
+};
+
+MOEBLAS_DEVICE std::byte* address_of(const View& view, int64_t row, int column) {
+    return view.address.pointer() + (row * view.stride + column) * element_bytes(view.element);
+}
+
+MOEBLAS_DEVICE bool is_vector(const std::byte* address, int count) {
+    return count >= 8 && reinterpret_cast<uintptr_t>(address) % 16 == 0;
+}
+
+MOEBLAS_DEVICE Eight widen(Element element, uint4 pairs) {
+    const float2 wide[4] = {widen_pair(element, pairs.x), widen_pair(element, pairs.y), widen_pair(element, pairs.z),
+                            widen_pair(element, pairs.w)};
+    return bits_as<Eight>(wide);
+}
+
+// Only the first `count` values exist.
+MOEBLAS_DEVICE Eight load_eight(const View& view, int64_t row, int column, int count) {
+    const std::byte* address = address_of(view, row, column);
+    if (is_vector(address, count)) {
+        const auto* words = reinterpret_cast<const uint4*>(address);
+        if (view.element != Element::kF32) return widen(view.element, *words);
+        const uint4 both[2] = {words[0], words[1]};
+        return bits_as<Eight>(both);
+    }
+    Eight eight;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) eight.values[i] = i < count ? load_element(view, row, column + i) : 0;
+    return eight;
+}
+
+MOEBLAS_DEVICE void store_eight(const View& view, int64_t row, int column, int count, const Eight& eight) {
+    std::byte* address = address_of(view, row, column);
+    const float* v = eight.values;
+    if (!is_vector(address, count)) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            if (i < count) store_element(view, row, column + i, v[i]);
+        }
+    } else if (view.element == Element::kF32) {
+        reinterpret_cast<float4*>(address)[0] = {v[0], v[1], v[2], v[3]};
+        reinterpret_cast<float4*>(address)[1] = {v[4], v[5], v[6], v[7]};
+    } else {
+        const auto pair = [&](int i) { return narrow_pair(view.element, v[i], v[i + 1]); };
+        *reinterpret_cast<uint4*>(address) = {pair(0), pair(2), pair(4), pair(6)};
+    }
+}
+
+MOEBLAS_DEVICE int thread_column() { return blockIdx.y * kRowSpan + threadIdx.x * 8; }
+
+__global__ __launch_bounds__(kRowThreads) void convert_rows(const __grid_constant__ Convert convert) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    const int column = thread_column(), count = convert.columns - column;
+    if (count > 0)
+        store_eight(convert.to, blockIdx.x, column, count, load_eight(convert.from, blockIdx.x, column, count));
+}
+
+__global__ __launch_bounds__(kRowThreads) void combine_rows(const __grid_constant__ Combine combine) {
+    constexpr int kInFlight = 8;
+    static_assert(round_up(int{MOEBLAS_MAX_TOP_K}, kInFlight) <= kRowThreads);
+    __shared__ float weights[kRowThreads];
+    __shared__ bool present[kRowThreads];
+    let_next_kernel_start();
+    // The routing and the addend are settled: they are older than the product in front.
+    const int64_t token = blockIdx.x;
+    const int slot = threadIdx.x;
+    present[slot] = slot < combine.top_k && combine.ids.expert(token, slot, combine.experts) >= 0;
+    weights[slot] = slot < combine.top_k && combine.weights ? combine.weights.row<const float>(token)[slot] : 1;
+    const int column = thread_column(), count = combine.columns - column;
+    Eight addend{}, sum{};
+    if (combine.addend && count > 0) addend = load_eight(combine.addend, token, column, count);
+    __syncthreads();
+    wait_for_previous_kernel();
+
+    if (count <= 0) return;
+    const auto add = [&](int at, const Eight& part) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum.values[i] = fmaf(weights[at], part.values[i], sum.values[i]);
+    };
+    const int64_t position = token * combine.top_k;
+    if (combine.parts.element == Element::kF32) {
+        for (int at = 0; at < combine.top_k; ++at) {
+            if (present[at]) add(at, load_eight(combine.parts, position + at, column, 8));
+        }
+    } else {
+        for (int first = 0; first < combine.top_k; first += kInFlight) {
+            uint4 parts[kInFlight];
+#pragma unroll
+            for (int i = 0; i < kInFlight; ++i) {
+                const auto* part =
+                    reinterpret_cast<const uint4*>(combine.parts.row<uint16_t>(position + first + i) + column);
+                if (present[first + i]) parts[i] = __ldcs(part);
+            }
+#pragma unroll
+            for (int i = 0; i < kInFlight; ++i) {
+                if (present[first + i]) add(first + i, widen(Element::kBf16, parts[i]));
+            }
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum.values[i] += addend.values[i];
+    store_eight(combine.y, token, column, count, sum);
+}
+
+__global__ __launch_bounds__(kPeakThreads) void read_peak(const Peak peak) {
+    constexpr int kInFlight = 8;
+    auto* words = static_cast<uint4*>(peak.memory);
+    uint32_t folded = 0;
+    const int64_t step = int64_t{gridDim.x} * kInFlight * kPeakThreads;
+    for (int64_t at = blockIdx.x * kInFlight * kPeakThreads + threadIdx.x; at < peak.count; at += step) {
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+            const uint4 word = __ldcs(words + at + i * kPeakThreads);
+            folded ^= word.x ^ word.y ^ word.z ^ word.w;
+        }
+    }
+    if (folded == 1) words->x = 1;  // keeps the loads alive
+}
+
+}  // namespace
+
+Kernel<Convert> convert_kernel() { return {convert_rows}; }
+Kernel<Combine> combine_kernel() { return {combine_rows}; }
+Kernel<Peak> read_peak_kernel() { return {read_peak}; }
+
+}  // namespace moeblas::impl::cuda

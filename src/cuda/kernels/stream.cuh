@@ -1,0 +1,83 @@
+// The product for `auto` precision, from one row an expert to thousands.
+//
+// Tile: up to 4 panels of 64 channels, a warpgroup each, by 8 to Engine::kMaxRows tokens, in stages 128 deep.
+// Data: weights are expanded to bf16 in registers, as the matrix instruction's A operand. Tokens are its B operand,
+//   gathered row by row into shared memory as [8 rows][128 bytes] blocks with the 128-byte swizzle. A first warpgroup
+//   only copies. Weights and tokens have producers of their own, so that weights stream while the kernel in front is
+//   still making the tokens.
+// Bound: by memory up to about 64 rows an expert, then by the tensor cores. K is summed in one order, whatever the
+// tile.
+//
+// An Engine is the instruction set: how weights are copied, and how a chunk is multiplied.
+#pragma once
+
+#include "cuda/kernels/consume.cuh"
+#include "cuda/kernels/produce.cuh"
+
+namespace moeblas::impl::cuda {
+
+template <class Engine, size_t LayoutIndex>
+__global__ __launch_bounds__((kMaxPanels + 1) * 128, 1) void stream_product(const __grid_constant__ Product product) {
+    constexpr Layout L = kLayouts[LayoutIndex];
+    __shared__ StreamShared shared;
+    constexpr int kWeightThreads = 2 * kMaxPanels * Engine::kThreadsPerStrip;
+    if (threadIdx.x < product.stages) {
+        StageBarriers& barriers = shared.barriers[threadIdx.x];
+        barrier_init(shared_address(&barriers.full), kWeightThreads + (Engine::kAsynchronous ? 1 : kTokenThreads));
+        barrier_init(shared_address(&barriers.empty), 4 * product.deal.panels);
+        barrier_init(shared_address(&barriers.landed), kTokenThreads);
+        fence_async_proxy();
+    }
+    await_work(product.work, shared.few);
+    const Schedule schedule(product.work, shared.few, product.deal);
+    const Ring ring(product, shared);
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < 4) {
+        Engine::become_producer();
+        if (warp >= 2) {
+            wait_for_previous_kernel();
+            let_next_kernel_start();
+            produce_tokens<Engine>(product, schedule, ring, shared.input_rows);
+        } else if (Engine::kAsynchronous && warp == 1) {
+            publish_tokens(product, schedule, ring);
+        } else if (threadIdx.x < kWeightThreads) {
+            produce_weights<Engine, L>(product, schedule, ring);
+            look_ahead<Engine>(product, shared.few);
+        }
+        wait_for_copies();
+    } else {
+        Engine::become_consumer();
+        wait_for_previous_kernel();
+        let_next_kernel_start();
+        consume<Engine, L>(product, schedule, ring, warp - 4);
+    }
+}
+
+template <class Engine>
+Kernel<Product> stream_kernel(const Layout& layout) {
+    return kernel_for_layout(layout, [](auto index) { return Kernel<Product>{stream_product<Engine, index>}; });
+}
+
+// The engine's instructions alone, on values that toggle bits as real ones do.
+template <class Engine>
+__global__ __launch_bounds__(kPeakThreads, 1) void matrix_peak(const Peak peak) {
+    constexpr int kWords = Engine::kMaxRows * kStageRowBytes / 4;
+    __shared__ __align__(kSwizzleBytes) uint32_t tokens[kWords];
+    const auto noise = [](uint32_t seed) { return (seed * 2654435761U & 0x80ff80ff) | 0x3f003f00; };
+    for (int i = threadIdx.x; i < kWords; i += kPeakThreads) tokens[i] = noise(i);
+    uint32_t operands[4][4];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) operands[i / 4][i % 4] = noise(16 * threadIdx.x + i);
+    __syncthreads();
+    float sums[Engine::kMaxRows / 2] = {};
+#pragma unroll 1
+    for (int64_t chunk = 0; chunk < peak.count; ++chunk) {
+        Engine::multiply_peak(sums, operands, shared_address(tokens));
+    }
+    float total = 0;
+#pragma unroll
+    for (const float sum : sums) total += sum;
+    static_cast<float*>(peak.memory)[blockIdx.x * kPeakThreads + threadIdx.x] = total;
+}
+
+}  // namespace moeblas::impl::cuda

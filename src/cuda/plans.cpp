@@ -1,0 +1,230 @@
+#include "cuda/plans.hpp"
+
+#include <fmt/core.h>
+
+#include "cuda/steps.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+// `Derived::carve(arena, tokens)` both states the workspace and lays it out.
+template <class Derived, class Call, class Problem>
+class CardPlan : public Plan<Call> {
+public:
+    CardPlan(const Card& card, const Problem& problem) : card_(card), problem_(problem) {}
+
+    int64_t workspace_bytes(int64_t tokens) const final {
+        Arena arena;
+        derived().carve(arena, tokens);
+        return arena.used();
+    }
+
+    void run(const Call& call, Address workspace, Stream stream) const final {
+        Arena arena(workspace.pointer());
+        derived().launch(Queue(card_, stream), call, derived().carve(arena, call.tokens));
+    }
+
+    // For plans that need no workspace.
+    struct Nothing {};
+    static Nothing carve(Arena& /*arena*/, int64_t /*tokens*/) { return {}; }
+
+protected:
+    const Card& card_;
+    Problem problem_;
+
+private:
+    const Derived& derived() const { return static_cast<const Derived&>(*this); }
+};
+
+Work make_work(Work::Source source, const Load& load, TileList list, int rows) {
+    list.max_rows = rows;
+    return {.source = source,
+            .settled = source == Work::kDense,
+            .pairs = static_cast<int32_t>(load.pairs()),
+            .experts = load.experts,
+            .top_k = load.top_k,
+            .list = list};
+}
+
+class GemmPlan final : public CardPlan<GemmPlan, GemmCall, GemmProblem> {
+public:
+    using CardPlan::CardPlan;
+    std::string kernels() const override { return projector_.kernels(); }
+
+    View carve(Arena& arena, int64_t tokens) const {
+        return take_rows(arena, tokens, problem_.columns, operand_element(problem_.precision));
+    }
+
+    void launch(const Queue& queue, const GemmCall& call, const View& spare) const {
+        const Load load{call.tokens, 1, 1};
+        const View in = call.alpha == 0 ? spare : prepare_input(queue, call.x, spare, call.tokens, problem_.columns);
+        const Work work = make_work(Work::kDense, load, {}, tile_rows(card_, problem_.precision, load));
+        const Epilogue epilogue{.out = call.y, .alpha = call.alpha, .beta = call.beta};
+        queue.launch(projector_.start(queue, load, work, {call.projection, {}, in, true, epilogue}));
+    }
+
+private:
+    Projector projector_{card_, problem_.precision, problem_.layout, {}, problem_.rows, problem_.columns};
+};
+
+class RoutePlan final : public CardPlan<RoutePlan, RouteCall, Router> {
+public:
+    using CardPlan::CardPlan;
+    std::string kernels() const override { return "a warp a token"; }
+
+    void launch(const Queue& queue, const RouteCall& call, Nothing /*workspace*/) const {
+        queue.launch(route_kernel(),
+                     {dim3(static_cast<unsigned>(call.tokens)), 32, 4 * (problem_.experts + problem_.groups)},
+                     Route{problem_, call.logits, call.selection_bias, call.expert_scale, call.ids, call.weights});
+    }
+};
+
+class SortPlan final : public CardPlan<SortPlan, SortCall, SortProblem> {
+public:
+    using CardPlan::CardPlan;
+    std::string kernels() const override { return "counting sort"; }
+
+    void launch(const Queue& queue, const SortCall& call, Nothing /*workspace*/) const {
+        launch_sort(queue, {.ids = call.ids,
+                            .pairs = static_cast<int32_t>(call.tokens * problem_.top_k),
+                            .experts = problem_.experts,
+                            .top_k = problem_.top_k,
+                            .positions = call.positions.row<int32_t>(0),
+                            .offsets = call.offsets.row<int32_t>(0)});
+    }
+};
+
+class MoeGemmPlan final : public CardPlan<MoeGemmPlan, MoeGemmCall, MoeGemmProblem> {
+public:
+    using CardPlan::CardPlan;
+    std::string kernels() const override { return projector_.kernels(); }
+
+    struct Parts {
+        TileList list;
+        View spare, gate_values, products;
+        int32_t* presence;
+    };
+    Parts carve(Arena& arena, int64_t tokens) const {
+        const Load load{tokens, problem_.top_k, problem_.experts};
+        const int64_t combined = problem_.combine ? load.pairs() : 0;
+        return {take_tiles(arena, load),
+                take_rows(arena, input_rows(load), problem_.columns, operand_element(problem_.precision)),
+                projector_.take_gate_values(arena, load.pairs()),
+                take_rows(arena, combined, problem_.rows, Element::kF32),
+                problem_.combine ? arena.take<int32_t>(combined) : nullptr};
+    }
+
+    void launch(const Queue& queue, const MoeGemmCall& call, const Parts& parts) const {
+        const Load load{call.tokens, problem_.top_k, problem_.experts};
+        const View in = prepare_input(queue, call.x, parts.spare, input_rows(load), problem_.columns);
+        Work work = make_work(Work::kListed, load, parts.list, tile_rows(card_, problem_.precision, load));
+        work.positions = call.positions.row<const int32_t>(0);
+        queue.launch(tabulate_kernel(), {dim3(1), kSortThreads},
+                     Tabulate{call.offsets.row<const int32_t>(0), work.positions, work.pairs, work.experts, work.list,
+                              parts.presence});
+        const Epilogue epilogue{.out = problem_.combine ? parts.products : call.y,
+                                .gate_values = parts.gate_values,
+                                .activation = problem_.activation,
+                                .alpha = 1};
+        queue.launch(
+            projector_.start(queue, load, work, {call.projection, call.gate, in, problem_.input_per_pair, epilogue}));
+        if (!problem_.combine) return;
+        const ExpertIds presence{.ids = {{parts.presence}, load.top_k, Element::kI32}};
+        launch_combine(queue, call.tokens,
+                       {parts.products, presence, call.routing_weights, call.addend, call.y,
+                        static_cast<int32_t>(problem_.rows), load.top_k, 1});
+    }
+
+private:
+    int64_t input_rows(const Load& load) const { return problem_.input_per_pair ? load.pairs() : load.tokens; }
+
+    Projector projector_{card_, problem_.precision, problem_.layout, problem_.gate, problem_.rows, problem_.columns};
+};
+
+class MoePlan final : public CardPlan<MoePlan, MoeCall, MoeProblem> {
+public:
+    using CardPlan::CardPlan;
+    std::string kernels() const override { return fmt::format("up: {}; down: {}", up_.kernels(), down_.kernels()); }
+
+    struct Parts {
+        TileList list;
+        int32_t* positions;
+        View spare, gate_values, activated, products;
+    };
+    Parts carve(Arena& arena, int64_t tokens) const {
+        const Load load{tokens, problem_.top_k, problem_.experts};
+        const Element operand = operand_element(problem_.precision);
+        return {take_tiles(arena, load),
+                arena.take<int32_t>(load.pairs()),
+                take_rows(arena, tokens, problem_.hidden, operand),
+                up_.take_gate_values(arena, load.pairs()),
+                take_rows(arena, load.pairs(), problem_.width, operand),
+                take_rows(arena, load.pairs(), problem_.hidden, operand)};
+    }
+
+    void launch(const Queue& queue, const MoeCall& call, const Parts& parts) const {
+        const Load load{call.tokens, problem_.top_k, problem_.experts};
+        const View in = prepare_input(queue, call.x, parts.spare, call.tokens, problem_.hidden);
+        Work work = list_work(queue, load, call.ids, parts);
+        const Epilogue activate{.out = parts.activated,
+                                .input_weights = problem_.weight_on_input ? call.routing_weights : View{},
+                                .gate_values = parts.gate_values,
+                                .activation = problem_.activation,
+                                .alpha = 1};
+        Launch up = up_.start(queue, load, work, {call.up, call.gate, in, false, activate});
+        work.settled = true;
+        const Launch down =
+            down_.start(queue, load, work, {call.down, {}, parts.activated, true, {.out = parts.products, .alpha = 1}});
+        up.product.next = look_ahead_to(down.product);
+        queue.launch(up);
+        queue.launch(down);
+        launch_combine(queue, call.tokens,
+                       {parts.products, call.ids, problem_.weight_on_input ? View{} : call.routing_weights, call.addend,
+                        call.y, static_cast<int32_t>(problem_.hidden), load.top_k, load.experts});
+    }
+
+private:
+    Work list_work(const Queue& queue, const Load& load, const ExpertIds& ids, const Parts& parts) const {
+        const Work::Source source = !ids.ids && !ids.map        ? Work::kDense
+                                    : load.pairs() <= kFewPairs ? Work::kFew
+                                                                : Work::kListed;
+        Work work = make_work(source, load, parts.list, tile_rows(card_, problem_.precision, load));
+        work.ids = ids;
+        if (source != Work::kListed) return work;
+        work.positions = parts.positions;
+        launch_sort(queue, {.ids = ids,
+                            .pairs = work.pairs,
+                            .experts = work.experts,
+                            .top_k = work.top_k,
+                            .positions = parts.positions,
+                            .list = work.list});
+        return work;
+    }
+
+    Projector up_{card_, problem_.precision, problem_.up, problem_.gate, problem_.width, problem_.hidden};
+    Projector down_{card_, problem_.precision, problem_.down, {}, problem_.hidden, problem_.width};
+};
+
+}  // namespace
+
+std::unique_ptr<Plan<GemmCall>> make_plan(const Card& card, const GemmProblem& problem) {
+    return std::make_unique<GemmPlan>(card, problem);
+}
+
+std::unique_ptr<Plan<RouteCall>> make_plan(const Card& card, const Router& router) {
+    return std::make_unique<RoutePlan>(card, router);
+}
+
+std::unique_ptr<Plan<SortCall>> make_plan(const Card& card, const SortProblem& problem) {
+    return std::make_unique<SortPlan>(card, problem);
+}
+
+std::unique_ptr<Plan<MoeGemmCall>> make_plan(const Card& card, const MoeGemmProblem& problem) {
+    return std::make_unique<MoeGemmPlan>(card, problem);
+}
+
+std::unique_ptr<Plan<MoeCall>> make_plan(const Card& card, const MoeProblem& problem) {
+    return std::make_unique<MoePlan>(card, problem);
+}
+
+}  // namespace moeblas::impl::cuda

@@ -1,0 +1,92 @@
+#include "cuda/weights.hpp"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cuda/strips.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+constexpr int64_t kBatchBytes = 32 << 20;
+
+// One thread's planes for a strip. Columns past the matrix's edge are never written, and so stay zero.
+struct Scratch {
+    int64_t chunks;
+    PlaneRows rows;
+
+    Scratch(const Layout& layout, int64_t columns)
+        : chunks(ceil_div(columns, kChunkDepth)), rows(layout, kStripChannels, chunks * kChunkDepth) {}
+};
+
+// The rows of a tensor that one strip holds. What its other channels hold is never stored.
+struct StripRows {
+    int64_t expert, first, count;
+
+    StripRows(const Shape& shape, int64_t strip)
+        : expert(strip / ceil_div(shape.rows, kStripChannels)),
+          first(strip % ceil_div(shape.rows, kStripChannels) * kStripChannels),
+          count(std::min<int64_t>(kStripChannels, shape.rows - first)) {}
+};
+
+}  // namespace
+
+template <class Body>
+void PackedWeights::for_batches(const Body& body) const {
+    const CurrentCard current(card_);
+    const int64_t batch = std::min(strips_, std::max<int64_t>(kBatchBytes / strip_bytes_, threads_));
+    std::vector<uint8_t> staging(static_cast<size_t>(batch * strip_bytes_));
+    for (int64_t first = 0; first < strips_; first += batch) {
+        body(first, std::min(batch, strips_ - first), staging.data());
+    }
+}
+
+PackedWeights::PackedWeights(const Card& card, const HostTensor& tensor, int threads)
+    : card_(card.index),
+      threads_(threads),
+      strips_(tensor.shape.experts * ceil_div(tensor.shape.rows, kStripChannels)),
+      strip_bytes_(Geometry(tensor.layout).strip_bytes(tensor.shape.columns)),
+      memory_(card.allocate(strips_ * strip_bytes_)) {
+    std::vector<Scratch> scratches(threads_, Scratch(tensor.layout, tensor.shape.columns));
+    for_batches([&](int64_t first, int64_t count, uint8_t* staging) {
+        bool extreme = false;
+#pragma omp parallel for num_threads(threads_) schedule(dynamic) reduction(|| : extreme) if (count > 1)
+        for (int64_t i = 0; i < count; ++i) {
+            Scratch& scratch = scratches[omp_get_thread_num()];
+            const StripRows rows(tensor.shape, first + i);
+            for (int64_t row = 0; row < rows.count; ++row) {
+                tensor.codec.split(tensor.row(rows.expert, rows.first + row), tensor.shape.columns, scratch.rows[row]);
+                extreme = extreme || has_extreme_scales(tensor.layout, scratch.rows[row], tensor.shape.columns);
+            }
+            pack_strip(tensor.layout, scratch.rows, scratch.chunks, staging + i * strip_bytes_);
+        }
+        extreme_scales_ = extreme_scales_ || extreme;
+        check(cudaMemcpy(memory_.get() + first * strip_bytes_, staging, count * strip_bytes_, cudaMemcpyHostToDevice),
+              "uploading weights");
+    });
+    // A copy from pageable memory returns once it is staged, and the caller's stream may not wait for ours.
+    const CurrentCard current(card_);
+    check(cudaStreamSynchronize(nullptr), "uploading weights");
+}
+
+void PackedWeights::unpack(const MutableHostTensor& to) const {
+    std::vector<Scratch> scratches(threads_, Scratch(to.layout, to.shape.columns));
+    for_batches([&](int64_t first, int64_t count, uint8_t* staging) {
+        check(cudaMemcpy(staging, memory_.get() + first * strip_bytes_, count * strip_bytes_, cudaMemcpyDeviceToHost),
+              "downloading weights");
+#pragma omp parallel for num_threads(threads_) schedule(dynamic) if (count > 1)
+        for (int64_t i = 0; i < count; ++i) {
+            Scratch& scratch = scratches[omp_get_thread_num()];
+            unpack_strip(to.layout, staging + i * strip_bytes_, scratch.chunks, scratch.rows);
+            const StripRows rows(to.shape, first + i);
+            for (int64_t row = 0; row < rows.count; ++row) {
+                to.codec.join(scratch.rows[row], to.shape.columns, to.row(rows.expert, rows.first + row));
+            }
+        }
+    });
+}
+
+}  // namespace moeblas::impl::cuda
