@@ -6,6 +6,7 @@ target_link_libraries(moeblas_test_support PUBLIC moeblas)
 
 add_subdirectory(conformance)
 add_subdirectory(cpu)
+add_subdirectory(cuda)
 add_subdirectory(ggml)
 add_subdirectory(python)
 add_subdirectory(unit)

@@ -12,9 +12,10 @@ namespace {
 Engine choose_engine(const cudaDeviceProp& card) {
     std::vector<Engine> engines;
 #ifdef MOEBLAS_WITH_WGMMA
-    if (card.major == 9) engines.push_back({"wgmma", wgmma_kernel, wgmma_peak_kernel, kWgmmaRows, 8});
+    if (card.major == 9)
+        engines.push_back({"wgmma", wgmma_kernel, wgmma_thin_kernel, wgmma_peak_kernel, kWgmmaRows, 8});
 #endif
-    if (card.major >= 8) engines.push_back({"mma", mma_kernel, mma_peak_kernel, kMmaRows, 16});
+    if (card.major >= 8) engines.push_back({"mma", mma_kernel, mma_thin_kernel, mma_peak_kernel, kMmaRows, 16});
     if (engines.empty()) {
         fail(MOEBLAS_UNSUPPORTED, "{} has compute capability {}.{}, and 8.0 or later is needed", card.name, card.major,
              card.minor);

@@ -1,0 +1,142 @@
+// The caller's own streams and graphs. A capture in global mode fails on any allocation or wait, so these also show
+// that hot calls have neither.
+#include <cuda_runtime_api.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+
+#include "support/data.hpp"
+
+namespace moeblas::test {
+namespace {
+
+constexpr int32_t kExperts = 24;
+constexpr int32_t kTopK = 4;
+constexpr int64_t kHidden = 512;
+constexpr int64_t kWidth = 256;
+
+void succeed(cudaError_t result) {
+    if (result != cudaSuccess) throw std::runtime_error(cudaGetErrorString(result));
+}
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+Owned<cudaStream_t> new_stream() {
+    cudaStream_t stream = nullptr;
+    succeed(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    return {stream, cudaStreamDestroy};
+}
+
+Owned<cudaGraphExec_t> capture(cudaStream_t stream, const std::function<void()>& work) {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replay = nullptr;
+    succeed(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    work();
+    succeed(cudaStreamEndCapture(stream, &graph));
+    succeed(cudaGraphInstantiate(&replay, graph));
+    succeed(cudaGraphDestroy(graph));
+    return {replay, cudaGraphExecDestroy};
+}
+
+// Layers that update x in place and share one workspace, each routed by the result of the one before. A kernel that
+// started too early would see another layer's routing or rows.
+class Chain {
+public:
+    Chain(const Device& device, const Layer& layer, int64_t tokens)
+        : device_(device),
+          layer_(layer),
+          tokens_(tokens),
+          x_(device, tokens * kHidden * 2),
+          workspace_(device, layer.workspace(tokens)) {}
+
+    void start_from(uint64_t seed) const {
+        Random random(seed);
+        std::vector<uint16_t> values(tokens_ * kHidden);
+        for (uint16_t& value : values) value = (random() & 0x80ff) | 0x3e00;  // bf16, of size 1/8 to 1/2
+        x_.write(values);
+    }
+
+    void run(cudaStream_t stream, bool one_at_a_time = false) const {
+        const moeblas_view x = x_.view(MOEBLAS_BF16);
+        for (int repeat = 0; repeat < 4; ++repeat) {
+            layer_.run({.tokens = tokens_, .x = x, .y = x, .addend = x}, workspace_.get(), stream);
+            if (one_at_a_time) device_.wait(stream);
+        }
+    }
+
+    std::vector<uint16_t> result(cudaStream_t stream) const {
+        device_.wait(stream);
+        return x_.read<uint16_t>();
+    }
+
+    std::vector<uint16_t> expected(uint64_t seed) const {
+        start_from(seed);
+        run(nullptr, true);
+        std::vector<uint16_t> values = result(nullptr);
+        EXPECT_TRUE(std::ranges::all_of(values, [](uint16_t value) { return (value & 0x7f80) != 0x7f80; }));
+        return values;
+    }
+
+private:
+    const Device& device_;
+    const Layer& layer_;
+    int64_t tokens_;
+    Buffer x_, workspace_;
+};
+
+class Graphs : public testing::Test {
+protected:
+    void SetUp() override {
+        if (devices().size() < 2) GTEST_SKIP() << "there is no CUDA device";
+        device = std::make_unique<Device>("cuda");
+        Random random;
+        const auto experts = [&](int32_t count, moeblas_type gate) {
+            return Experts{Tensor(gate, count, kWidth, kHidden).randomize(random),
+                           Tensor(MOEBLAS_Q4_K, count, kWidth, kHidden).randomize(random),
+                           Tensor(MOEBLAS_Q6_K, count, kHidden, kWidth).randomize(random), MOEBLAS_SILU};
+        };
+        Experts routed = experts(kExperts, MOEBLAS_Q4_K);
+        Experts shared = experts(1, MOEBLAS_Q8_0);
+        const Tensor router = Tensor(MOEBLAS_F32, 1, kExperts, kHidden).randomize(random);
+        const moeblas_tensor router_tensor = router.get();
+        const auto routing = sized(moeblas_route_desc{.experts = kExperts, .top_k = kTopK, .renormalize = 1});
+        const moeblas_layer_desc desc{
+            .experts = routed.get(), .routing = &routing, .router = &router_tensor, .shared = shared.get()};
+        layer = std::make_unique<Layer>(*device, desc);
+    }
+
+    std::unique_ptr<Device> device;
+    std::unique_ptr<Layer> layer;
+};
+
+TEST_F(Graphs, OneCaptureReplaysWithAnyRouting) {
+    const auto stream = new_stream();
+    const Chain large(*device, *layer, 4096);
+    for (const int64_t tokens : {1, 9, 33, 700}) {
+        const Chain chain(*device, *layer, tokens);
+        const auto graph = capture(stream.get(), [&] { chain.run(stream.get()); });
+        large.expected(0);  // another size in between must leave no trace
+        for (uint64_t seed = 1; seed <= 8; ++seed) {
+            const std::vector<uint16_t> expected = chain.expected(seed);
+            chain.start_from(seed);
+            succeed(cudaGraphLaunch(graph.get(), stream.get()));
+            ASSERT_EQ(chain.result(stream.get()), expected) << tokens << " tokens, seed " << seed;
+        }
+    }
+}
+
+TEST_F(Graphs, TwoStreamsShareALayer) {
+    const std::array streams = {new_stream(), new_stream()};
+    const std::array<Chain, 2> chains = {Chain(*device, *layer, 3), Chain(*device, *layer, 300)};
+    for (uint64_t seed = 1; seed <= 8; ++seed) {
+        const std::array expected = {chains[0].expected(seed), chains[1].expected(seed)};
+        for (const Chain& chain : chains) chain.start_from(seed);
+        for (const size_t i : {1, 0}) chains[i].run(streams[i].get());
+        for (const size_t i : {1, 0}) ASSERT_EQ(chains[i].result(streams[i].get()), expected[i]) << "stream " << i;
+    }
+}
+
+}  // namespace
+}  // namespace moeblas::test
