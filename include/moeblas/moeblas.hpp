@@ -140,10 +140,7 @@ class Buffer {
 public:
     // Holds nothing: its view is an operand left out.
     Buffer() = default;
-    Buffer(const Device& device, int64_t bytes) {
-        const auto buffer = detail::receive<moeblas_buffer>(moeblas_buffer_allocate, device.get(), bytes);
-        memory_ = std::unique_ptr<Memory>(new Memory{device, buffer});
-    }
+    Buffer(const Device& device, int64_t bytes) : memory_(std::make_unique<Memory>(device, bytes)) {}
     template <Array Range>
     Buffer(const Device& device, const Range& values) : Buffer(device, detail::size_bytes(values)) {
         write(values);
@@ -173,9 +170,14 @@ public:
 
 private:
     struct Memory {
+        Memory(Device owner, int64_t bytes)
+            : device(std::move(owner)),
+              buffer(detail::receive<moeblas_buffer>(moeblas_buffer_allocate, device.get(), bytes)) {}
+        Memory(const Memory&) = delete;
+        ~Memory() { moeblas_buffer_free(device.get(), buffer); }
+
         Device device;
         moeblas_buffer buffer;
-        ~Memory() { moeblas_buffer_free(device.get(), buffer); }
     };
 
     moeblas_device* device() const { return memory_ ? memory_->device.get() : nullptr; }
@@ -218,17 +220,13 @@ private:
     std::unique_ptr<moeblas_weights, detail::Destroy<moeblas_weights_destroy>> handle_;
 };
 
-template <class Desc, class Args, auto kPlan, auto kRun>
-class Plan {
+// What plans and layers have in common.
+template <class Handle, class Args, auto kWorkspace, auto kKernels, auto kRun, auto kDestroy>
+class Runnable {
 public:
-    Plan(const Device& device, Desc desc) {
-        desc = sized(desc);
-        handle_.reset(detail::receive<moeblas_plan*>(kPlan, device.get(), &desc));
-    }
-
-    const moeblas_plan* get() const { return handle_.get(); }
-    int64_t workspace(int64_t tokens) const { return detail::receive<int64_t>(moeblas_plan_workspace, get(), tokens); }
-    const char* kernels() const { return moeblas_plan_kernels(get()); }
+    const Handle* get() const { return handle_.get(); }
+    int64_t workspace(int64_t tokens) const { return detail::receive<int64_t>(kWorkspace, get(), tokens); }
+    const char* kernels() const { return kKernels(get()); }
 
     void run(Args args, moeblas_buffer workspace, moeblas_stream stream = nullptr) const {
         args.struct_size = sizeof(args);
@@ -238,8 +236,21 @@ public:
         run(args, workspace.get(), stream);
     }
 
+protected:
+    template <class... Structs>
+    void create(auto function, const Device& device, const Structs&... structs) {
+        handle_.reset(detail::receive<Handle*>(function, device.get(), &structs...));
+    }
+
 private:
-    std::unique_ptr<moeblas_plan, detail::Destroy<moeblas_plan_destroy>> handle_;
+    std::unique_ptr<Handle, detail::Destroy<kDestroy>> handle_;
+};
+
+template <class Desc, class Args, auto kPlan, auto kRun>
+class Plan
+    : public Runnable<moeblas_plan, Args, moeblas_plan_workspace, moeblas_plan_kernels, kRun, moeblas_plan_destroy> {
+public:
+    Plan(const Device& device, const Desc& desc) { this->create(kPlan, device, sized(desc)); }
 };
 
 using GemmPlan = Plan<moeblas_gemm_desc, moeblas_gemm_args, moeblas_plan_gemm, moeblas_gemm>;
@@ -248,28 +259,12 @@ using SortPlan = Plan<moeblas_sort_desc, moeblas_sort_args, moeblas_plan_sort, m
 using MoeGemmPlan = Plan<moeblas_moe_gemm_desc, moeblas_moe_gemm_args, moeblas_plan_moe_gemm, moeblas_moe_gemm>;
 using MoePlan = Plan<moeblas_moe_desc, moeblas_moe_args, moeblas_plan_moe, moeblas_moe>;
 
-class Layer {
+class Layer : public Runnable<moeblas_layer, moeblas_layer_args, moeblas_layer_workspace, moeblas_layer_kernels,
+                              moeblas_layer_run, moeblas_layer_destroy> {
 public:
-    Layer(const Device& device, moeblas_layer_desc desc, moeblas_layer_options options = {}) {
-        desc = sized(desc);
-        options = sized(options);
-        handle_.reset(detail::receive<moeblas_layer*>(moeblas_layer_create, device.get(), &desc, &options));
+    Layer(const Device& device, const moeblas_layer_desc& desc, const moeblas_layer_options& options = {}) {
+        create(moeblas_layer_create, device, sized(desc), sized(options));
     }
-
-    const moeblas_layer* get() const { return handle_.get(); }
-    int64_t workspace(int64_t tokens) const { return detail::receive<int64_t>(moeblas_layer_workspace, get(), tokens); }
-    const char* kernels() const { return moeblas_layer_kernels(get()); }
-
-    void run(moeblas_layer_args args, moeblas_buffer workspace, moeblas_stream stream = nullptr) const {
-        args.struct_size = sizeof(args);
-        check(moeblas_layer_run(get(), &args, workspace, stream));
-    }
-    void run(const moeblas_layer_args& args, const Buffer& workspace, moeblas_stream stream = nullptr) const {
-        run(args, workspace.get(), stream);
-    }
-
-private:
-    std::unique_ptr<moeblas_layer, detail::Destroy<moeblas_layer_destroy>> handle_;
 };
 
 // ---- The oracle

@@ -27,8 +27,8 @@ void check_tokens(int64_t tokens, int64_t max_tokens);
 Precision checked_precision(moeblas_precision precision);
 Activation checked_activation(moeblas_activation function, float limit, float alpha);
 Router checked_router(const moeblas_route_desc& desc);
-StoredTensor checked_tensor(const moeblas_tensor* tensor, const char* name);
-StoredLayer checked_layer(const moeblas_layer_desc* desc);
+StoredTensor checked_tensor(const moeblas_tensor* from, const char* name);
+StoredLayer checked_layer(const moeblas_layer_desc* from);
 
 // A view that has been checked, and the memory that it spans.
 struct Operand : View {

@@ -42,7 +42,7 @@ protected:
     INSTANTIATE_TEST_SUITE_P(All, Suite, testing::ValuesIn(parameters(Across::across)), \
                              testing::PrintToStringParamName())
 #define MOEBLAS_CONFORMANCE_SUITE(Suite, across) \
-    using Suite = Conformance;                   \
+    struct Suite : Conformance {};               \
     MOEBLAS_INSTANTIATE(Suite, across)
 
 // The running test's device. Each target is opened once.
