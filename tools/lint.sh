@@ -18,10 +18,18 @@ $tools/ruff format --check
 $tools/ruff check
 files '*.py' ':!tests/' | xargs -0 $tools/mypy
 
-# clang-tidy 14 cannot parse CUDA 13's headers, so .cu files are only formatted. Unknown flags are GCC's.
-log=build/clang-tidy.log
-if ! run-clang-tidy -p build -quiet -extra-arg=-Wno-unknown-warning-option -extra-arg=-Wno-ignored-optimization-argument \
-    '\.(c|cpp)$' >$log 2>&1; then
-    grep -Ev '^clang-tidy|warnings? generated' $log
+# The units of build folder $1 whose paths match $2. Unknown flags are GCC's.
+tidy() {
+    run-clang-tidy -p "$1" -quiet -extra-arg=-Wno-unknown-warning-option -extra-arg=-Wno-ignored-optimization-argument \
+        "$2" >"$1/clang-tidy.log" 2>&1 && return
+    grep -Ev '^clang-tidy|warnings? generated' "$1/clang-tidy.log"
     exit 1
+}
+
+# clang-tidy 14 cannot parse CUDA 13's headers, so .cu files are only formatted.
+tidy build '\.(c|cpp)$'
+if [ -f build-arm/compile_commands.json ]; then
+    tidy build-arm '/isa/neon[^/]*\.cpp$'
+else
+    echo "The NEON kernels were not linted: run 'make test-arm' first."
 fi
