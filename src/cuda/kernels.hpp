@@ -119,6 +119,7 @@ inline constexpr int kMaxStages = 16;
 inline constexpr int kStreamStaticBytes = 4096;  // shared memory beside the stages
 inline constexpr int kStageRowBytes = kStageChunks * kChunkDepth * 2;
 inline constexpr int kWgmmaRows = 128;
+inline constexpr int kWgmmaNarrowRows = 96;  // up to here, there are registers to overlap decoding and multiplying
 inline constexpr int kMmaRows = 64;
 inline constexpr int kThinRows = 16;
 inline constexpr int kExactRows = 32;

@@ -46,7 +46,7 @@ double predict(const Card& card, const Geometry& geometry, const Product& produc
         outcome.experts / outcome.tiles * product.total_panels() / blocks * steps * 2 * geometry.stage_bytes();
     const auto round_time = [&](double items, double item_panels) {
         const double step = kStageTime + item_panels * (kPanelTime + kPanelRowTime * rows) +
-                            (rows > kWgmmaRows / 2 + 4 ? kWideRowTime * rows : 0);
+                            (rows > kWgmmaNarrowRows + 4 ? kWideRowTime * rows : 0);
         const double busy = steps * step + kItemTime;
         const double memory = items * item_bytes / (kBytesPerTime * card.multiprocessors);
         return std::sqrt(std::hypot(busy * busy, memory * memory));  // a maximum with a rounded corner

@@ -105,10 +105,10 @@ MOEBLAS_DEVICE void consume(const Product& product, const Schedule& schedule, Ri
         };
         if (warp / 4 >= item.panels) {
             stand_by(product.depth, ring);
-        } else if (rows > Engine::kMaxRows / 2) {
+        } else if (rows > Engine::kNarrowRows) {
             run(std::integral_constant<int, Engine::kMaxRows>{});
         } else {
-            run(std::integral_constant<int, Engine::kMaxRows / 2>{});
+            run(std::integral_constant<int, Engine::kNarrowRows>{});
         }
     }
 }

@@ -96,6 +96,8 @@ public:
     MOEBLAS_DEVICE int rounds() const { return rounds_; }
 
     MOEBLAS_DEVICE Item item(uint32_t round) const {
+        // Wide tiles are bound by arithmetic and narrow ones by memory, so half of the blocks start from each end.
+        if (work_.source == Work::kListed && 2 * blockIdx.x >= gridDim.x) round = rounds_ - 1 - round;
         // The items of a last round that would leave blocks idle are cut into parts.
         const uint32_t parts = round < full_rounds_ ? 1 : parts_;
         const uint32_t whole = small_quotient(place(round), parts), part = place(round) - whole * parts;

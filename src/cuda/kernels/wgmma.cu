@@ -31,23 +31,24 @@ namespace {
     MOEBLAS_STEP(N, "%0,%1,%2,%3", "%16") MOEBLAS_STEP(N, "%4,%5,%6,%7", "b1")           \
     MOEBLAS_STEP(N, "%8,%9,%10,%11", "b2") MOEBLAS_STEP(N, "%12,%13,%14,%15", "b3")      \
     "wgmma.commit_group.sync.aligned; bra.uni done;"
-#define MOEBLAS_CHUNK(A, B, C, D, E, F, G, H)                                            \
-    "{ .reg .b64 b1, b2, b3; .reg .b32 low, high; mov.b64 {low, high}, %16;"             \
+#define MOEBLAS_CHUNK(LABELS, WIDTHS)                                                             \
+    "{ .reg .b64 b1, b2, b3; .reg .b32 low, high; mov.b64 {low, high}, %16;"                      \
     "add.s32 low, low, 2; mov.b64 b1, {low, high}; add.s32 low, low, 2; mov.b64 b2, {low, high};" \
-    "add.s32 low, low, 2; mov.b64 b3, {low, high};"                                      \
-    "widths: .branchtargets width" #A ", width" #B ", width" #C ", width" #D             \
-    ", width" #E ", width" #F ", width" #G ", width" #H "; brx.idx.uni %17, widths;"     \
-    MOEBLAS_WIDTH(A) MOEBLAS_WIDTH(B) MOEBLAS_WIDTH(C) MOEBLAS_WIDTH(D)                  \
-    MOEBLAS_WIDTH(E) MOEBLAS_WIDTH(F) MOEBLAS_WIDTH(G) MOEBLAS_WIDTH(H) "done: }"
+    "add.s32 low, low, 2; mov.b64 b3, {low, high};"                                               \
+    "widths: .branchtargets " LABELS "; brx.idx.uni %17, widths;" WIDTHS "done: }"
+#define MOEBLAS_LABELS(A, B, C, D) "width" #A ", width" #B ", width" #C ", width" #D
+#define MOEBLAS_WIDTHS(A, B, C, D) MOEBLAS_WIDTH(A) MOEBLAS_WIDTH(B) MOEBLAS_WIDTH(C) MOEBLAS_WIDTH(D)
+#define MOEBLAS_NARROW(EACH, AND) EACH(8, 16, 24, 32) AND EACH(40, 48, 56, 64) AND EACH(72, 80, 88, 96)
+#define MOEBLAS_WIDE(EACH) EACH(104, 112, 120, 128)
 #define MOEBLAS_A(i) "+r"(a[i][0]), "+r"(a[i][1]), "+r"(a[i][2]), "+r"(a[i][3])
 #define MOEBLAS_INPUTS MOEBLAS_A(0), MOEBLAS_A(1), MOEBLAS_A(2), MOEBLAS_A(3), "+l"(b), "+r"(width)
 #define MOEBLAS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define MOEBLAS_16(i) MOEBLAS_4(i), MOEBLAS_4(i + 4), MOEBLAS_4(i + 8), MOEBLAS_4(i + 12)
-#define MOEBLAS_32(i) MOEBLAS_16(i), MOEBLAS_16(i + 16)
+#define MOEBLAS_48(i) MOEBLAS_16(i), MOEBLAS_16(i + 16), MOEBLAS_16(i + 32)
 // clang-format on
 
 struct Wgmma : BulkCopies {
-    static constexpr int kMaxRows = kWgmmaRows;
+    static constexpr int kMaxRows = kWgmmaRows, kNarrowRows = kWgmmaNarrowRows;
     static constexpr bool kAsynchronous = true;
 
     // A block starts with 96 registers a thread.
@@ -58,20 +59,21 @@ struct Wgmma : BulkCopies {
     static MOEBLAS_DEVICE void multiply(float (&sums)[Count], uint32_t (&a)[4][4], uint32_t tokens, int rows) {
         // The descriptor, in units of 16 bytes: the swizzle, the step to the next 8 tokens, and the address.
         uint64_t b = 1ULL << 62 | uint64_t{kStageChunks * kSwizzleBytes / 16} << 32 | (tokens >> 4 & 0x3fff);
-        int width = (rows - 1) >> 3 & 7;
-        if constexpr (Count == 64) {
-            asm volatile(MOEBLAS_CHUNK(72, 80, 88, 96, 104, 112, 120, 128)
-                         : MOEBLAS_INPUTS, MOEBLAS_32(0), MOEBLAS_32(32));
+        int width = (rows - 1 - (2 * Count == kMaxRows ? kNarrowRows : 0)) >> 3;
+        if constexpr (2 * Count == kMaxRows) {
+            asm volatile(MOEBLAS_CHUNK(MOEBLAS_WIDE(MOEBLAS_LABELS), MOEBLAS_WIDE(MOEBLAS_WIDTHS))
+                         : MOEBLAS_INPUTS, MOEBLAS_48(0), MOEBLAS_16(48));
         } else {
-            asm volatile(MOEBLAS_CHUNK(8, 16, 24, 32, 40, 48, 56, 64) : MOEBLAS_INPUTS, MOEBLAS_32(0));
+            asm volatile(MOEBLAS_CHUNK(MOEBLAS_NARROW(MOEBLAS_LABELS, ","), MOEBLAS_NARROW(MOEBLAS_WIDTHS, ""))
+                         : MOEBLAS_INPUTS, MOEBLAS_48(0));
         }
     }
 
     // Waits until at most `Pending` chunks are in flight.
     template <int Pending, int Count>
     static MOEBLAS_DEVICE void drain(float (&sums)[Count]) {
-        asm volatile("wgmma.wait_group.sync.aligned %32;" : MOEBLAS_32(0) : "n"(Pending) : "memory");
-        if constexpr (Count == 64) asm volatile("" : MOEBLAS_32(32));
+        asm volatile("wgmma.wait_group.sync.aligned %48;" : MOEBLAS_48(0) : "n"(Pending) : "memory");
+        if constexpr (2 * Count == kMaxRows) asm volatile("" : MOEBLAS_16(48));
     }
 
     static MOEBLAS_DEVICE void multiply_peak(float (&sums)[kMaxRows / 2], uint32_t (&a)[4][4], uint32_t tokens) {
