@@ -8,7 +8,7 @@
 namespace moeblas::impl::cuda {
 namespace {
 
-// Microseconds on an H100. Other cards rank the choices alike.
+// Microseconds, fitted on an H100. Only the ranking of the choices matters, and other cards take the same one.
 constexpr double kStageTime = 0.2;        // whatever the tile
 constexpr double kPanelTime = 0.075;      // a stage, for each panel...
 constexpr double kPanelRowTime = 0.0011;  // ...and for each of its rows

@@ -5,10 +5,10 @@
 //   gathered row by row into shared memory as [8 rows][128 bytes] blocks with the 128-byte swizzle. A first warpgroup
 //   only copies. Weights and tokens have producers of their own, so that weights stream while the kernel in front is
 //   still making the tokens.
-// Bound: by memory up to about 64 rows an expert, then by the tensor cores. K is summed in one order, whatever the
-// tile.
+// Bound: by memory up to about 64 rows an expert, then by the tensor cores.
 //
-// An Engine is the instruction set: how weights are copied, and how a chunk is multiplied.
+// An Engine is the instruction set: how weights are copied, and how a chunk is multiplied. Every engine and every tile
+// sums along K in the same order, so a token's bits do not depend on its batch.
 #pragma once
 
 #include "cuda/kernels/consume.cuh"
