@@ -54,7 +54,8 @@ def time_peer(options: argparse.Namespace, shape: str, weights: str) -> list[flo
 def compare(options: argparse.Namespace, case: str) -> list[float]:
     """Prints the case's row of the table, and returns its ratios."""
     shape, weights = case.split(":")
-    ours, theirs = [], []
+    ours: list[list[float]] = []
+    theirs: list[list[float]] = []
     for index in range(options.rounds):
         turns = [(ours, time_ours), (theirs, time_peer)]
         for times, measure in turns if index % 2 == 0 else reversed(turns):

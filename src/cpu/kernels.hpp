@@ -47,10 +47,10 @@ constexpr int step_bytes(const InputForm& form) {
     return static_cast<int>(form.group != 0 ? sizeof(TokenStep) : kStep * sizeof(float));
 }
 
-// Weights that will be wanted soon. A kernel asks for `lines` addresses a step, so that memory is busy all along.
+// Weights that will be wanted soon. A kernel asks for a few lines at every step, so that memory is busy all along.
 struct Prefetch {
     const std::byte* next = nullptr;
-    int lines = 0, advance = 0;
+    int64_t advance = 0, step_bytes = 0;  // the second is a multiple of the first
 };
 
 // Sums are kept for up to this many panels side by side. The stride keeps tokens out of each other's cache sets.
@@ -111,6 +111,7 @@ struct Pipeline {
 template <class T>
 struct Range {
     const T *begin, *end;
+    int64_t size() const { return end - begin; }
 };
 
 // The part of a Transposition that one chunk needs, and where it applies.
@@ -124,11 +125,13 @@ struct TranspositionJob {
     int64_t row_stride;
     int last_row;  // stands for all later ones too
     std::byte* planes[kPlanes];
-    Prefetch prefetch;  // a step is one load of a vector's worth of rows, or one move
+    // For each load, and for every few rows that it covers, one line is prefetched.
+    static constexpr int kRowsPerPrefetch = 8;
+    const std::byte* prefetch;
+    int64_t prefetch_advance;
 };
 
 struct Kernels {
-    int lanes;
     std::array<std::array<Pipeline, 2>, kLayouts.size()> pipelines;  // by layout and Precision
     void (*transpose)(TranspositionJob& job);
 

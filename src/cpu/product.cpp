@@ -12,6 +12,15 @@ constexpr int64_t kResidentInputBytes = 160 << 10;
 // How far ahead packed weights are prefetched. Borrowed weights are a whole panel ahead.
 constexpr int64_t kLeadChunks = 2;
 
+// Spreads the prefetching of a chunk's worth of memory evenly over `steps` steps.
+Prefetch pace(Span span, uint32_t steps) {
+    if (span.bytes == 0) return {};
+    const uint32_t step_bytes = ceil_div(static_cast<uint32_t>(span.bytes), steps);
+    const uint32_t lines = ceil_div(step_bytes, kCacheLine);
+    const int64_t advance = ceil_div(step_bytes, lines);
+    return {span.data, advance, advance * lines};
+}
+
 // Cuts tokens into the fewest tiles, of sizes that differ by one at most.
 struct Tiling {
     Tiling(const TileKernels& kernels, int tokens)

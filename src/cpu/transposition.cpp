@@ -177,7 +177,7 @@ private:
         if (load == loads.end()) {
             load = loads.insert(load, {source(first / 8), static_cast<int>(loads.size()) * kLoadCells * kWordCell});
         }
-        run = {static_cast<uint32_t>(load->to), static_cast<uint32_t>(first % 8)};
+        run = {static_cast<uint32_t>(load->to), static_cast<uint32_t>(first % 8), field.mask() << first % 8};
         return true;
     }
 

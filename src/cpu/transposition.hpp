@@ -14,10 +14,10 @@
 namespace moeblas::impl::cpu {
 
 // Where a step's codes are in a loose chunk: for the low and the high field, and for each half of the step, four cells
-// from `offset` bytes on, at bit `shift` of each byte.
+// from `offset` bytes on, in the `mask` bits, which start at bit `shift` of each byte.
 struct CodeMap {
     struct Run {
-        uint32_t offset, shift;
+        uint32_t offset, shift, mask;
     };
     Run runs[2][2];
 };

@@ -14,14 +14,6 @@ constexpr int64_t kPackingGrainBytes = 4 << 20;
 
 }  // namespace
 
-Prefetch pace(Span span, int64_t steps) {
-    if (span.bytes == 0) return {};
-    // Narrow divisions, since this runs for every chunk. What lies beyond 2^30 would not stay in a cache anyway.
-    const auto step_bytes = ceil_div(static_cast<uint32_t>(std::min<int64_t>(span.bytes, 1 << 30)), uint32_t(steps));
-    const uint32_t lines = ceil_div(step_bytes, kCacheLine);
-    return {span.data, static_cast<int>(lines), static_cast<int>(ceil_div(step_bytes, lines))};
-}
-
 CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transpositions& transpositions,
                        const Kernels& kernels, int threads)
     : tensor_(tensor), transpositions_(transpositions), kernels_(kernels), threads_(threads) {
@@ -85,22 +77,21 @@ Chunk CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, bool 
 
     const Transposition& program = loose ? *transpositions_.loose : *transpositions_.exact;
     const int units = steps(chunk) / program.unit_steps;
-    int64_t prefetch_steps = 0;
-    const auto needed = [&]<class T>(const std::vector<T>& list, int repeats) {
-        const size_t count = units == program.units ? list.size() : list.size() / program.units * units;
-        prefetch_steps += static_cast<int64_t>(count) * repeats;
-        return Range<T>{list.data(), list.data() + count};
+    const auto needed = [&]<class T>(const std::vector<T>& list) {
+        return Range<T>{list.data(),
+                        list.data() + (units == program.units ? list.size() : list.size() / program.units * units)};
     };
-    const int row_sets = kPanelRows / kernels_.lanes;
-    job.code_loads = needed(program.code_loads, row_sets);
-    job.scale_loads = needed(program.scale_loads, row_sets);
-    job.spare_loads = needed(program.spare_loads, row_sets);
-    job.moves = needed(program.moves, 1);
+    job.code_loads = needed(program.code_loads);
+    job.scale_loads = needed(program.scale_loads);
+    job.spare_loads = needed(program.spare_loads);
+    job.moves = needed(program.moves);
     job.terms = program.terms.data();
     job.code_flip = program.code_flip;
     job.scale_width = program.scale_width;
     for (int plane = 0; plane < kPlanes; ++plane) job.planes[plane] = to + plane_step_offsets_[plane] * steps(chunk);
-    job.prefetch = pace(ahead, prefetch_steps);
+    const int64_t loads = job.code_loads.size() + job.scale_loads.size() + job.spare_loads.size();
+    job.prefetch = ahead.bytes > 0 ? ahead.data : to;
+    job.prefetch_advance = ceil_div(ahead.bytes, loads * kPanelRows / TranspositionJob::kRowsPerPrefetch);
     kernels_.transpose(job);
     return {to, steps(chunk), program.code_maps.data()};
 }

@@ -15,9 +15,6 @@ struct Span {
     int64_t bytes = 0;
 };
 
-// Spreads the prefetching of `span` evenly over `steps` steps.
-Prefetch pace(Span span, int64_t steps);
-
 class CpuWeights final : public Weights {
 public:
     // `transpositions` and `kernels` must outlive the weights.

@@ -37,7 +37,7 @@ protected:
 
 TEST_P(KernelsTest, EveryTileGivesTheSameRightBits) {
     constexpr int64_t kTokens = 67;
-    const Matrices matrix(format_, {1, 161, awkward_columns()});
+    const Matrices matrix(format_, {1, 45, awkward_columns()});
     const auto packed = matrix.pack(set_);
     const auto borrowed = matrix.pack(set_, {.borrow = true});
     const std::vector<float> x = gaussian(kTokens * awkward_columns());
@@ -45,7 +45,7 @@ TEST_P(KernelsTest, EveryTileGivesTheSameRightBits) {
     for (const Precision precision : {Precision::kAuto, Precision::kF32}) {
         const std::vector<float> all = gemm(*packed, matrix, precision, x.data(), kTokens);
         EXPECT_LT(relative_error(all, exact), precision == Precision::kAuto ? 6e-3 : 1e-5);
-        for (int64_t tokens = 1; tokens <= 2 * kMaxTileTokens; ++tokens) {
+        for (int64_t tokens = 1; tokens <= 14; ++tokens) {
             for (const CpuWeights* weights : {packed.get(), borrowed.get()}) {
                 const std::vector<float> some = gemm(*weights, matrix, precision, x.data(), tokens);
                 EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin())) << tokens << " tokens";

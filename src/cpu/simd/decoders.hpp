@@ -93,8 +93,7 @@ private:
     MOEBLAS_INLINE U field(CodeField field, size_t step, int quad, int vector) const {
         if constexpr (kLoose) {
             const CodeMap::Run& run = maps_[step].runs[field.position == 0 ? 0 : 1][quad / 4];
-            return (load<U>(cell<4>(codes_ + run.offset, quad % 4, vector)) >> run.shift & field.mask())
-                   << field.position;
+            return (load<U>(cell<4>(codes_ + run.offset, quad % 4, vector)) & run.mask) >> run.shift << field.position;
         }
         const U bits = load<U>(cell<4>(codes_, step * kLayout.bits, vector) + field.cell(quad) * kWordCell);
         const int right = field.shift(quad) - field.position;

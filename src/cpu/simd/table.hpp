@@ -16,8 +16,7 @@ template <class Isa>
 class KernelTable {
 public:
     static consteval Kernels make() {
-        return {.lanes = Isa::kLanes,
-                .pipelines = pipelines(std::make_index_sequence<kLayouts.size()>()),
+        return {.pipelines = pipelines(std::make_index_sequence<kLayouts.size()>()),
                 .transpose = Transposer<Isa>::run,
                 .load = Rows<Isa>::load_row,
                 .store = Rows<Isa>::store_row,
@@ -104,7 +103,7 @@ private:
         for (int64_t at = 0; at < bytes / kStreams; at += kCacheLine) {
             MOEBLAS_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
                 const std::byte* line = from + stream * (bytes / kStreams) + at;
-                __builtin_prefetch(line + kAhead, 0, 2);
+                prefetch_line(line + kAhead);
                 sum ^= load<U>(line);
             }
         }

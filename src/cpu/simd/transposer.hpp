@@ -49,10 +49,13 @@ private:
             rows[lane] = job.first_row + (row + lane < job.last_row ? row + lane : job.last_row) * job.row_stride;
         }
         const U flip = splat<U>(kFlip ? job.code_flip : 0);
-        Prefetch prefetch = job.prefetch;
+        constexpr int kRowsPerPrefetch = TranspositionJob::kRowsPerPrefetch;
+        constexpr int kPrefetches = (Isa::kLanes + kRowsPerPrefetch - 1) / kRowsPerPrefetch;
+        const int64_t advance = job.prefetch_advance * Isa::kLanes / (kRowsPerPrefetch * kPrefetches);
+        const std::byte* prefetch = job.prefetch;
         cells += row * kWidth;
         for (const Transposition::Load* load = loads.begin; load != loads.end; ++load) {
-            prefetch_step(prefetch);
+            MOEBLAS_UNROLL for (int line = 0; line < kPrefetches; ++line, prefetch += advance) prefetch_line(prefetch);
             U words[Transposition::kLoadCells];
             Isa::transpose(rows, load->from, words);
             constexpr int kWanted = kWidth == 4 ? Transposition::kLoadCells : 1;
@@ -63,10 +66,8 @@ private:
     }
 
     static void move_cells(const TranspositionJob& job, const std::byte* spare) {
-        Prefetch prefetch = job.prefetch;
         const Transposition::Term* term = job.terms;
         for (const Transposition::Move *move = job.moves.begin, *end = job.moves.end; move != end; ++move) {
-            prefetch_step(prefetch);
             U cell[kVectors];
             MOEBLAS_UNROLL for (U& part : cell) part = splat<U>(move->flip);
             for (const Transposition::Term* last = term + move->terms; term != last; ++term) {

@@ -58,10 +58,13 @@ inline constexpr float kIntegerOrigin = 0x1.8p23F;
 inline constexpr uint32_t kIntegerOriginBits = 0x4b400000;
 
 // Into level 2: the lines are wanted a chunk later, and level 1 is full.
+MOEBLAS_INLINE void prefetch_line(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
+
 MOEBLAS_INLINE void prefetch_step(Prefetch& prefetch) {
 #pragma GCC unroll 1
-    for (int line = 0; line < prefetch.lines; ++line, prefetch.next += prefetch.advance) {
-        __builtin_prefetch(prefetch.next, 0, 2);
+    for (const std::byte* end = prefetch.next + prefetch.step_bytes; prefetch.next != end;
+         prefetch.next += prefetch.advance) {
+        prefetch_line(prefetch.next);
     }
 }
 
