@@ -39,13 +39,19 @@ def output_of(command: list[str]) -> str:
     return done.stdout
 
 
-def time_ours(options: argparse.Namespace, shape: str, weights: str) -> list[float]:
+def time_moeblas(options: argparse.Namespace, shape: str, weights: str, flags: str) -> list[float]:
     command = [options.moeblas, "bench", "--shape", shape, "--type", weights, "--tokens", options.tokens, "--json"]
-    command += ["--threads", str(options.threads), "--seconds", str(options.seconds), *shlex.split(options.flags)]
+    command += ["--threads", str(options.threads), "--seconds", str(options.seconds), *shlex.split(flags)]
     return [row["median_us"] / 1e3 for row in json.loads(output_of(command))]
 
 
+def time_ours(options: argparse.Namespace, shape: str, weights: str) -> list[float]:
+    return time_moeblas(options, shape, weights, options.flags)
+
+
 def time_peer(options: argparse.Namespace, shape: str, weights: str) -> list[float]:
+    if options.peer == "self":
+        return time_moeblas(options, shape, weights, "")
     command = [options.peer, SHAPES.get(shape, shape), weights, options.tokens, *shlex.split(options.peer_flags)]
     command += ["--threads", str(options.threads), "--seconds", str(options.seconds)]
     return [float(row["median_ms"]) for row in csv.DictReader(output_of(command).splitlines())]
@@ -63,9 +69,14 @@ def compare(options: argparse.Namespace, case: str) -> list[float]:
     ratios, cells = [], []
     for our_times, peer_times in zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True):
         ratios.append(statistics.median(peer / our for our, peer in zip(our_times, peer_times, strict=True)))
-        cells.append(f"{ratios[-1]:.2f}x ({statistics.median(our_times):.3g} / {statistics.median(peer_times):.3g})")
+        cells.append(f"{ratios[-1]:.2f}x ({median_text(our_times)} / {median_text(peer_times)})")
     print_row(f"{shape} {weights}", cells)
     return ratios
+
+
+def median_text(times: tuple[float, ...]) -> str:
+    median = statistics.median(times)
+    return f"{median:.0f}" if median >= 100 else f"{median:#.3g}"
 
 
 def print_row(label: str, cells: list[str]) -> None:
@@ -74,7 +85,7 @@ def print_row(label: str, cells: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("peer", help="the path of the peer's benchmark")
+    parser.add_argument("peer", help="the path of the peer's benchmark, or `self` for moeblas without --flags")
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="SHAPE:TYPE", help="what to time")
     parser.add_argument("--moeblas", default="build/bin/moeblas", help="the path of our command")
     parser.add_argument("--tokens", default="1,8,64,512", help="batch sizes")
