@@ -1,6 +1,8 @@
 // The plug-in under ggml's own scheduler, on every shape of expert block, against ggml's CPU back end.
 #include <ggml-cpp.h>
 #include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -17,7 +19,8 @@ constexpr int64_t kHidden = 64, kWidth = 96;
 ggml_backend_dev_t plugin() {
     static ggml_backend_reg_t registry = [] {
         setenv("MOEBLAS_GGML_VERBOSE", "1", 1);
-        setenv("MOEBLAS_GGML_MODE", "packed", 1);
+        setenv("MOEBLAS_GGML_MODE", "auto", 1);
+        setenv("GGML_VK_VISIBLE_DEVICES", "", 1);
         ggml_backend_load_all();
         return ggml_backend_load(PLUGIN);
     }();
@@ -227,6 +230,26 @@ TEST(Buffers, ReturnWhatWasWritten) {
     ggml_backend_buffer_clear(buffer.get(), 9);
     for (const ggml_tensor* tensor : tensors)
         EXPECT_TRUE(read<uint8_t>(tensor) == std::vector<uint8_t>(ggml_nbytes(tensor), 9));
+}
+
+// Borrowed weights show a later change to their file, and outlive the mapping that they came from.
+TEST(Buffers, BorrowWhatWouldFillMemory) {
+    constexpr size_t kBytes = 1 << 16;
+    const size_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    for (const size_t size : {kBytes, memory}) {
+        const ggml_context_ptr context = make_context();
+        ggml_tensor* stack = ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, 64, 64, 4);
+        const ggml_backend_buffer_ptr buffer(
+            ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(plugin()), size));
+        ggml_backend_tensor_alloc(buffer.get(), stack, ggml_backend_buffer_get_base(buffer.get()));
+        void* file = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        ASSERT_NE(file, MAP_FAILED);
+        static_cast<float*>(file)[0] = 1;
+        ggml_backend_tensor_set(stack, file, 0, kBytes);
+        static_cast<float*>(file)[0] += 1;
+        munmap(file, kBytes);
+        EXPECT_EQ(read<float>(stack)[0], size == memory ? 2 : 1);
+    }
 }
 
 }  // namespace
