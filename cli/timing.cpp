@@ -226,8 +226,11 @@ std::vector<double> Timer::measure_on_gpu(int64_t tokens, bool skewed, double se
         const int32_t runs = runs_in(seconds, time_chain(routings, 1)[0] * timing.chain);
         if (!chain_kept_unit_size(routings)) continue;
         // Large batches run into the power limit, and would slow whatever is timed next.
-        if (tokens > 256) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-        return time_chain(routings, runs);
+        const std::chrono::milliseconds pause(tokens > 256 ? 100 : 0);
+        std::this_thread::sleep_for(pause);
+        std::vector<double> times = time_chain(routings, runs);
+        std::this_thread::sleep_for(2 * pause);
+        return times;
     }
     fail("at {} tokens, values do not stay near unit size along a chain of layers", tokens);
 }
