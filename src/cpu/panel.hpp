@@ -73,7 +73,9 @@ constexpr int plane_step_offset(const Layout& layout, int plane) {
     return offset / kSuperblockSteps;
 }
 
-constexpr int plane_offset(const Layout& layout, int plane, int steps) { return plane_step_offset(layout, plane) * steps; }
+constexpr int plane_offset(const Layout& layout, int plane, int steps) {
+    return plane_step_offset(layout, plane) * steps;
+}
 
 constexpr int chunk_bytes(const Layout& layout, int steps) { return plane_offset(layout, kPlanes, steps); }
 
