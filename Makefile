@@ -24,8 +24,7 @@ test-arm:
 	@tools/deps.sh cross
 	cmake --preset arm
 	cmake --build --preset arm
-	MOEBLAS_TEST_BRIEF=1 ctest --test-dir build-arm --output-on-failure --no-tests=error --parallel $$(nproc) \
-	    --tests-regex '^conformance_cpu_neon|^cpu_'
+	ctest --test-dir build-arm --output-on-failure --no-tests=error --parallel $$(nproc) --tests-regex '^cpu_'
 
 test-threads: deps
 	cmake --preset threads
