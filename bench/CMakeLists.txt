@@ -1,2 +1,2 @@
 add_executable(moeblas_cpu_packing cpu_packing.cpp)
-target_link_libraries(moeblas_cpu_packing PRIVATE moeblas fmt::fmt-header-only)
+target_link_libraries(moeblas_cpu_packing PRIVATE moeblas moeblas_fmt)

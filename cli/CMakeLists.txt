@@ -5,7 +5,7 @@ add_executable(moeblas_cli
     bench.cpp bench_report.cpp check.cpp inspect.cpp main.cpp npy.cpp operation.cpp output_file.cpp random_data.cpp
     run.cpp text.cpp timing.cpp)
 set_target_properties(moeblas_cli PROPERTIES OUTPUT_NAME moeblas)
-target_link_libraries(moeblas_cli PRIVATE moeblas::moeblas CLI11::CLI11 fmt::fmt-header-only nlohmann_json::nlohmann_json)
+target_link_libraries(moeblas_cli PRIVATE moeblas::moeblas CLI11::CLI11 moeblas_fmt nlohmann_json::nlohmann_json)
 # Nothing here is hot, and other libraries' templates make it slow to optimize.
 target_compile_options(moeblas_cli PRIVATE $<$<CONFIG:Release>:-O1>)
 set_source_files_properties(main.cpp bench_report.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,7 +1,10 @@
+add_library(moeblas_fmt STATIC base/fmt.cpp)
+target_include_directories(moeblas_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
+
 # What every layer compiles with.
 add_library(moeblas_internal INTERFACE)
 target_include_directories(moeblas_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(moeblas_internal INTERFACE fmt::fmt-header-only OpenMP::OpenMP_CXX)
+target_link_libraries(moeblas_internal INTERFACE moeblas_fmt OpenMP::OpenMP_CXX)
 
 add_library(moeblas SHARED)
 add_library(moeblas::moeblas ALIAS moeblas)
