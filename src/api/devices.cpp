@@ -40,8 +40,7 @@ std::vector<DeviceInfo> list_devices() {
 
 OpenDevice opened(std::unique_ptr<Device> device) {
     const DeviceInfo info = device->info();
-    return {std::move(device), info, info.addresses == Addresses::kHostPointers,
-            info.addresses == Addresses::kHandles ? AddressSpace::handles() : AddressSpace::pointers()};
+    return {std::move(device), info};
 }
 
 // `open` takes the number of threads, and returns an OpenDevice.
@@ -92,7 +91,7 @@ Address checked_buffer(const moeblas_buffer& buffer, const void* host, int64_t b
 const DeviceRef& checked_device(const moeblas_device* device) { return deref(device, "device").open; }
 
 CheckedStream::CheckedStream(const OpenDevice& device, moeblas_stream stream) : stream_(stream) {
-    if (!device.is_host || stream == nullptr) return;
+    if (!device.is_host() || stream == nullptr) return;
     threads_ = read_struct(static_cast<const moeblas_threads*>(stream), "threads");
     check_range(threads_.count, 1, kMaxThreads, "threads.count");
     require(threads_.parallel_for != nullptr, "threads.parallel_for must not be NULL");

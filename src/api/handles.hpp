@@ -13,8 +13,10 @@ namespace moeblas::impl {
 struct OpenDevice {
     std::unique_ptr<Device> backend;
     DeviceInfo info;
-    bool is_host;  // it can read host memory, and its streams are moeblas_threads
-    AddressSpace memory;
+    AddressSpace memory = info.addresses == Addresses::kHandles ? AddressSpace::handles() : AddressSpace::pointers();
+
+    // It can read host memory, and its streams are moeblas_threads.
+    bool is_host() const { return info.addresses == Addresses::kHostPointers; }
 };
 
 // Comes first in whatever holds it, so that the device is destroyed last.

@@ -22,7 +22,7 @@ std::unique_ptr<Weights> pack_weights(const OpenDevice& device, const StoredTens
     PackOptions packing{.borrow = given.borrow != 0};
     if (given.expert_nodes != nullptr)
         packing.expert_nodes = {given.expert_nodes, static_cast<size_t>(tensor.shape.experts)};
-    if (!device.is_host && (packing.borrow || !packing.expert_nodes.empty())) {
+    if (!device.is_host() && (packing.borrow || !packing.expert_nodes.empty())) {
         fail(MOEBLAS_UNSUPPORTED, "{} is for the CPU only, but the device is {}",
              packing.borrow ? "borrow" : "expert_nodes", device.info.name);
     }

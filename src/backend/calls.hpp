@@ -20,8 +20,13 @@ struct Projection {
     View bias;
     View scales;  // f32 [E], optional; never given to gemm
     // i32 [E][K]: column k of expert e multiplies x[order[e][k]]. Given for gate and up of a `reordered` MoeProblem,
-    // and to nothing else. Where both have the same address, one gather serves both. An entry outside [0, K) reads 0.
+    // and to nothing else. Where they share it, one gather serves both. An entry outside [0, K) reads 0.
     View order;
+
+    bool shares_order(const Projection& other) const {
+        return order.address.base == other.order.address.base && order.address.offset == other.order.address.offset &&
+               order.stride == other.order.stride;
+    }
 };
 
 struct GemmProblem {

@@ -195,10 +195,7 @@ void Projector::run(const Work& work, const Input& input, const Projection& proj
         first.divisor = main.divisor = gate_->preparer.run(work, input, gate.order, scratch.prepared, stream);
         gate_->run(work, first, gate.weights, nullptr, stream);
         main.gate = scratch.gate_values;
-        const Address order = projection.order.address;
-        is_prepared = gate_->preparer.is_float() == main_.preparer.is_float() &&
-                      order.base == gate.order.address.base && order.offset == gate.order.address.offset &&
-                      projection.order.stride == gate.order.stride;
+        is_prepared = gate_->preparer.is_float() == main_.preparer.is_float() && projection.shares_order(gate);
     }
     if (!is_prepared) main.divisor = main_.preparer.run(work, input, projection.order, scratch.prepared, stream);
     main_.run(work, main, projection.weights, together_ ? gate.weights : nullptr, stream);

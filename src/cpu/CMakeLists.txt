@@ -8,6 +8,8 @@ set_source_files_properties(compat.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=
 # inline function for the linker to pick, and fuses only the multiply-adds that it asks for, so that tiles agree.
 function(moeblas_add_instruction_set name)
     target_sources(moeblas_cpu PRIVATE isa/${name}.cpp)
+    string(TOUPPER MOEBLAS_WITH_${name} built)
+    set_property(SOURCE instruction_sets.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${built})
     set(optimization -O2)
     if(MOEBLAS_SANITIZE)
         set(optimization -fno-sanitize=alignment,function -fno-sanitize-address-use-after-scope)
@@ -20,7 +22,7 @@ target_compile_definitions(moeblas_cpu PRIVATE $<$<BOOL:${MOEBLAS_SANITIZE}>:MOE
 moeblas_add_instruction_set(portable)
 option(MOEBLAS_CPU_PORTABLE "Build only the CPU's portable kernels, which are quick to compile and slow to run" OFF)
 if(MOEBLAS_CPU_PORTABLE)
-    target_compile_definitions(moeblas_cpu PRIVATE MOEBLAS_CPU_PORTABLE)
+    return()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     moeblas_add_instruction_set(avx2 -mavx2 -mfma -mf16c)
     # These are the same templates again, and would add over a minute to a sanitized build.

@@ -55,10 +55,8 @@ public:
 
     // For a pass whose projections are known. One gather serves both where their order is the same.
     void share_inputs(Pass& pass) const {
-        const View &main = pass.main.projection.order, &gate = pass.gate.projection.order;
-        if (!has_two_inputs() && main.address.pointer() == gate.address.pointer() && main.stride == gate.stride) {
+        if (!has_two_inputs() && pass.main.projection.shares_order(pass.gate.projection))
             pass.gate.inputs = pass.main.inputs;
-        }
     }
 
     // A row for one pair, in its expert's order of columns.

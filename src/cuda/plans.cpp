@@ -185,9 +185,7 @@ public:
             return up_.prepare_input(queue, source.reordered, source.spare, load.pairs());
         };
         const Input in = read(call.up.order, parts.up);
-        const bool own_order =
-            call.gate.order && (call.gate.order.address.pointer() != call.up.order.address.pointer() ||
-                                call.gate.order.stride != call.up.order.stride);
+        const bool own_order = call.gate.order && !call.gate.shares_order(call.up);
         const Input gate_in = own_order ? read(call.gate.order, parts.gate) : Input{};
         Work work = list_work(queue, load, call.ids, parts);
         const Epilogue activate{.out = parts.activated,
