@@ -113,14 +113,18 @@ private:
         View spare;
     };
 
-    bool exact() const { return problem_.precision == Precision::kF32; }
+    // A gated ReLU² cubes its inputs, and with them rounded to bf16 its largest results would miss the error bar.
+    bool exact() const {
+        return problem_.precision == Precision::kF32 ||
+               (problem_.gated && problem_.activation.function == Activation::kReluSquared);
+    }
     Load load_of(int64_t tokens) const { return {tokens, problem_.top_k, problem_.experts}; }
     int64_t input_rows(int64_t tokens) const { return problem_.input_per_pair ? tokens * problem_.top_k : tokens; }
 
     Parts carve(Arena& arena, int64_t tokens) const {
         return {problem_.dense ? TileList{} : take_tiles(arena, load_of(tokens)),
                 take_rows(arena, problem_.quantized_input ? 0 : input_rows(tokens), problem_.columns,
-                          operand_element(problem_.precision))};
+                          operand_element(exact() ? Precision::kF32 : problem_.precision))};
     }
 
     // Makes the work list. `blocks` is how many share a multiprocessor.
