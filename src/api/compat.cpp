@@ -57,9 +57,17 @@ void Sorter::sort(int64_t tokens, const View& ids, const Parts& parts, Stream st
     plan_->run({tokens, {ids}, parts.offsets, parts.positions}, parts.workspace, stream);
 }
 
-void Sorter::regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, Stream stream) const {
+InPlaceCall Sorter::regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, bool ids_suffice,
+                            InPlaceCall call, Stream stream) const {
     steps.run(ReadTable{table, problem_.experts, parts.sorted_rows, parts.ids}, stream);
+    call.ids = parts.ids;
+    call.table = table;
+    call.sorted_rows = parts.sorted_rows;
+    if (ids_suffice) return call;
     sort(table.tokens, parts.ids, parts, stream);
+    call.offsets = parts.offsets;
+    call.positions = parts.positions;
+    return call;
 }
 
 std::unique_ptr<Plan<TableSortCall>> plan_table_sort(Device& device, const SortProblem& problem) {

@@ -62,7 +62,9 @@ public:
     };
     Parts carve(Carver& carver, int64_t tokens) const;
     void sort(int64_t tokens, const View& ids, const Parts& parts, Stream stream) const;
-    void regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, Stream stream) const;
+    // Returns `call` with the groups that `table` holds. With `ids_suffice`, they are not sorted.
+    InPlaceCall regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, bool ids_suffice,
+                        InPlaceCall call, Stream stream) const;
 
 private:
     SortProblem problem_;

@@ -135,11 +135,8 @@ public:
     }
 
     void launch(const GroupedCall& call, const Parts& parts, Stream stream) const {
-        sorter_.regroup(steps_, call.table, parts.groups, stream);
-        InPlaceCall product = call.product;
-        product.offsets = parts.groups.offsets;
-        product.positions = parts.groups.positions;
-        product.sorted_rows = parts.groups.sorted_rows;
+        const InPlaceCall product =
+            sorter_.regroup(steps_, call.table, parts.groups, steps_.takes_ids(), call.product, stream);
         product_->run(product, parts.workspace, stream);
     }
 

@@ -118,10 +118,8 @@ public:
     }
 
     void launch(const ScaledCall& call, const Parts& parts, Stream stream) const {
-        sorter_.regroup(steps_, call.table, parts.groups, stream);
-        InPlaceCall product = call.product;
-        product.offsets = parts.groups.offsets;
-        product.positions = parts.groups.positions;
+        const bool ids_suffice = in_place_ && steps_.takes_ids();
+        InPlaceCall product = sorter_.regroup(steps_, call.table, parts.groups, ids_suffice, call.product, stream);
         if (stages_.widens) {
             product.x = parts.x;
             steps_.run(Widen{call.a, static_cast<int32_t>(input_rows(call.tokens)),

@@ -37,6 +37,8 @@ struct InPlaceCall {
     ForeignMatrix weights;    // its storage is the problem's. At alpha = 0, it and x are left out
     View bias, gate_bias;     // f32 [E][rows], optional; they may have gaps
     View offsets, positions;  // as sort writes them; left out if dense
+    View ids;                 // these two stand in their place, where the back end `takes_ids`
+    RowTable table;
     View x, y;
     float alpha = 1, beta = 0;
 
@@ -51,6 +53,8 @@ class CompatKernels {
 public:
     virtual ~CompatKernels() = default;
     virtual std::unique_ptr<Plan<InPlaceCall>> plan(const InPlaceProblem& problem) = 0;
+    // Whether those plans find their tiles from the ids or the table, which saves a sort beforehand.
+    virtual bool takes_ids() const { return false; }
 
     virtual void run(const WriteTable& step, Stream stream) const = 0;
     virtual void run(const ReadTable& step, Stream stream) const = 0;

@@ -5,11 +5,14 @@
 
 #include "compute/steps.hpp"
 #include "compute/weights.hpp"
+#include "moeblas/compat.h"
 
 namespace moeblas::impl::compute {
 namespace {
 
 constexpr uint32_t kStepThreads = 128;
+constexpr uint32_t kTablePairs = 1024;  // to a group of read_table
+constexpr int64_t kWidestWindow = 144;  // in bytes; kernels/in_place.inc may read one from the prepared rows
 constexpr int64_t kMostStepGroups = 4096;
 
 template <class KernelArguments>
@@ -63,7 +66,7 @@ public:
         Carver carver(workspace);
         const auto [list, prepared] = carve(carver, load);
         const Work work{load, product_.tile_rows(load.wanted_rows()), list};
-        if (!problem_.dense) sorter_.list(work, call.offsets.address, call.positions.address, {}, stream);
+        if (!problem_.dense) sorter_.list(work, {call.ids}, stream);
         const bool affine = problem_.activation.function == Activation::kIdentity;
         const bool reads = call.alpha != 0;
         InPlaceArguments arguments{
@@ -92,7 +95,7 @@ private:
                                (storage.row_stride | storage.expert_stride) % kQ8BlockValues != 0;
         std::vector<Tiling> all = choose_tilings(device, Engine::kFloat, kFloat32, problem.gated ? 2 : 1);
         for (Tiling& tiling : all) {
-            tiling.program.source = tiling.rows == 1 ? "row_in_place" : "tile_in_place";
+            tiling.program.source += "_in_place";
             tiling.program.pointers = kPointersOf<InPlaceArguments>;
             tiling.program.constants[kEncoding] = static_cast<uint32_t>(storage.encoding);
             tiling.program.constants[kAlongDepth] = storage.runs_along_depth() ? 1 : 0;
@@ -103,7 +106,8 @@ private:
 
     std::pair<Address, Address> carve(Carver& carver, const Load& load) const {
         const Address list = problem_.dense ? Address{} : take_list(carver, load);
-        return {list, carver.take(preparer_.bytes(problem_.input_per_pair ? load.pairs() : load.tokens))};
+        const int64_t rows = problem_.input_per_pair ? load.pairs() : load.tokens;
+        return {list, carver.take(std::max(preparer_.bytes(rows), kWidestWindow))};
     }
 
     InPlaceProblem problem_;
@@ -112,34 +116,29 @@ private:
     Product product_;
 };
 
-// The product kernels, with the operands of kernels/planes.inc.
+// The tile kernel, with the operands of kernels/planes.inc. Taking the caller's tiles as they are saves a sort.
 class PlanesPlan final : public Plan<InPlaceCall> {
 public:
     PlanesPlan(Context& context, const InPlaceProblem& problem)
-        : problem_(problem), sorter_(context), product_(context, tilings(context.capabilities(), problem)) {}
+        : problem_(problem), product_(context, {tiling(context.capabilities(), problem)}) {}
 
-    std::string kernels() const override {
-        return fmt::format("int8 on Q8_1 planes, up to {} rows a tile", product_.most_rows());
-    }
+    std::string kernels() const override { return "int8 on Q8_1 planes, in the table's tiles"; }
+    int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
 
-    int64_t workspace_bytes(int64_t tokens) const override {
-        Carver carver;
-        take_list(carver, {tokens, problem_.top_k, problem_.experts});
-        return carver.used();
-    }
-
-    void run(const InPlaceCall& call, Address workspace, Stream stream) const override {
-        const Load load{call.tokens, problem_.top_k, problem_.experts};
-        Carver carver(workspace);
-        const Work work{load, product_.tile_rows(load.wanted_rows()), take_list(carver, load)};
-        sorter_.list(work, call.offsets.address, call.positions.address, {}, stream);
+    void run(const InPlaceCall& call, Address /*workspace*/, Stream stream) const override {
+        const Work work{{call.table.capacity, 1, problem_.experts}, MOEBLAS_TILE_ROWS};
         PlanesArguments arguments{.weights = call.weights.address,
                                   .weight_scales = call.weights.scales.address,
                                   .codes = call.quantized.codes,
                                   .scales = call.quantized.scales,
                                   .sums = call.quantized.sums,
+                                  .tile_positions = call.table.rows,
+                                  .tile_experts = call.table.experts,
+                                  .tile_count = call.table.count,
                                   .sorted_rows = call.sorted_rows.address,
                                   .y = call.y.address,
+                                  .experts = static_cast<uint32_t>(problem_.experts),
+                                  .pairs = static_cast<uint32_t>(call.tokens * problem_.top_k),
                                   .channels = static_cast<uint32_t>(problem_.rows),
                                   .blocks = static_cast<uint32_t>(problem_.columns / kBlockValues),
                                   .strips = INT32_MAX,
@@ -154,21 +153,18 @@ public:
     }
 
 private:
-    static std::vector<Tiling> tilings(const Capabilities& device, const InPlaceProblem& problem) {
+    static Tiling tiling(const Capabilities& device, const InPlaceProblem& problem) {
         Layout unbiased = kUint4Direct;
         unbiased.bias = 0;
-        std::vector<Tiling> all = choose_tilings(device, std::max(device.engine, Engine::kDot), kUint4Minimum, 1);
-        for (Tiling& tiling : all) {
-            tiling.program.source = tiling.rows == 1 ? "row_planes" : "tile_planes";
-            tiling.program.pointers = kPointersOf<PlanesArguments>;
-            set_layout(tiling.program.constants, unbiased);
-            tiling.program.constants[kEncoding] = problem.packed ? 0 : static_cast<uint32_t>(Encoding::kNibbleWords);
-        }
-        return all;
+        Tiling tile = choose_tile(device, std::max(device.engine, Engine::kDot), kUint4Minimum, MOEBLAS_TILE_ROWS);
+        tile.program.source += "_planes";
+        tile.program.pointers = kPointersOf<PlanesArguments>;
+        set_layout(tile.program.constants, unbiased);
+        tile.program.constants[kEncoding] = problem.packed ? 0 : static_cast<uint32_t>(Encoding::kNibbleWords);
+        return tile;
     }
 
     InPlaceProblem problem_;
-    Sorter sorter_;
     Product product_;
 };
 
@@ -177,7 +173,7 @@ public:
     explicit Compat(Context& context)
         : context_(context),
           kernels_(context.kernels({program<WriteTableArguments>("write_table"),
-                                    program<ReadTableArguments>("read_table", table_threads_),
+                                    program<ReadTableArguments>("read_table", table_threads_, kTablePairs),
                                     program<QuantizeArguments>("quantize"), program<WidenArguments>("widen"),
                                     program<DeliverArguments>("deliver")})),
           readable_(context.table(kNonlinearDirect)) {}
@@ -187,6 +183,8 @@ public:
         if (problem.quantized_input) return std::make_unique<PlanesPlan>(context_, problem);
         return std::make_unique<StoredPlan>(context_, problem);
     }
+
+    bool takes_ids() const override { return true; }
 
     void run(const WriteTable& step, Stream stream) const override {
         const int64_t halves = step.clear.base != nullptr ? step.clear_bytes / 2 : 0;
@@ -208,20 +206,12 @@ public:
     }
 
     void run(const ReadTable& step, Stream stream) const override {
-        const int64_t pairs = int64_t{step.table.tokens} * step.table.top_k;
-        const int64_t rows = std::max<int64_t>(pairs, step.table.capacity);
-        const bool few = rows <= 8 * table_threads_;
-        ReadTableArguments arguments{
-            .experts = step.table.experts,
-            .sorted_rows = step.sorted_rows.address,
-            .ids = step.ids.address,
-            .expert_count = static_cast<uint32_t>(step.experts),
-            .groups = static_cast<uint32_t>(few ? 1 : std::min(ceil_div(rows, table_threads_), kMostStepGroups))};
+        ReadTableArguments arguments{.experts = step.table.experts,
+                                     .sorted_rows = step.sorted_rows.address,
+                                     .ids = step.ids.address,
+                                     .expert_count = static_cast<uint32_t>(step.experts)};
         set_table(arguments, step.table);
-        for (uint32_t phase = 0; phase < (few ? 1 : 3); ++phase) {
-            arguments.phases = few ? 7 : 1 << phase;
-            launch(*kernels_[1], arguments, arguments.groups, stream);
-        }
+        launch(*kernels_[1], arguments, ceil_div(int64_t{step.table.tokens} * step.table.top_k, kTablePairs), stream);
     }
 
     void run(const QuantizeQ81& step, Stream stream) const override {
@@ -270,8 +260,8 @@ public:
 
 private:
     template <class KernelArguments>
-    static Program program(std::string_view source, uint32_t threads = kStepThreads) {
-        return {source, kPointersOf<KernelArguments>, Engine::kFloat, group_constants(threads, 0, 0, 2 * kStepThreads)};
+    static Program program(const char* source, uint32_t threads = kStepThreads, uint32_t words = 2 * kStepThreads) {
+        return {source, kPointersOf<KernelArguments>, Engine::kFloat, group_constants(threads, 0, 0, words)};
     }
 
     Context& context_;

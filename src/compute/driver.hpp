@@ -39,12 +39,13 @@ enum class Engine : uint8_t { kFloat, kDot, kMatrix };
 struct Fragment {
     uint32_t lanes, channels, tokens, depth;
     uint32_t element_channels, element_tokens, lane_channels, lane_tokens;
-    bool fuses_exactly;  // a multiply-add rounds once
+    bool fuses_exactly;       // a multiply-add rounds once
+    bool transposes = false;  // the engine also takes it with channels and tokens swapped
 };
 
 // A file of kernels/, and what it is compiled with.
 struct Program {
-    std::string_view source;
+    std::string source;
     uint32_t pointers;  // among its arguments
     Engine engine;
     Constants constants;
@@ -82,7 +83,7 @@ struct Capabilities {
     Fragment fragment;                    // of Engine::kMatrix
     int64_t memory_bytes, largest_allocation;
     uint32_t shared_bytes, most_threads;  // of a group
-    // What the groups on one multiprocessor have between them. No driver says, so this is the least that it can be.
+    // What the groups on one multiprocessor have between them. No driver says, so this is a low estimate.
     uint32_t resident_shared_bytes = shared_bytes;
     bool is_software;
     int64_t largest_image = 0;  // in bytes, where kernels read packed weights as images

@@ -81,7 +81,7 @@ public:
     template <class KernelArguments>
     void run(const Work& work, KernelArguments arguments, Stream stream) const {
         const Start start = start_for(work, arguments.channels);
-        arguments.list = work.list;
+        if constexpr (requires { arguments.list; }) arguments.list = work.list;
         arguments.count = start.count;
         arguments.mode |= start.band << kBandShift;
         launch(start.kernel, arguments, start.groups, stream);

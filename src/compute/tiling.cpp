@@ -17,22 +17,19 @@ struct TileShape {
 
 std::vector<TileShape> default_shapes(const Capabilities& device, Engine engine) {
     // A processor gains little from a choice, and takes long to compile each.
+    if (device.is_software && engine == Engine::kFloat) return {{64, 16, 64, 16, 2}};
     if (device.is_software) return {{64, 16, 32, engine == Engine::kMatrix ? 16U : 8U, 2}};
-    switch (engine) {
-        case Engine::kMatrix:
-            // Two groups of 64 tokens, which cover each other's barriers, beat one of 128 where both fit at full depth.
-            if (device.resident_shared_bytes > 64 << 10)
-                return {{64, 16, 32, 16, 4}, {128, 32, 32, 32, 2}, {128, 64, 64, 32, 4}};
-            return {{64, 16, 32, 16, 4}, {128, 32, 32, 32, 2}, {128, 64, 64, 32, 2}, {128, 128, 64, 32, 4}};
-        case Engine::kDot:
-            return {{64, 16, 32, 8, 4}, {128, 32, 64, 16, 2}, {128, 64, 128, 16, 2}};
-        default:
-            return {{64, 16, 64, 8, 2}, {128, 64, 128, 16, 1}};
-    }
+    if (engine == Engine::kFloat) return {{64, 16, 64, 16, 4}, {64, 32, 64, 32, 4}, {128, 64, 128, 16, 1}};
+    if (engine == Engine::kDot) return {{64, 16, 32, 8, 4}, {128, 32, 64, 16, 2}, {128, 64, 128, 16, 2}};
+    if (device.resident_shared_bytes <= 64 << 10)
+        return {{64, 16, 32, 16, 4}, {128, 32, 32, 32, 2}, {128, 64, 64, 32, 2}, {128, 128, 64, 32, 4}};
+    // Two groups of 64 tokens, which cover each other's barriers, beat one of 128 where both fit at full depth.
+    const TileShape widest = device.fragment.transposes ? TileShape{128, 64, 32, 64, 4} : TileShape{128, 64, 64, 32, 4};
+    return {{64, 16, 32, 16, 4}, {128, 32, 32, 32, 4}, widest};
 }
 
 // MOEBLAS_GPU_TILES lists shapes, such as "64x16/16x16/8,128x64/64x32/4".
-std::vector<TileShape> given_shapes() {
+std::vector<TileShape> wanted_shapes(const Capabilities& device, Engine engine) {
     std::vector<TileShape> shapes;
     const char* const text = std::getenv("MOEBLAS_GPU_TILES");
     for (const char* at = text; at != nullptr && *at != '\0';) {
@@ -50,7 +47,7 @@ std::vector<TileShape> given_shapes() {
         shapes.push_back(s);
         at += length + (at[length] == ',' ? 1 : 0);
     }
-    return shapes;
+    return shapes.empty() ? default_shapes(device, engine) : shapes;
 }
 
 struct Operands {
@@ -69,11 +66,20 @@ bool fits(const Capabilities& device, const Constants& constants) {
     return shared_bytes(constants) <= std::min(device.shared_bytes, device.resident_shared_bytes / groups);
 }
 
+// Lanes that share a row of a fragment load its scale at half the cost, so a team's longer side should be the rows.
+Fragment oriented(Fragment fragment, const TileShape& shape) {
+    if (fragment.transposes && shape.team_tokens >= shape.team_channels) {
+        std::swap(fragment.element_channels, fragment.element_tokens);
+        std::swap(fragment.lane_channels, fragment.lane_tokens);
+    }
+    return fragment;
+}
+
 // The sizes of shared memory follow kernels/tile.inc.
 Constants tile_constants(const TileShape& shape, const Fragment& fragment, const Operands& operands) {
     const uint32_t channel_teams = shape.channels / shape.team_channels;
     const uint32_t token_teams = shape.tokens / shape.team_tokens;
-    const uint32_t run = ceil_div(std::min(4U, shape.team_tokens), fragment.tokens);
+    const uint32_t run = ceil_div(std::max(std::min(4U, shape.team_tokens), shape.team_tokens / 4), fragment.tokens);
     const uint32_t padding = fragment.depth * operands.groups > kBlockValues ? 1 : 0;
     const uint32_t rows = shape.channels * (shape.depth * (operands.quads + padding) | 1) +
                           shape.tokens * (shape.depth * operands.quads | 1);
@@ -89,7 +95,7 @@ Constants tile_constants(const TileShape& shape, const Fragment& fragment, const
     constants[kLefts] = shape.team_channels / fragment.channels;
     constants[kRights] = shape.team_tokens / fragment.tokens;
     constants[kRun] = run;
-    set_fragment(constants, fragment);
+    set_fragment(constants, oriented(fragment, shape));
     return constants;
 }
 
@@ -117,6 +123,33 @@ Constants fit_tile(const Capabilities& device, TileShape shape, const Fragment& 
     }
 }
 
+// A team that has a whole tile to itself leaves only K to be shared out, which is what kernels/split.inc does.
+bool is_split(const TileShape& shape, Engine engine) {
+    return engine == Engine::kFloat && shape.team_channels == shape.channels && shape.team_tokens == shape.tokens;
+}
+
+// The sizes of shared memory follow kernels/split.inc.
+Constants split_constants(const TileShape& shape, uint32_t teams, uint32_t run) {
+    const uint32_t staged = teams * (run * shape.channels / 4 + 2 + shape.tokens * 8 + 1);
+    Constants constants =
+        group_constants(32 * teams, std::max(staged, shape.tokens * shape.channels / 4), 0, shape.tokens);
+    constants[kDepth] = teams;
+    constants[kLefts] = shape.channels / kStripChannels;
+    constants[kRights] = shape.tokens;
+    constants[kRun] = run;
+    return constants;
+}
+
+// Shorter runs come before fewer teams.
+Constants fit_split(const Capabilities& device, const TileShape& shape) {
+    for (uint32_t teams = std::min({shape.depth, device.most_threads / 32, 8U});; teams /= 2) {
+        for (const uint32_t run : {16, 8}) {
+            const Constants constants = split_constants(shape, std::bit_floor(teams), run);
+            if (fits(device, constants) || (teams == 1 && run == 8)) return constants;
+        }
+    }
+}
+
 // The sizes of shared memory follow kernels/row.inc.
 Constants fit_row(const Capabilities& device, const Operands& operands) {
     uint32_t threads = device.is_software ? 128 : 256;
@@ -128,6 +161,19 @@ Constants fit_row(const Capabilities& device, const Operands& operands) {
         constants[kDepth] = depth;
         if (depth == 1 || fits(device, constants)) return constants;
     }
+}
+
+Tiling fit(const Capabilities& device, Engine engine, const Layout& layout, const TileShape& shape, uint32_t matrices) {
+    const bool split = is_split(shape, engine);
+    Constants constants =
+        split ? fit_split(device, shape) : fit_tile(device, shape, fragment_of(device, engine), {engine, layout});
+    set_layout(constants, layout);
+    constants[kMatrices] = matrices;
+    const uint32_t channels =
+        split ? shape.channels : constants[kChannelTeams] * constants[kLefts] * constants[kFragmentChannels];
+    return {shape.tokens,
+            channels / matrices / kStripChannels,
+            {split ? "split" : "tile", kPointersOf<ProductArguments>, engine, constants}};
 }
 
 }  // namespace
@@ -148,23 +194,21 @@ Fragment fragment_of(const Capabilities& device, Engine engine) {
 }
 
 std::vector<Tiling> choose_tilings(const Capabilities& device, Engine engine, const Layout& layout, uint32_t matrices) {
-    const Operands operands(engine, layout);
-    const Engine row_engine = engine == Engine::kMatrix ? Engine::kDot : engine;
-    std::vector<Tiling> tilings = {
-        {1, 1, {"row", kPointersOf<ProductArguments>, row_engine, fit_row(device, operands)}}};
-    const std::vector<TileShape> given = given_shapes();
-    for (const TileShape& shape : given.empty() ? default_shapes(device, engine) : given) {
-        const Constants constants = fit_tile(device, shape, fragment_of(device, engine), operands);
-        const uint32_t channels = constants[kChannelTeams] * constants[kLefts] * constants[kFragmentChannels];
-        tilings.push_back({shape.tokens,
-                           channels / matrices / kStripChannels,
-                           {"tile", kPointersOf<ProductArguments>, engine, constants}});
-    }
-    for (Tiling& tiling : tilings) {
-        set_layout(tiling.program.constants, layout);
-        tiling.program.constants[kMatrices] = matrices;
-    }
+    Constants row = fit_row(device, {engine, layout});
+    set_layout(row, layout);
+    row[kMatrices] = matrices;
+    std::vector<Tiling> tilings = {{1, 1, {"row", kPointersOf<ProductArguments>, std::min(engine, Engine::kDot), row}}};
+    for (const TileShape& shape : wanted_shapes(device, engine))
+        tilings.push_back(fit(device, engine, layout, shape, matrices));
     return tilings;
+}
+
+Tiling choose_tile(const Capabilities& device, Engine engine, const Layout& layout, uint32_t rows) {
+    const std::vector<TileShape> shapes = wanted_shapes(device, engine);
+    TileShape shape = *std::ranges::lower_bound(shapes.begin(), shapes.end() - 1, rows, {}, &TileShape::tokens);
+    shape.tokens = rows;
+    shape.team_tokens = std::min(shape.team_tokens, rows);
+    return fit(device, engine, layout, shape, 1);
 }
 
 int64_t Load::wanted_rows() const {

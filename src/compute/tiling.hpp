@@ -5,7 +5,7 @@
 
 namespace moeblas::impl::compute {
 
-// One compiled shape of kernels/row.inc or kernels/tile.inc.
+// One compiled shape of kernels/row.inc, split.inc or tile.inc.
 struct Tiling {
     uint32_t rows;    // at most
     uint32_t strips;  // of each matrix
@@ -18,6 +18,9 @@ Fragment fragment_of(const Capabilities& device, Engine engine);
 
 // By ascending rows. The first has one.
 std::vector<Tiling> choose_tilings(const Capabilities& device, Engine engine, const Layout& layout, uint32_t matrices);
+
+// One shape of kernels/tile.inc, with just so many rows.
+Tiling choose_tile(const Capabilities& device, Engine engine, const Layout& layout, uint32_t rows);
 
 // What a call asks of the experts.
 struct Load {

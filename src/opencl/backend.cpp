@@ -15,7 +15,7 @@ using compute::Engine;
 constexpr cl_device_info kNvidiaMajorVersion = 0x4000;
 
 // mma.sync's m16n8k32, twice over: see kernels/matrix.inc.
-constexpr compute::Fragment kPtxFragment{32, 16, 16, 32, 0x88008800, 0x98981010, 0x42100, 0x00042, true};
+constexpr compute::Fragment kPtxFragment{32, 16, 16, 32, 0x88008800, 0x98981010, 0x42100, 0x00042, true, true};
 
 template <class Value>
 Value ask(cl_device_id device, cl_device_info what) {

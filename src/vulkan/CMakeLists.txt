@@ -16,10 +16,10 @@ if(NOT MOEBLAS_GLSLC OR NOT recent)
 endif()
 
 # A module is a kernel and an engine. Layouts and tiles are specialization constants.
-set(modules combine.float expand.float peak.float prepare.float route.float row.float sort.float tile.float
-            peak.dot prepare.dot row.dot tile.dot
-            deliver.float quantize.float read_table.float row_in_place.float tile_in_place.float widen.float
-            write_table.float row_planes.dot tile_planes.dot row_planes.emulated tile_planes.emulated)
+set(modules combine.float expand.float peak.float prepare.float route.float row.float sort.float split.float
+            tile.float peak.dot prepare.dot row.dot tile.dot
+            deliver.float quantize.float read_table.float row_in_place.float split_in_place.float tile_in_place.float
+            widen.float write_table.float tile_planes.dot tile_planes.emulated)
 set(trial ${CMAKE_CURRENT_BINARY_DIR}/trial.comp)
 file(WRITE ${trial} "#version 460\n#extension GL_KHR_cooperative_matrix : require\nvoid main() {}\n")
 execute_process(COMMAND ${MOEBLAS_GLSLC} --target-env=vulkan1.3 ${trial} -o ${trial}.spv RESULT_VARIABLE failed

@@ -114,7 +114,8 @@ std::unique_ptr<Device> adopt_vulkan(const moeblas_vulkan_context& context, int 
             "queue_family must be one of the device's that can compute, but is {}", context.queue_family);
     static_assert(MOEBLAS_VULKAN_DOT == static_cast<int>(Engine::kDot) &&
                   MOEBLAS_VULKAN_MATRIX == static_cast<int>(Engine::kMatrix));
-    Offer offer = inspect(*handles.api, handles.physical_device, "vulkan", static_cast<Engine>(context.tier));
+    Offer offer = inspect(*handles.api, handles.physical_device, "vulkan", static_cast<Engine>(context.tier),
+                          context.queue_family);
     return compute::make_device(make_driver(handles, std::move(offer.capabilities)), threads);
 }
 

@@ -57,6 +57,17 @@ int64_t largest_local_heap(const Api& api, VkPhysicalDevice device) {
     return static_cast<int64_t>(bytes);
 }
 
+bool draws(const VkQueueFamilyProperties& family) { return (family.queueFlags & VK_QUEUE_GRAPHICS_BIT) != 0; }
+
+// On a queue that can draw, NVIDIA keeps most of a multiprocessor's shared memory for graphics. Past the end for none.
+uint32_t best_family(const std::vector<VkQueueFamilyProperties>& families) {
+    const auto computes = [](const auto& one) { return (one.queueFlags & VK_QUEUE_COMPUTE_BIT) != 0; };
+    auto best = std::ranges::find_if(
+        families, [&](const auto& one) { return computes(one) && !draws(one) && one.timestampValidBits != 0; });
+    if (best == families.end()) best = std::ranges::find_if(families, computes);
+    return static_cast<uint32_t>(best - families.begin());
+}
+
 }  // namespace
 
 Features::Features(bool has_1_3, bool has_matrices) {
@@ -82,7 +93,8 @@ std::vector<VkQueueFamilyProperties> queue_families(const Api& api, VkPhysicalDe
     return families;
 }
 
-Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine most) {
+Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine most,
+              std::optional<uint32_t> given_family) {
     VkPhysicalDeviceVulkan13Properties of_1_3{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES};
     VkPhysicalDeviceVulkan12Properties of_1_2{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
     VkPhysicalDeviceVulkan11Properties of_1_1{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, &of_1_2};
@@ -103,9 +115,9 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine 
         if (present == VK_FALSE) fail(MOEBLAS_UNSUPPORTED, "{} lacks the feature {}", label, feature);
     }
     const std::vector<VkQueueFamilyProperties> families = queue_families(api, device);
-    const auto family =
-        std::ranges::find_if(families, [](const auto& one) { return (one.queueFlags & VK_QUEUE_COMPUTE_BIT) != 0; });
-    if (family == families.end()) fail(MOEBLAS_UNSUPPORTED, "{} has no compute queue", label);
+    const uint32_t family = given_family ? *given_family : best_family(families);
+    if (family == families.size()) fail(MOEBLAS_UNSUPPORTED, "{} has no compute queue", label);
+    const uint32_t shared_bytes = core.limits.maxComputeSharedMemorySize;
 
     // Every device of Vulkan 1.3 has the other features that the matrix tier enables.
     std::optional<compute::Fragment> fragment;
@@ -133,10 +145,11 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine 
          .memory_bytes = largest_local_heap(api, device),
          .largest_allocation = static_cast<int64_t>(std::min(
              {of_1_1.maxMemoryAllocationSize, has_1_3 ? of_1_3.maxBufferSize : UINT32_MAX, uint64_t{INT64_MAX}})),
-         .shared_bytes = core.limits.maxComputeSharedMemorySize,
+         .shared_bytes = shared_bytes,
          .most_threads = std::min(core.limits.maxComputeWorkGroupInvocations, core.limits.maxComputeWorkGroupSize[0]),
+         .resident_shared_bytes = draws(families[family]) ? shared_bytes : 2 * shared_bytes,
          .is_software = software},
-        static_cast<uint32_t>(family - families.begin())};
+        family};
 }
 
 }  // namespace moeblas::impl::vulkan

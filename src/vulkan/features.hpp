@@ -38,7 +38,7 @@ struct Offer {
 
 // `most` is the best engine whose features may be used. Throws if no tier can run.
 Offer inspect(const Api& api, VkPhysicalDevice device, std::string name,
-              compute::Engine most = compute::Engine::kMatrix);
+              compute::Engine most = compute::Engine::kMatrix, std::optional<uint32_t> given_family = {});
 
 std::vector<VkQueueFamilyProperties> queue_families(const Api& api, VkPhysicalDevice device);
 

@@ -40,7 +40,8 @@ endfunction()
 if(TARGET moeblas_vulkan)
     set(validated VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation
                   VK_LAYER_ENABLES=VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT)
-    moeblas_add_sample(vulkan_plain vulkan_plain ENVIRONMENT ${validated}
+    # With both kernels for several rows in f32: split.inc and tile.inc.
+    moeblas_add_sample(vulkan_plain vulkan_plain ENVIRONMENT ${validated} MOEBLAS_GPU_TILES=64x16/64x16/2,64x32/32x16/2
                        CASES Gemm.HoldsTheBar*/@_auto_q4_0 Route.Follows*/@ Sort.*/@)
     # With tensors cut into pieces of a few strips.
     moeblas_add_sample(vulkan_dot vulkan_dot ENVIRONMENT ${validated} MOEBLAS_GPU_PIECE_BYTES=15000

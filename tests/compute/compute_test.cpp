@@ -36,12 +36,18 @@ void expect_runnable(const Capabilities& device, const Tiling& tiling) {
     EXPECT_LE(c[kThreads], device.most_threads);
     EXPECT_GE(tiling.strips, 1U);
     if (tiling.rows == 1) return;
+    EXPECT_EQ(c[kRights] % c[kRun], 0U);
+    if (tiling.program.source == "split") {
+        EXPECT_EQ(c[kThreads], 32 * c[kDepth]);
+        EXPECT_EQ(c[kRights], tiling.rows);
+        return;
+    }
     // kernels/tile.inc gives each thread one channel to stage, and a whole number of its blocks.
     const uint32_t channels = c[kChannelTeams] * c[kLefts] * c[kFragmentChannels];
     EXPECT_EQ(c[kThreads] % channels, 0U);
     EXPECT_EQ(channels * c[kDepth] % c[kThreads], 0U);
     EXPECT_EQ(c[kTokenTeams] * c[kRights] * c[kFragmentTokens], tiling.rows);
-    EXPECT_EQ(c[kRights] % c[kRun], 0U);
+    EXPECT_LE(c[kRights] / c[kRun], 4U);
 }
 
 TEST_F(Compute, TilesFitEveryKindOfDevice) {
@@ -59,6 +65,7 @@ TEST_F(Compute, TilesFitEveryKindOfDevice) {
                     for (const Tiling& tiling :
                          choose_tilings(device, choose_engine(device, layout, Precision::kAuto), layout, 2))
                         expect_runnable(device, tiling);
+                    if (engine != Engine::kFloat) expect_runnable(device, choose_tile(device, engine, layout, 32));
                     if (HasFailure()) return;
                 }
             }

@@ -107,22 +107,27 @@ TEST_P(CompatQ8Gemm, ReadsNothingThatCannotCount) {
 
 TEST_P(CompatQ8Gemm, ReachesPastFourGibibytes) {
     if (!on_cpu() && !option("HUGE")) GTEST_SKIP() << "it takes 4.3 GiB: set MOEBLAS_TEST_HUGE=1";
-    constexpr int64_t kLdb = (int64_t{1} << 32) + 32;
-    const Memory b(34 * (kLdb / 32 + 1));
-    for (const int64_t row : {0, 1}) {
-        Bytes block(34, row == 0 ? 1 : 128);
+    if (on("vulkan")) GTEST_SKIP() << "a buffer holds about 4 GiB at most";
+    // OpenCL takes no stride of 2^32, and gets as far in two steps.
+    const int64_t lines = on("opencl") ? 3 : 2;
+    const int64_t ldb = (int64_t{1} << 32) / (lines - 1) + 32;
+    const Memory b(34 * ((lines - 1) * ldb / 32 + 1));
+    for (int64_t line = 0; line < lines; ++line) {
+        Bytes block(34, line + 1 < lines ? 1 : 128);
         block[0] = 0, block[1] = 0x3c;
-        check(moeblas_buffer_write(device().get(), {b.get().data, row * kLdb / 32 * 34, 34}, block.data(), 34));
+        check(moeblas_buffer_write(device().get(), {b.get().data, line * ldb / 32 * 34, 34}, block.data(), 34));
     }
-    // Two lines of 32, all ones and all -128: as rows of B, and then as columns.
+    // Lines of 32, all ones but for the last, of -128: as rows of B, and then as columns.
     for (const bool transpose_b : {true, false}) {
-        const int64_t n = transpose_b ? 2 : 32;
-        const Twin a(std::vector(64 / n, -127.0F));
+        const int64_t n = transpose_b ? lines : 32;
+        const int64_t k = transpose_b ? 32 : lines;
+        const Twin a(std::vector(k, -127.0F));
         const Twin c(std::vector(n, kNan));
-        run(Q8GemmPlan(device(), {0, n, 64 / n, 0, kLdb, 0, transpose_b, 0, precision() == MOEBLAS_PRECISION_AUTO}),
+        run(Q8GemmPlan(device(), {0, n, k, 0, ldb, 0, transpose_b, 0, precision() == MOEBLAS_PRECISION_AUTO}),
             moeblas_q8_gemm_args{.tokens = 1, .a = a(kDevice), .b = b.get(), .c = c(kDevice)});
-        expect_within_bar(c.read<float>(), transpose_b ? std::vector{-4064.0, 520192.0} : std::vector(n, 16129.0), n,
-                          1e-6);
+        std::vector expected(n, transpose_b ? -127.0 * 32 : -127.0 * static_cast<double>(lines - 1 - 128));
+        if (transpose_b) expected.back() *= -128;
+        expect_within_bar(c.read<float>(), expected, n, 1e-6);
     }
 }
 

@@ -90,7 +90,7 @@ void Conformance::SetUp() {
 
 const Device& device() { return *current_device; }
 
-bool on_cpu() { return std::string_view(device().info().name) == "cpu"; }
+bool on(std::string_view backend) { return std::string_view(device().info().name).starts_with(backend); }
 
 uint64_t number_option(const std::string& name, uint64_t otherwise) {
     const char* value = std::getenv(("MOEBLAS_TEST_" + name).c_str());

@@ -48,7 +48,8 @@ protected:
 
 // The running test's device. Each target is opened once.
 const Device& device();
-bool on_cpu();
+bool on(std::string_view backend);
+inline bool on_cpu() { return on("cpu"); }
 // Whether MOEBLAS_TEST_<name> is set to something other than 0.
 bool option(const std::string& name);
 // MOEBLAS_TEST_<name> as a number.

@@ -525,6 +525,7 @@ TEST_P(HugeHazard, WeightOffsets) {
 }
 
 TEST_P(HugeHazard, RowOffsets) {
+    if (on("vulkan")) GTEST_SKIP() << "a buffer holds about 4 GiB at most";
     const Tensor tensor =
         Tensor(MOEBLAS_Q4_0, 8, 7168, kWidth).fill([](int64_t expert, int64_t) { return expert + 1.0F; });
     const std::vector<int32_t> token = {0, 1, 2, 3, 4, 5, 6, 7};

@@ -45,6 +45,13 @@ VALUE(kMinimums, kOffsets == kOffsetsMinimum ? 1u : 0u)
 #endif
 #endif
 
+// With GIVEN_SUMS, a minimum is minus the scale, and so takes no room of its own.
+#ifdef GIVEN_SUMS
+VALUE(kOwnMinimums, 0)
+#else
+VALUE(kOwnMinimums, kMinimums)
+#endif
+
 #define EACH_BYTE 0x01010101u
 #define TOP_BITS 0x80808080u
 
@@ -74,7 +81,6 @@ FUNCTION Ptr strip_at(Ptr weights, uint strip, uint blocks) {
 
 // opencl/kernels/images.inc has the other way.
 #ifndef WEIGHT_IMAGES
-#define RUN_IMAGES
 #define RECORD_IMAGE
 #define load_packed32 load32
 #define load_packed128 load128
@@ -82,27 +88,28 @@ FUNCTION Ptr strip_at(Ptr weights, uint strip, uint blocks) {
 
 FUNCTION Record load_record(Ptr strip, uint block, uint lane RECORD_IMAGE) {
     Record record;
-    uint head = block / kPeriod * kPeriodBytes;
-    uint body = head + 4u * (kHeadBits + block % kPeriod * kRecordBits);
-    if (kHeadBits >= 32u) record.head[0] = load_packed32(strip + (head + 4u * lane));
+    // What does not depend on the block is added first, so that a loop has to do it only once.
+    Wide head = wide(block / kPeriod) * wide(kPeriodBytes);
+    Wide body = head + 4u * (kHeadBits + block % kPeriod * kRecordBits);
+    if (kHeadBits >= 32u) record.head[0] = load_packed32(strip + 4u * lane + head);
     if (kHeadBits % 32u != 0u) {
-        record.head[kHeadBits / 32u] = load_packed32(strip + (head + kHeadBits / 32u * 128u +
-            lane * (kHeadBits % 32u) / 32u * 4u));
+        Ptr own = strip + (kHeadBits / 32u * 128u + lane * (kHeadBits % 32u) / 32u * 4u);
+        record.head[kHeadBits / 32u] = load_packed32(own + head);
     }
     UNROLL for (uint i = 0u; i < kWholeWords / 4u; ++i) {
-        uint4 four = load_packed128(strip + (body + 16u * lane) + 512u * i);
+        uint4 four = load_packed128(strip + 16u * lane + body + 512u * i);
         record.words[4u * i] = four.x;
         record.words[4u * i + 1u] = four.y;
         record.words[4u * i + 2u] = four.z;
         record.words[4u * i + 3u] = four.w;
     }
     UNROLL for (uint i = kWholeWords / 4u * 4u; i < kWholeWords; ++i) {
-        record.words[i] = load_packed32(strip + (body + 4u * lane) + 128u * i);
+        record.words[i] = load_packed32(strip + 4u * lane + body + 128u * i);
     }
-    uint tails = body + 128u * kWholeWords;
-    if (kTailBits != 0u) record.words[kWholeWords] = load_packed32(strip + (tails + lane * kTailBits / 32u * 4u));
+    Ptr tails = strip + 128u * kWholeWords;
+    if (kTailBits != 0u) record.words[kWholeWords] = load_packed32(tails + lane * kTailBits / 32u * 4u + body);
     if ((kTailBits & (kTailBits - 1u)) != 0u) {
-        record.words[kWholeWords + 1u] = load_packed32(strip + (tails + ((lane + 1u) * kTailBits - 1u) / 32u * 4u));
+        record.words[kWholeWords + 1u] = load_packed32(tails + ((lane + 1u) * kTailBits - 1u) / 32u * 4u + body);
     }
     return record;
 }

@@ -31,7 +31,12 @@ FUNCTION float4 widen4(uint element, uint low, uint high) {
         high >> 16));
 }
 
-FUNCTION float signed_byte(uint word, uint index) { return to_float(to_int(word << (24u - 8u * index)) >> 24); }
+// The byte stays where it is, as the last bits of 2^23 or those before them of 2^15: that is quicker than converting.
+FUNCTION float signed_byte(uint word, uint index) {
+    uint two = word >> (index / 2u * 16u);
+    if (index % 2u == 0u) return fused(as_float((two & 0xffu) ^ 0x4b000080u), 1.0f, -8388736.0f);
+    return fused(as_float((two & 0xff00u) ^ 0x47008000u), 1.0f, -32896.0f);
+}
 
 FUNCTION float e4m3_to_float(uint bits) {
     uint size = (bits & 0x7fu) == 0x7fu ? 0x7e00u : (bits & 0x7fu) << 7;

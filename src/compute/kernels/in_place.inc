@@ -11,6 +11,7 @@ VALUE(kWindowQuads, kElementBits / 4u + 1u)
 
 STRUCT(Source) {
     StoredRow row;
+    Ptr spare;  // is read in the place of a window, since a branch would cost more
     uint columns;
     uint windows;  // the blocks before this one have a window
 };
@@ -38,6 +39,7 @@ FUNCTION Source open_source(Arguments a, Item item, uint matrix, uint index, uin
     uint row = channel + (kMatrices - 1u - matrix) * a.channels;
     Source source;
     OPEN_STORED(source.row, a, kAlongDepth != 0u, item.tile.expert, row, a.prepared);
+    source.spare = a.prepared;
     source.columns = a.columns;
     // A window reaches up to 16 bytes past its block, and has one scale.
     uint blocks = a.columns / 32u;
@@ -47,15 +49,15 @@ FUNCTION Source open_source(Arguments a, Item item, uint matrix, uint index, uin
 }
 
 FUNCTION Ptr block_start(Source source, uint block) {
-    return byte_of(source.row.matrix, kEncoding, source.row.start) + block * (kEncoding == kEncodingQ8 ? 34u :
-        4u * kElementBits);
+    uint block_bytes = kEncoding == kEncodingQ8 ? 34u : 4u * kElementBits;
+    return byte_of(source.row.matrix, kEncoding, source.row.start) + block * block_bytes;
 }
 
 FUNCTION Loaded load_block(Source source, uint block) {
     Loaded loaded;
     loaded.block = block;
-    if (kWindows == 0u || block >= source.windows) return loaded;
-    Ptr start = block_start(source, block);
+    if (kWindows == 0u) return loaded;
+    Ptr start = block < source.windows ? block_start(source, block) : source.spare;
     UNROLL for (uint i = 0u; i < kWindowQuads; ++i) {
         uint4 four = load128(start - low_bits(start) % 16u + 16u * i);
         loaded.words[4u * i] = four.x;
@@ -68,9 +70,11 @@ FUNCTION Loaded load_block(Source source, uint block) {
 }
 
 FUNCTION uint window_value(Loaded window, uint k) {
-    uint at = kEncoding == kEncodingQ8 ? 16u + 8u * k : (kEncoding == kEncodingInt4 ? k ^ 1u : k) * kElementBits;
-    float scale = kEncoding == kEncodingQ8 ? f16_to_float(window.words[0]) : window.scale;
-    return as_uint(decode_element(kEncoding, window.words[at / 32u] >> (at % 32u)) * scale);
+    if (kEncoding == kEncodingQ8) {
+        return as_uint(signed_byte(window.words[(k + 2u) / 4u], (k + 2u) % 4u) * f16_to_float(window.words[0]));
+    }
+    uint at = (kEncoding == kEncodingInt4 ? k ^ 1u : k) * kElementBits;
+    return as_uint(decode_element(kEncoding, window.words[at / 32u] >> (at % 32u)) * window.scale);
 }
 
 FUNCTION Operand decode_block(Source source, Loaded loaded) {
@@ -86,8 +90,8 @@ FUNCTION Operand decode_block(Source source, Loaded loaded) {
             loaded.words[i] = (shift & 4u) != 0u ? loaded.words[i + 1u] : loaded.words[i];
         }
         UNROLL for (uint i = 0u; i <= (kEncoding == kF32 ? 0u : kElementBits); ++i) {
-            loaded.words[i] = (loaded.words[i] >> (shift % 4u * 8u)) | ((loaded.words[i +
-                1u] << 1) << (31u - shift % 4u * 8u));
+            Wide both = (wide(loaded.words[i + 1u]) << 32) | wide(loaded.words[i]);
+            loaded.words[i] = to_uint(both >> (shift % 4u * 8u));
         }
         UNROLL for (uint i = 0u; i < 8u; ++i) {
             w.quads[i] = make_uint4(window_value(loaded, 4u * i), window_value(loaded, 4u * i + 1u),
@@ -112,3 +116,4 @@ FUNCTION Row open_row(Arguments a, uint position) {
     return open_prepared(a.prepared, position / a.divisor, ceil_div(a.columns, 32u));
 }
 #define load_input load_activations
+#define decode_input(x) x

@@ -233,12 +233,16 @@ STRUCT(PlanesArguments) {
     Ptr codes;
     Ptr scales;
     Ptr sums;
+    Ptr tile_positions;
+    Ptr tile_experts;
+    Ptr tile_count;
     Ptr sorted_rows;
-    Ptr list;
     Ptr y;
+    uint experts;
+    uint pairs;
     uint channels;
     uint blocks;
-    uint count;
+    uint count;  // the table's capacity, in rows
     uint first_strip;
     uint strips;
     uint y_stride;
@@ -270,8 +274,6 @@ STRUCT(ReadTableArguments) {
     Ptr sorted_rows;
     Ptr ids;
     uint expert_count;
-    uint phases;  // a bit each
-    uint groups;
     TABLE_FIELDS
 };
 

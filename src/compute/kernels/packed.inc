@@ -1,6 +1,7 @@
 // The usual operands of a product: packed weights and prepared activations.
 //
 // A file of operands defines the names below. A Source is one channel's weights, and a Row one pair's activations.
+// A load computes nothing from what it reads, or a kernel could not work while it waits: that is left to a decode.
 
 #define Arguments ProductArguments
 #define Loaded Record
@@ -32,3 +33,4 @@ FUNCTION Operand decode_block(Source source, Loaded loaded) { return decode(load
 #define Row PreparedRow
 FUNCTION Row open_row(Arguments a, uint position) { return open_prepared(a.prepared, position / a.divisor, a.blocks); }
 #define load_input load_activations
+#define decode_input(x) x

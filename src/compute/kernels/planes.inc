@@ -1,6 +1,6 @@
-// The operands of Q4_0 by Q8_1; packed.inc says what such a file defines. The activations are the caller's three
-// planes. The weights are its two planes, or with a kEncoding of 0, packed. Codes stay unsigned, so their bias of 8 is
-// a minimum, which meets the caller's own sums.
+// The operands of Q4_0 by Q8_1; packed.inc and listed.inc say what such a file defines. The activations are the
+// caller's three planes, and the tiles those of its table. The weights are its two planes, or with a kEncoding of 0,
+// packed. Codes stay unsigned, so their bias of 8 is a minimum, which meets the caller's own sums.
 
 #define Arguments PlanesArguments
 #define Loaded Record
@@ -19,7 +19,7 @@ STRUCT(Row) {
 };
 
 FUNCTION ProductArguments product_arguments(Arguments own) {
-    ProductArguments a = plain_product(own.codes, own.list, own.y, own.channels, own.count, own.y_stride, own.mode);
+    ProductArguments a = plain_product(own.codes, NO_PTR, own.y, own.channels, own.count, own.y_stride, own.mode);
     a.blocks = own.blocks;
     a.first_strip = own.first_strip;
     a.strips = own.strips;
@@ -31,8 +31,8 @@ FUNCTION Source open_source(Arguments a, Item item, uint matrix, uint index, uin
     uint channel = least((strip - item.expert_strip) * 32u + lane, a.channels - 1u);
     Wide before = wide(item.tile.expert) * wide(a.blocks) * wide(a.channels);
     Source source;
-    source.codes = kEncoding == 0u ? strip_at(a.weights, strip - a.first_strip, a.blocks) : a.weights +
-        (before * wide(16u) + wide(4u * channel));
+    source.codes = kEncoding == 0u ? strip_at(a.weights, strip - a.first_strip, a.blocks)
+                                   : a.weights + (before * wide(16u) + wide(4u * channel));
     source.scales = a.weight_scales + (before + wide(channel)) * wide(2u);
     source.channels = a.channels;
     source.lane = lane;
@@ -43,16 +43,20 @@ FUNCTION Loaded load_block(Source source, uint block) {
     if (kEncoding == 0u) return load_record(source.codes, block, source.lane);
     Record record;
     UNROLL for (uint i = 0u; i < 4u; ++i) {
-        record.words[i] = load32(word_at(source.codes, 4u * block + i, source.channels, 0u));
+        record.words[i] = load32(source.codes + wide(4u * block + i) * wide(4u * source.channels));
     }
-    record.words[4] = load16(element_at(source.scales, kF16, block, source.channels, 0u));
+    record.words[4] = load16(source.scales + wide(block) * wide(2u * source.channels));
     return record;
 }
 
-// From four nibbles to four bytes.
-FUNCTION uint spread(uint nibbles) {
-    uint bytes = ((nibbles & 0xffffu) | ((nibbles & 0xffffu) << 8)) & 0x00ff00ffu;
-    return (bytes | (bytes << 4)) & 0x0f0f0f0fu;
+// A word of the planes falls apart into its four even columns and its four odd ones. There are fewer activations than
+// weights, so it is they that are put in the same order.
+FUNCTION uint4 split_nibbles(uint first, uint second) {
+    return make_uint4(first, first >> 4, second, second >> 4) & 0x0f0f0f0fu;
+}
+FUNCTION uint4 split_bytes(uint4 v) {
+    return make_uint4(alternate_bytes(v.x, v.y, 0u), alternate_bytes(v.x, v.y, 1u), alternate_bytes(v.z, v.w, 0u),
+                      alternate_bytes(v.z, v.w, 1u));
 }
 
 FUNCTION Operand decode_block(Source source, Loaded loaded) {
@@ -60,19 +64,39 @@ FUNCTION Operand decode_block(Source source, Loaded loaded) {
     if (kEncoding == 0u) {
         w = decode(loaded, source.lane, source.codes);
     } else {
-        UNROLL for (uint i = 0u; i < 2u; ++i) {
-            uint first = loaded.words[2u * i];
-            uint second = loaded.words[2u * i + 1u];
-            w.quads[i] = make_uint4(spread(first), spread(first >> 16), spread(second), spread(second >> 16));
-        }
+        w.quads[0] = split_nibbles(loaded.words[0], loaded.words[1]);
+        w.quads[1] = split_nibbles(loaded.words[2], loaded.words[3]);
         w.scale[0] = f16_to_float(loaded.words[4]);
     }
-    w.minimum[0] = 8.0f * w.scale[0];
+    w.minimum[0] = -w.scale[0];
     return w;
 }
 
-FUNCTION Row open_row(Arguments a, uint position) {
-    Wide before = wide(load_word(a.sorted_rows, position)) * wide(a.blocks);
+FUNCTION Tile find_tile(Arguments a, uint index, uint tile_rows) {
+    uint capacity = a.count / tile_rows;
+    uint expert = load16(a.tile_experts + wide(least(index, capacity - 1u)) * wide(2u));
+    bool used = index < capacity && to_int(index) < to_int(load32(a.tile_count)) && expert < a.experts;
+    return make_tile(used ? expert : 0u, index * tile_rows, used ? tile_rows : 0u, 0u);
+}
+
+FUNCTION uint input_of(Tile tile, uint row, uint position) { return tile.first + least(row, tile.rows - 1u); }
+
+// Of several rows that name one pair, all but the last are padding.
+FUNCTION uint position_in(Arguments a, Tile tile, uint row) {
+    uint position = load_word(a.tile_positions, input_of(tile, row, 0u));
+    uint last = load_word(a.sorted_rows, least(position, a.pairs - 1u));
+    return last == tile.first + row ? position : kAbsent;
+}
+
+FUNCTION uint count_rows(Shared s, Tile tile) {
+    sync_group();
+    uint rows = 0u;
+    UNROLL for (uint row = 0u; row < kWordCount; ++row) rows = WORD(s, row) != kAbsent ? row + 1u : rows;
+    return rows;
+}
+
+FUNCTION Row open_row(Arguments a, uint input_row) {
+    Wide before = wide(input_row) * wide(a.blocks);
     Row row;
     row.codes = a.codes + before * wide(32u);
     row.scales = a.scales + before * wide(2u);
@@ -82,8 +106,15 @@ FUNCTION Row open_row(Arguments a, uint position) {
 
 FUNCTION Activations load_input(Row row, uint block) {
     Activations x;
-    UNROLL for (uint i = 0u; i < 2u; ++i) x.quads[i] = load128(row.codes + 32u * block + 16u * i);
-    x.scale = f16_to_float(load16(row.scales + 2u * block));
-    x.sum = f16_to_float(load16(row.sums + 2u * block));
+    UNROLL for (uint i = 0u; i < 2u; ++i) x.quads[i] = load128(row.codes + wide(block) * wide(32u) + 16u * i);
+    x.scale = as_float(load16(row.scales + wide(block) * wide(2u)));
+    x.sum = as_float(load16(row.sums + wide(block) * wide(2u)));
+    return x;
+}
+
+FUNCTION Activations decode_input(Activations x) {
+    UNROLL for (uint i = 0u; i < (kEncoding != 0u ? 2u : 0u); ++i) x.quads[i] = split_bytes(x.quads[i]);
+    x.scale = f16_to_float(as_uint(x.scale));
+    x.sum = -8.0f * f16_to_float(as_uint(x.sum));
     return x;
 }

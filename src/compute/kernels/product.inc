@@ -1,4 +1,4 @@
-// What the two product kernels share: finding a group's work, and the epilogue.
+// What the product kernels share: finding a group's work, and the epilogue.
 #include "elements.inc"
 #include "prepared.inc"
 #include "decode.inc"
@@ -17,30 +17,6 @@ STRUCT(Item) {
 // lavapipe 26 makes a load whose address all lanes share even in a branch that none takes. So such a load
 // has no branch, and an operand that is left out is stood in for.
 FUNCTION Ptr readable(ProductArguments a, Ptr optional, Ptr at) { return given(optional) ? at : a.prepared; }
-
-FUNCTION Item find_item(ProductArguments a, uint tile_rows, uint item_strips) {
-    uint strips = ceil_div(a.channels, 32u);
-    uint panels = ceil_div(strips, item_strips);
-    uint band = a.mode >> kBandShift;
-    uint rest = group_index() >> band;
-    uint index = ((rest / panels) << band) + (group_index() & ((1u << band) - 1u));
-    uint first = index * tile_rows;
-    uint4 tile = load128(readable(a, a.list, tile_at(a.list, least(index, a.count - 1u))));
-    if (!given(a.list)) tile = make_uint4(0u, first, least(tile_rows, a.count - first), first);
-    if (index >= (given(a.list) ? a.count : ceil_div(a.count, tile_rows))) tile.z = 0u;
-    Item item;
-    item.tile.expert = tile.x;
-    item.tile.first = tile.y;
-    item.tile.rows = tile.z;
-    item.tile.position = tile.w;
-    item.expert_strip = tile.x * strips;
-    item.first_strip = item.expert_strip + rest % panels * item_strips;
-    item.begin = most(item.first_strip, a.first_strip);
-    item.end = least(least(item.first_strip + item_strips, item.expert_strip + strips), a.first_strip + a.strips);
-    return item;
-}
-
-FUNCTION bool is_empty(Item item) { return item.tile.rows == 0u || item.begin >= item.end; }
 
 // A strip that is not the item's to compute is stood in for by one that is.
 FUNCTION uint item_strip(Item item, uint index) {
@@ -67,11 +43,30 @@ FUNCTION ProductArguments plain_product(Ptr prepared, Ptr list, Ptr y, uint chan
 
 #if defined(IN_PLACE)
 #include "in_place.inc"
+#include "listed.inc"
 #elif defined(GIVEN_SUMS)
 #include "planes.inc"
 #else
 #include "packed.inc"
+#include "listed.inc"
 #endif
+
+FUNCTION Item find_item(Arguments own, uint tile_rows, uint item_strips) {
+    ProductArguments a = product_arguments(own);
+    uint strips = ceil_div(a.channels, 32u);
+    uint panels = ceil_div(strips, item_strips);
+    uint band = a.mode >> kBandShift;
+    uint rest = group_index() >> band;
+    Item item;
+    item.tile = find_tile(own, ((rest / panels) << band) + (group_index() & ((1u << band) - 1u)), tile_rows);
+    item.expert_strip = item.tile.expert * strips;
+    item.first_strip = item.expert_strip + rest % panels * item_strips;
+    item.begin = most(item.first_strip, a.first_strip);
+    item.end = least(least(item.first_strip + item_strips, item.expert_strip + strips), a.first_strip + a.strips);
+    return item;
+}
+
+FUNCTION bool is_empty(Item item) { return item.tile.rows == 0u || item.begin >= item.end; }
 
 // ---- The epilogue. The numbers of the functions are those of moeblas_activation.
 
@@ -134,22 +129,19 @@ FUNCTION Channel find_channel(ProductArguments a, Item item, uint offset) {
     return channel;
 }
 
+FUNCTION float scale_sum(Channel channel, float sum) { return fused(sum, channel.scale, channel.bias); }
+
 FUNCTION float finish(ProductArguments a, Channel channel, uint position, float sum, float gate_sum) {
     uint function = (a.mode >> kActivationShift) & 15u;
-    float value = fused(sum, channel.scale, channel.bias);
+    float value = scale_sum(channel, sum);
     float gate = value;
     if (kMatrices == 2u) {
         gate = fused(gate_sum, channel.gate_scale, channel.gate_bias);
     } else if (given(a.gate)) {
-        gate = load_float(a.gate, position, a.channels, channel.index);
+        gate = load_float(a.gate, position, a.channels, least(channel.index, a.channels - 1u));
     }
     float result = activate(function, gate, a.first, a.second);
     return kMatrices == 2u || given(a.gate) ? result * up_factor(function, value, a.first) : result;
 }
 
-FUNCTION void store_result(ProductArguments a, Channel channel, uint position, float value) {
-    uint element = a.mode & 3u;
-    Ptr at = element_at(a.y, element, position, a.y_stride, channel.index);
-    if ((a.mode & kAffine) != 0u && a.second != 0.0f) value = fused(a.second, load_element(at, element), value);
-    store_element(at, element, value);
-}
+FUNCTION bool adds_to_output(ProductArguments a) { return (a.mode & kAffine) != 0u && a.second != 0.0f; }

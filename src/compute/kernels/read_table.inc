@@ -1,36 +1,48 @@
-// The step ReadTable, in three phases: clear, let each row claim its position, and look up the winners' experts. One
-// group can run them all in one launch. More groups need a launch for each.
+// The step ReadTable.
 //
-// Bound: by latency.
+// Tile: a group finds the rows of kWordCount pairs, in shared memory. It reads the whole table for that, so groups
+//   never wait for one another and nothing has to be cleared beforehand.
+// Bound: by latency, up to some 100 000 pairs. Beyond, by reading the table, which grows with their square.
 #include "table.inc"
 
 #define Arguments ReadTableArguments
 
+VALUE(kTileRows, 32)  // MOEBLAS_TILE_ROWS
+VALUE(kBatch, 8)      // rows that a thread has in flight
+
 FUNCTION uint expert_of_row(Arguments a, uint row) {
-    if (a.dialect == kTiles) return load16(a.experts + wide(row / a.block_rows) * wide(2u));
+    if (a.dialect == kTiles) return load16(a.experts + wide(row / kTileRows) * wide(2u));
     return load_word(a.experts, row / a.block_rows);
 }
 
+// Shared memory holds each pair's last row plus one.
 FUNCTION void run(Arguments a, Shared s) {
-    uint first = group_index() * kThreads + thread_index();
-    uint stride = a.groups * kThreads;
-    uint pairs = a.tokens * a.top_k;
+    uint begin = least(group_index() * kWordCount, a.tokens * a.top_k);
+    uint pairs = least(kWordCount, a.tokens * a.top_k - begin);
     uint rows = ROWS_IN_USE(a);
-    for (uint pair = first; pair < ((a.phases & 1u) != 0u ? pairs : 0u); pair += stride) {
-        store_for_group(word_at(a.sorted_rows, 0u, 0u, pair), NO_ROW);
+    for (uint pair = thread_index(); pair < pairs; pair += kThreads) WORD(s, pair) = 0u;
+    sync_group();
+    // The loads go as far as the capacity, so that they need not wait for the count.
+    ROLLED for (uint first = thread_index(); first < a.capacity; first += kBatch * kThreads) {
+        uint entries[kBatch];
+        uint experts[kBatch];
+        UNROLL for (uint i = 0u; i < kBatch; ++i) {
+            uint row = least(first + i * kThreads, a.capacity - 1u);
+            entries[i] = load_word(a.rows, row);
+            experts[i] = expert_of_row(a, row);
+        }
+        UNROLL for (uint i = 0u; i < kBatch; ++i) {
+            uint row = first + i * kThreads;
+            uint pair = position_of(entries[i], a.dialect, a.tokens, a.top_k) - begin;
+            if (row < rows && pair < pairs && experts[i] < a.expert_count) raise_atomically(s, pair, row + 1u);
+        }
+        if (first + kBatch * kThreads >= rows) break;
     }
-    sync_memory();
-    for (uint row = first; row < ((a.phases & 2u) != 0u ? rows : 0u); row += stride) {
-        uint position = POSITION_AT(a, row);
-        uint expert = expert_of_row(a, row);
-        if (position != kAbsent && expert < a.expert_count) raise_atomically(word_at(a.sorted_rows, 0u, 0u, position),
-            to_int(row));
-    }
-    sync_memory();
-    for (uint pair = first; pair < ((a.phases & 4u) != 0u ? pairs : 0u); pair += stride) {
-        uint row = load_from_group(word_at(a.sorted_rows, 0u, 0u, pair));
-        uint expert = NO_ROW;
-        if (row != NO_ROW) expert = expert_of_row(a, row);
-        store_word(a.ids, pair, expert);
+    sync_group();
+    for (uint pair = thread_index(); pair < pairs; pair += kThreads) {
+        uint row = WORD(s, pair) - 1u;
+        uint expert = expert_of_row(a, row != NO_ROW ? row : 0u);
+        store_word(a.sorted_rows, begin + pair, row);
+        store_word(a.ids, begin + pair, row != NO_ROW ? expert : NO_ROW);
     }
 }

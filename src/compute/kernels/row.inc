@@ -41,9 +41,16 @@ FUNCTION float4 four_results(Shared s, uint four) {
     return as_floats(make_uint4(WORD(s, at), WORD(s, at + 1u), WORD(s, at + 2u), WORD(s, at + 3u)));
 }
 
+FUNCTION void store_result(ProductArguments a, Channel channel, uint position, float value) {
+    uint element = a.mode & 3u;
+    Ptr at = element_at(a.y, element, position, a.y_stride, channel.index);
+    if (adds_to_output(a)) value = fused(a.second, load_element(at, element), value);
+    store_element(at, element, value);
+}
+
 FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
     ProductArguments a = product_arguments(own);
-    Item item = find_item(a, 1u, 1u);
+    Item item = find_item(own, 1u, 1u);
     if (is_empty(item)) return;
     uint thread = thread_index();
     uint lane = thread % 32u;
@@ -62,7 +69,7 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
             records[i] = load_block(source, least(first + i * kTeams + team, a.blocks - 1u));
         }
         UNROLL for (uint i = 0u; i < kDepth; ++i) {
-            Activations x = load_input(row, least(first + i * kTeams + team, a.blocks - 1u));
+            Activations x = decode_input(load_input(row, least(first + i * kTeams + team, a.blocks - 1u)));
             store_terms(s, terms + (i * kTeams + team) * kTerms * 32u, decode_block(source, records[i]), x);
         }
         sync_group();

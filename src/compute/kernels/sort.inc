@@ -48,6 +48,9 @@ FUNCTION void scan(Shared s, uint2 value) {
     }
 }
 
+// Such a tile holds its row's position, so it is written when the row is placed.
+FUNCTION bool has_row_tiles(Arguments a) { return a.tiles != 0u && a.tile_rows == 1u && !given(a.sorted); }
+
 // Turns each expert's count into its first row. Group 0 writes the offsets and the tiles. Returns the number of rows.
 FUNCTION uint lay_out_experts(Arguments a, Shared s) {
     uint each = ceil_div(a.experts, kThreads);
@@ -66,7 +69,8 @@ FUNCTION uint lay_out_experts(Arguments a, Shared s) {
         uint rows = WORD(s, kCountsAt + expert);
         WORD(s, kCountsAt + expert) = next.x;
         if (writes_offsets) store_word(a.offsets, expert, next.x);
-        ROLLED for (uint row = 0u; writes_tiles && row < rows && next.y < a.tiles; row += a.tile_rows) {
+        uint tiled = writes_tiles && !has_row_tiles(a) ? rows : 0u;
+        ROLLED for (uint row = 0u; row < tiled && next.y < a.tiles; row += a.tile_rows) {
             uint position = 0u;
             if (given(a.sorted)) position = load_word(a.sorted, next.x + row);
             store_tile(a.positions, next.y, expert, next.x + row, least(a.tile_rows, rows - row), position);
@@ -98,6 +102,7 @@ FUNCTION void place_pairs(Arguments a, Shared s, uint begin, uint end) {
         if (expert != kAbsent) {
             uint claimed = add_atomically(s, kCountsAt + expert, 1u);
             store_word(a.positions, ascending ? row : claimed, first + thread);
+            if (has_row_tiles(a)) store_tile(a.positions, claimed, expert, claimed, 1u, first + thread);
         }
     }
 }

@@ -1,4 +1,4 @@
-// tile.inc's inner loop for int8. Runs from `rows` on are skipped, unless the tile is `full`.
+// tile.inc's inner loop for int8. It takes the first `runs` runs.
 
 #ifdef MATRIX_ENGINE
 // An integer dot that starts at the bits of 1.5 * 2^23 is, as a float, that number plus the dot. One multiply-add then
@@ -12,69 +12,85 @@ FUNCTION float scale_dot(int sum, float scale) {
 FUNCTION float scale_dot(int sum, float scale) { return to_float(sum) * scale; }
 #endif
 
-// One of the `count` scales of a lane, which start at the word `first`.
-FUNCTION float lane_scale(Shared s, uint first, uint count, uint index) {
-    if (count % 4u != 0u) return load_from_quads(s, first + index);
-    float4 four = as_floats(load_quad(s, first / 4u + index / 4u));
+VALUE(kLeftParts, kLefts * kParts)
+VALUE(kLeftScales, kLefts * kElements)
+
+// One of the `count` scales of a lane, which start `place` words into `quad`.
+FUNCTION float lane_scale(Shared s, uint quad, uint place, uint count, uint index) {
+    if (count % 4u != 0u) return load_from_quads(s, quad, place + index);
+    float4 four = as_floats(load_quad(s, quad + place / 4u + index / 4u));
     return index % 4u == 0u ? four.x : index % 4u == 1u ? four.y : index % 4u == 2u ? four.z : four.w;
 }
 
-FUNCTION void multiply_group(Shared s, uint block, uint group, bool full, uint rows, uint2 places, IN_OUT(float, sums,
-    kSums)) {
-    uint lane_channels = kTeamChannels >> count_bits(to_uint(kLaneChannelBits));
-    uint lane_tokens = kRunTokens >> count_bits(to_uint(kLaneTokenBits));
-    uint channels_at = (block * kGroups + group) * kTileChannels + places.x;
-    Left lefts[kLefts * kParts];
-    float scales[kLefts * kElements];
-    float minimums[kLefts * kElements];
-    UNROLL for (uint left = 0u; left < kLefts; ++left) {
-        uint at = (team_channel() + left * kFragmentChannels) * kLeftStride + block * (BLOCK_QUADS + kPadded) +
-            group * kGroupQuads;
+// These take the channel or token of a lane's element, counted from the lane's own.
+FUNCTION float channel_scale(Shared s, uint quad, uint2 places, uint channel) {
+    uint count = kTeamChannels >> count_bits(to_uint(kLaneChannelBits));
+    return lane_scale(s, quad, places.x, count, channel_place(channel));
+}
+FUNCTION float token_scale(Shared s, uint quad, uint2 places, uint token) {
+    uint count = kRunTokens >> count_bits(to_uint(kLaneTokenBits));
+    return lane_scale(s, quad, places.y, count, token_place(token));
+}
+
+FUNCTION void multiply_run(Shared s, uint block, uint group, uint turn, uint2 places,
+                           IN_OUT(Left, lefts, kLeftParts), IN_OUT(float, scales, kLeftScales),
+                           IN_OUT(float, minimums, kLeftScales), IN_OUT(float, sums, kSums)) {
+    uint first = turn * kRoundTokens;
+    uint scales_at = kTokenScalesAt + block * kTokenQuads + first / 4u;
+    uint sums_at = kTokenSumsAt + (block * kGroups + group) * kTokenQuads + first / 4u;
+    UNROLL for (uint right = 0u; right < kRun; ++right) {
+        uint at = kRightsAt + (first + team_token() + right * kFragmentTokens) * kRightStride + block * BLOCK_QUADS;
+        Right rights[kParts];
         UNROLL for (uint part = 0u; part < kParts; ++part) {
-            lefts[left * kParts + part] = load_left(s, at, kLeftStride, part);
+            rights[part] = load_right(s, at + (1u - kPadded) * group * kGroupQuads, kRightStride, part);
         }
+        float token_scales[kElements];
+        float token_sums[kElements];
         UNROLL for (uint i = 0u; i < kElements; ++i) {
-            uint place = channel_place(left * kFragmentChannels + element_channel(i));
-            scales[left * kElements + i] = lane_scale(s, kChannelScalesAt + channels_at, lane_channels, place);
-            if (kMinimums != 0u) minimums[left * kElements + i] = lane_scale(s, kChannelMinimumsAt + channels_at,
-                lane_channels, place);
+            uint token = right * kFragmentTokens + element_token(i);
+            token_scales[i] = token_scale(s, scales_at, places, token);
+            if (kMinimums != 0u) token_sums[i] = token_scale(s, sums_at, places, token);
         }
-    }
-    UNROLL for (uint turn = 0u; turn < kRuns; ++turn) {
-        uint first = turn * kRoundTokens + team_token();
-        if (!full && first >= rows) continue;
-        uint tokens_at = turn * kRoundTokens + places.y;
-        UNROLL for (uint right = 0u; right < kRun; ++right) {
-            uint at = kRightsAt + (first + right * kFragmentTokens) * kRightStride + block * BLOCK_QUADS +
-                (1u - kPadded) * group * kGroupQuads;
-            Right rights[kParts];
-            UNROLL for (uint part = 0u; part < kParts; ++part) rights[part] = load_right(s, at, kRightStride, part);
-            float token_scales[kElements];
-            float token_sums[kElements];
-            UNROLL for (uint i = 0u; i < kElements; ++i) {
-                uint place = token_place(right * kFragmentTokens + element_token(i));
-                token_scales[i] = lane_scale(s, kTokenScalesAt + block * kTileTokens + tokens_at, lane_tokens, place);
-                if (kMinimums == 0u) continue;
-                token_sums[i] = lane_scale(s, kTokenSumsAt + (block * kGroups + group) * kTileTokens + tokens_at,
-                    lane_tokens, place);
+        UNROLL for (uint left = 0u; left < kLefts; ++left) {
+            Dots dots = FIRST_DOTS;
+            UNROLL for (uint part = 0u; part < kParts; ++part) {
+                dots = multiply(lefts[left * kParts + part], rights[part], dots);
             }
-            UNROLL for (uint left = 0u; left < kLefts; ++left) {
-                Dots dots = FIRST_DOTS;
-                UNROLL for (uint part = 0u; part < kParts; ++part) {
-                    dots = multiply(lefts[left * kParts + part], rights[part], dots);
-                }
-                UNROLL for (uint i = 0u; i < kElements; ++i) {
-                    uint index = ((turn * kRun + right) * kLefts + left) * kElements + i;
-                    sums[index] = fused(scale_dot(DOT_AT(dots, i), token_scales[i]), scales[left * kElements + i],
-                        sums[index]);
-                    if (kMinimums != 0u) sums[index] = fused(token_sums[i], minimums[left * kElements + i],
-                        sums[index]);
-                }
+            UNROLL for (uint i = 0u; i < kElements; ++i) {
+                uint index = ((turn * kRun + right) * kLefts + left) * kElements + i;
+                uint own = left * kElements + i;
+                sums[index] = fused(scale_dot(DOT_AT(dots, i), token_scales[i]), scales[own], sums[index]);
+                if (kMinimums != 0u) sums[index] = fused(token_sums[i], minimums[own], sums[index]);
             }
         }
     }
 }
 
-FUNCTION void multiply_block(Shared s, uint block, bool full, uint rows, uint2 places, IN_OUT(float, sums, kSums)) {
-    UNROLL for (uint group = 0u; group < kGroups; ++group) multiply_group(s, block, group, full, rows, places, sums);
+// A team has four runs at most. They are spelled out, since NVIDIA's Vulkan compiler leaves such a loop rolled.
+FUNCTION void multiply_group(Shared s, uint block, uint group, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
+    uint quad = (block * kGroups + group) * kChannelQuads;
+    Left lefts[kLeftParts];
+    float scales[kLeftScales];
+    float minimums[kLeftScales];
+    UNROLL for (uint left = 0u; left < kLefts; ++left) {
+        uint at = (team_channel() + left * kFragmentChannels) * kLeftStride + block * (BLOCK_QUADS + kPadded);
+        UNROLL for (uint part = 0u; part < kParts; ++part) {
+            lefts[left * kParts + part] = load_left(s, at + group * kGroupQuads, kLeftStride, part);
+        }
+        UNROLL for (uint i = 0u; i < kElements; ++i) {
+            uint channel = left * kFragmentChannels + element_channel(i);
+            uint own = left * kElements + i;
+            scales[own] = channel_scale(s, kChannelScalesAt + quad, places, channel);
+            minimums[own] = kMinimums != 0u ? channel_scale(s, kChannelMinimumsAt + quad, places, channel) : 0.0f;
+        }
+    }
+    if (runs > 0u) multiply_run(s, block, group, 0u, places, lefts, scales, minimums, sums);
+    if (kRuns > 1u && runs > 1u) multiply_run(s, block, group, 1u, places, lefts, scales, minimums, sums);
+    if (kRuns > 2u && runs > 2u) multiply_run(s, block, group, 2u, places, lefts, scales, minimums, sums);
+    if (kRuns > 3u && runs > 3u) multiply_run(s, block, group, 3u, places, lefts, scales, minimums, sums);
+}
+
+FUNCTION void multiply_block(Shared s, uint block, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
+    multiply_group(s, block, 0u, runs, places, sums);
+    if (kGroups == 2u) multiply_group(s, block, 1u, runs, places, sums);
 }

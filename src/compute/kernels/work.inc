@@ -8,6 +8,15 @@ STRUCT(Tile) {
     uint position;  // the first row's; valid where tiles have one row
 };
 
+FUNCTION Tile make_tile(uint expert, uint first, uint rows, uint position) {
+    Tile tile;
+    tile.expert = expert;
+    tile.first = first;
+    tile.rows = rows;
+    tile.position = position;
+    return tile;
+}
+
 FUNCTION Ptr tile_at(Ptr list, uint index) { return list - wide(index + 1u) * wide(16u); }
 
 FUNCTION void store_tile(Ptr list, uint index, uint expert, uint first, uint rows, uint position) {

@@ -39,6 +39,17 @@ FUNCTION float fused(float a, float b, float c) {
 #endif
 }
 
+// Every second byte of the eight, from byte `first` on, which is 0 or 1.
+FUNCTION uint alternate_bytes(uint low, uint high, uint first) {
+#ifdef TIER_PTX
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(0x6420u + 0x1111u * first));
+    return low;
+#else
+    uchar8 bytes = as_uchar8(make_uint2(low, high));
+    return as_uint(first == 0u ? bytes.even : bytes.odd);
+#endif
+}
+
 // The only difference between the portable tier and the dot tier.
 FUNCTION int dot_bytes(uint a, uint b, int sum) {
 #if defined(TIER_PTX)
@@ -66,10 +77,8 @@ FUNCTION void store32(Ptr at, uint value) { *(__global uint*)at = value; }
 FUNCTION void store64(Ptr at, uint2 value) { *(__global uint2*)at = value; }
 FUNCTION void store128(Ptr at, uint4 value) { *(__global uint4*)at = value; }
 
-// For words through which a group's threads talk, with sync_memory between.
-FUNCTION uint load_from_group(Ptr at) { return *(volatile __global uint*)at; }
+// For words that several of a group's threads write, with sync_memory between.
 FUNCTION void store_for_group(Ptr at, uint value) { *(volatile __global uint*)at = value; }
-FUNCTION void raise_atomically(Ptr at, int value) { atomic_max((__global int*)at, value); }
 
 // ---- The group and its shared memory
 
@@ -90,10 +99,12 @@ STRUCT(Shared) {
 #define PAIR(s, index) s.pairs[index]
 #define WORD(s, index) s.words[index]
 FUNCTION uint add_atomically(Shared s, uint index, uint value) { return atomic_add(s.words + index, value); }
+FUNCTION void raise_atomically(Shared s, uint index, uint value) { atomic_max(s.words + index, value); }
 FUNCTION uint4 load_quad(Shared s, uint index) { return s.quads[index]; }
 FUNCTION void store_quad(Shared s, uint index, uint4 value) { s.quads[index] = value; }
-FUNCTION float load_from_quads(Shared s, uint index) { return as_float(((__local uint*)s.quads)[index]); }
-FUNCTION void store_in_quads(Shared s, uint index, float value) { ((__local uint*)s.quads)[index] = as_uint(value); }
+#define QUAD_WORD(quad, word) ((__local uint*)(s.quads + quad))[word]
+FUNCTION float load_from_quads(Shared s, uint quad, uint word) { return as_float(QUAD_WORD(quad, word)); }
+FUNCTION void store_in_quads(Shared s, uint quad, uint word, float value) { QUAD_WORD(quad, word) = as_uint(value); }
 
 #ifdef WEIGHT_IMAGES
 #include "images.inc"

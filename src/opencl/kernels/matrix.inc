@@ -24,22 +24,27 @@ FUNCTION uint4 load_rows(Shared s, uint index) {
     return make_uint4(x, y, z, w);
 }
 
-FUNCTION Left load_left(Shared s, uint at, uint stride, uint part) {
-    return load_rows(s, at + lane_index() % 16u * stride + lane_index() / 16u);
-}
+// Channels are the instruction's rows, unless the fragment is transposed.
+VALUE(kTransposed, kLaneTokenBits == 7)
 
-FUNCTION Right load_right(Shared s, uint at, uint stride, uint part) {
-    return load_rows(s, at + (lane_index() % 8u + lane_index() / 16u * 8u) * stride + lane_index() / 8u % 2u);
+FUNCTION uint4 load_operand(Shared s, uint at, uint stride, bool is_rows) {
+    uint lane = lane_index();
+    if (is_rows) return load_rows(s, at + lane % 16u * stride + lane / 16u);
+    return load_rows(s, at + (lane % 8u + lane / 16u * 8u) * stride + lane / 8u % 2u);
 }
+#define load_left(s, at, stride, part) load_operand(s, at, stride, !kTransposed)
+#define load_right(s, at, stride, part) load_operand(s, at, stride, kTransposed)
 
 FUNCTION Dots multiply(Left left, Right right, Dots dots) {
+    uint4 a = kTransposed ? right : left;
+    uint4 b = kTransposed ? left : right;
     Dots next;
     UNROLL for (uint i = 0u; i < 8u; i += 4u) {
         asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
                      "{%10, %11, %12, %13};"
                      : "=r"(next.at[i]), "=r"(next.at[i + 1u]), "=r"(next.at[i + 2u]), "=r"(next.at[i + 3u])
-                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(i == 0u ? right.x : right.z),
-                       "r"(i == 0u ? right.y : right.w), "r"(dots.at[i]), "r"(dots.at[i + 1u]), "r"(dots.at[i + 2u]),
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(i == 0u ? b.x : b.z),
+                       "r"(i == 0u ? b.y : b.w), "r"(dots.at[i]), "r"(dots.at[i + 1u]), "r"(dots.at[i + 2u]),
                        "r"(dots.at[i + 3u]));
     }
     return next;

@@ -56,6 +56,13 @@ float fused(float a, float b, float c) {
     return result;
 }
 
+// Every second byte of the eight, from byte `first` on, which is 0 or 1.
+uint alternate_bytes(uint low, uint high, uint first) {
+    uvec2 kept = (uvec2(low, high) >> (8u * first)) & 0x00ff00ffu;
+    kept |= kept >> 8;
+    return (kept.x & 0xffffu) | (kept.y << 16);
+}
+
 #if defined(EMULATED_DOT)
 int dot_bytes(uint a, uint b, int sum) {
     UNROLL for (int i = 0; i < 32; i += 8) sum += bitfieldExtract(int(a), i, 8) * bitfieldExtract(int(b), i, 8);
@@ -90,11 +97,9 @@ void store32(Ptr at, uint value) { Out32(at).value = value; }
 void store64(Ptr at, uvec2 value) { Out64(at).value = value; }
 void store128(Ptr at, uvec4 value) { Out128(at).value = value; }
 
-// For words through which a group's threads talk, with sync_memory between.
-layout(buffer_reference, std430, buffer_reference_align = 4) coherent buffer GroupWord { int value; };
-uint load_from_group(Ptr at) { return uint(GroupWord(at).value); }
-void store_for_group(Ptr at, uint value) { GroupWord(at).value = int(value); }
-void raise_atomically(Ptr at, int value) { atomicMax(GroupWord(at).value, value); }
+// For words that several of a group's threads write, with sync_memory between.
+layout(buffer_reference, std430, buffer_reference_align = 4) coherent buffer GroupWord { uint value; };
+void store_for_group(Ptr at, uint value) { GroupWord(at).value = value; }
 
 // ---- The group and its shared memory. OpenCL has to pass that around, and here a Shared is a dummy.
 
@@ -115,6 +120,7 @@ shared uint shared_words[kWordCount];
 #define PAIR(s, index) shared_pairs[index]
 #define WORD(s, index) shared_words[index]
 uint add_atomically(Shared s, uint index, uint value) { return atomicAdd(shared_words[index], value); }
+void raise_atomically(Shared s, uint index, uint value) { atomicMax(shared_words[index], value); }
 
 // A matrix can be loaded only from the start of an array's element, so one that is 8 bytes deep needs smaller elements.
 #ifdef SHALLOW_MATRICES
@@ -131,11 +137,12 @@ shared uvec4 shared_cells[kQuadCount];
 uvec4 load_quad(Shared s, uint index) { return shared_cells[index]; }
 void store_quad(Shared s, uint index, uvec4 value) { shared_cells[index] = value; }
 #endif
-float load_from_quads(Shared s, uint index) { return as_float(shared_cells[index / CELL_WORDS][index % CELL_WORDS]); }
-void store_in_quads(Shared s, uint index, float value) {
-    shared_cells[index / CELL_WORDS][index % CELL_WORDS] = as_uint(value);
-}
+// Words are counted from a quad, so that a constant quad folds into the instruction.
+#define QUAD_WORD(quad, word) shared_cells[4u / CELL_WORDS * quad + word / CELL_WORDS][word % CELL_WORDS]
+float load_from_quads(Shared s, uint quad, uint word) { return as_float(QUAD_WORD(quad, word)); }
+void store_in_quads(Shared s, uint quad, uint word, float value) { QUAD_WORD(quad, word) = as_uint(value); }
 
+#define RUN_IMAGES  // only OpenCL has them
 #include "kernel.inc"
 
 layout(push_constant, std430) uniform PushConstants { Arguments arguments; };
