@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "compute/cache.hpp"
+#include "compute/records.hpp"
 #include "compute/tiling.hpp"
 #include "support/data.hpp"
 #ifdef MOEBLAS_WITH_OPENCL
@@ -108,18 +109,22 @@ TEST_F(Compute, AdoptingRefusesMissingHandles) {
 // Debian's drivers lack cl_khr_integer_dot_product.
 TEST_F(Compute, ClangCompilesTheDotTierOfOpenCl) {
     if (std::string_view(MOEBLAS_CLANG).ends_with("NOTFOUND")) GTEST_SKIP() << "there is no clang";
-    const Capabilities device{.shared_bytes = 32768, .most_threads = 256};
-    for (const Tiling& tiling : choose_tilings(device, Engine::kDot, kUint4TwoLevel, 2)) {
+    const auto expect_call = [&](const Program& program, std::string_view function) {
         std::ofstream(folder / "kernel.cl")
-            << opencl::program_text(tiling.program, {.tier = "dot", .has_fma = true, .weight_images = true});
+            << opencl::program_text(program, {.tier = "dot", .has_fma = true, .weight_images = true});
         const std::string command = fmt::format(
             "cd '{}' && '{}' -cl-std=CL3.0 -target spir64 -O0 -Dcl_khr_integer_dot_product "
             "-D__opencl_c_integer_dot_product_input_4x8bit_packed -include opencl-c.h -cl-no-stdinc -S -emit-llvm "
-            "kernel.cl "
-            "&& grep -q 'call.*dot_4x8packed_ss_int' kernel.ll",
-            folder.string(), MOEBLAS_CLANG);
+            "kernel.cl && grep -q 'call.*{}' kernel.ll",
+            folder.string(), MOEBLAS_CLANG, function);
         EXPECT_EQ(std::system(command.c_str()), 0) << command;
-    }
+    };
+    const Capabilities device{.shared_bytes = 32768, .most_threads = 256};
+    for (const Tiling& tiling : choose_tilings(device, Engine::kDot, kUint4TwoLevel, 2))
+        expect_call(tiling.program, "dot_4x8packed_ss_int");
+    const Constants group = group_constants(128, 0, 0, 4096);
+    expect_call({"route", kPointersOf<RouteArguments>, Engine::kFloat, group}, "sub_group_reduce_max");
+    expect_call({"sort", kPointersOf<SortArguments>, Engine::kFloat, group}, "sub_group_scan_inclusive_add");
 }
 #endif
 

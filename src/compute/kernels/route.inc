@@ -3,6 +3,7 @@
 // Tile: a group takes one token. Each expert counts those that rank before it, and that count is its slot.
 // Bound: by latency.
 #include "elements.inc"
+#include "collective.inc"
 
 #define Arguments RouteArguments
 
@@ -25,18 +26,6 @@ FUNCTION float from_rank(uint rank) { return as_float(rank >= 0x80000000u ? rank
 FUNCTION uint logit_rank(Arguments a, uint expert) {
     Ptr at = element_at(a.logits, a.logits_element, group_index(), a.logits_stride, expert);
     return least(to_rank(load_element(at, a.logits_element)), LARGEST_FINITE);
-}
-
-// The largest of the group's ranks, or the sum of its floats.
-FUNCTION uint reduce(Shared s, uint value, bool adds) {
-    WORD(s, thread_index()) = value;
-    sync_group();
-    uint result = 0u;
-    for (uint i = 0u; i < kThreads; ++i) {
-        result = adds ? as_uint(as_float(result) + as_float(WORD(s, i))) : most(result, WORD(s, i));
-    }
-    sync_group();
-    return result;
 }
 
 // For x from 0 to 1. GLSL's logarithm is good only to an absolute error there.

@@ -92,9 +92,8 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
         uint largest = 0u;
         UNROLL for (uint four = 0u; four < 8u; ++four) largest = most(largest, largest_size(four_results(s, four)));
         uint blocks = a.channels / 32u;
-        store_prepared(prepared_row(a.y, position, blocks), blocks, (item.first_strip - item.expert_strip) * 8u +
-            thread,
-                       four_results(s, thread), largest);
+        uint four = (item.first_strip - item.expert_strip) * 8u + thread;
+        store_prepared(prepared_row(a.y, position, blocks), blocks, four, four_results(s, thread), largest);
     }
     end_group();
 }

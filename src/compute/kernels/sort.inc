@@ -4,6 +4,7 @@
 //   wait for one another and nothing has to be cleared beforehand.
 // Bound: by latency.
 #include "elements.inc"
+#include "collective.inc"
 #include "work.inc"
 
 #define Arguments SortArguments
@@ -34,35 +35,20 @@ FUNCTION void count_pairs(Arguments a, Shared s, uint end) {
     }
 }
 
-FUNCTION uint2 totals_of(Shared s, uint thread) { return make_uint2(WORD(s, thread), WORD(s, kThreads + thread)); }
-
-// Leaves in shared memory, for each thread, the sums up to and including its own.
-FUNCTION void scan(Shared s, uint2 value) {
-    uint thread = thread_index();
-    ROLLED for (uint reach = 1u; reach <= kThreads; reach *= 2u) {
-        WORD(s, thread) = value.x;
-        WORD(s, kThreads + thread) = value.y;
-        sync_group();
-        if (thread >= reach) value += totals_of(s, thread - reach);
-        sync_group();
-    }
-}
-
 // Such a tile holds its row's position, so it is written when the row is placed.
 FUNCTION bool has_row_tiles(Arguments a) { return a.tiles != 0u && a.tile_rows == 1u && !given(a.sorted); }
 
 // Turns each expert's count into its first row. Group 0 writes the offsets and the tiles. Returns the number of rows.
 FUNCTION uint lay_out_experts(Arguments a, Shared s) {
     uint each = ceil_div(a.experts, kThreads);
-    uint begin = least(thread_index() * each, a.experts);
+    uint begin = least(scan_index() * each, a.experts);
     uint end = least(begin + each, a.experts);
     uint2 own = make_uint2(0u, 0u);  // rows and tiles
     ROLLED for (uint expert = begin; expert < end; ++expert) {
         own += make_uint2(WORD(s, kCountsAt + expert), ceil_div(WORD(s, kCountsAt + expert), a.tile_rows));
     }
-    scan(s, own);
-    uint2 next = totals_of(s, thread_index()) - own;
-    uint2 total = totals_of(s, kThreads - 1u);
+    uint2 next = scan(s, own);
+    uint2 total = scan_total(s);
     bool writes_tiles = group_index() == 0u && a.tiles != 0u;
     bool writes_offsets = group_index() == 0u && given(a.offsets) && !given(a.sorted);
     ROLLED for (uint expert = begin; expert < end; ++expert) {

@@ -50,7 +50,6 @@ FUNCTION uint alternate_bytes(uint low, uint high, uint first) {
 #endif
 }
 
-// The only difference between the portable tier and the dot tier.
 FUNCTION int dot_bytes(uint a, uint b, int sum) {
 #if defined(TIER_PTX)
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
@@ -106,6 +105,7 @@ FUNCTION void store_quad(Shared s, uint index, uint4 value) { s.quads[index] = v
 FUNCTION float load_from_quads(Shared s, uint quad, uint word) { return as_float(QUAD_WORD(quad, word)); }
 FUNCTION void store_in_quads(Shared s, uint quad, uint word, float value) { QUAD_WORD(quad, word) = as_uint(value); }
 
+#include "subgroups.inc"
 #ifdef WEIGHT_IMAGES
 #include "images.inc"
 #else
