@@ -4,9 +4,20 @@ target_sources(moeblas_cpu PRIVATE compat.cpp in_place.cpp loaders.cpp)
 # The Q8_1 quantizer rounds each product before it rounds to an integer.
 set_source_files_properties(compat.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
+set(known portable avx2 avx_vnni avx512 neon neon_i8mm)
+set(MOEBLAS_CPU_SETS ${known} CACHE STRING "The CPU's kernels to build, where they suit the target")
+foreach(name IN LISTS MOEBLAS_CPU_SETS)
+    if(NOT name IN_LIST known)
+        message(FATAL_ERROR "MOEBLAS_CPU_SETS names ${name}, which is none of ${known}")
+    endif()
+endforeach()
+
 # Only this unit may use the set's instructions. It is optimized in every build, so that it holds no copy of a shared
 # inline function for the linker to pick, and fuses only the multiply-adds that it asks for, so that tiles agree.
 function(moeblas_add_instruction_set name)
+    if(NOT name IN_LIST MOEBLAS_CPU_SETS AND NOT name STREQUAL "portable")
+        return()
+    endif()
     target_sources(moeblas_cpu PRIVATE isa/${name}.cpp)
     string(TOUPPER MOEBLAS_WITH_${name} built)
     set_property(SOURCE instruction_sets.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${built})
@@ -20,16 +31,10 @@ endfunction()
 target_compile_definitions(moeblas_cpu PRIVATE $<$<BOOL:${MOEBLAS_SANITIZE}>:MOEBLAS_SANITIZE>)
 
 moeblas_add_instruction_set(portable)
-option(MOEBLAS_CPU_PORTABLE "Build only the CPU's portable kernels, which are quick to compile and slow to run" OFF)
-if(MOEBLAS_CPU_PORTABLE)
-    return()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     moeblas_add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-    # These are the same templates again, and would add over a minute to a sanitized build.
-    if(NOT MOEBLAS_SANITIZE)
-        moeblas_add_instruction_set(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
-        moeblas_add_instruction_set(avx512 -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
-    endif()
+    moeblas_add_instruction_set(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+    moeblas_add_instruction_set(avx512 -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
     # GCC would hoist a whole step's loads ahead of its products, and spill them.
     set(keep_order $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

@@ -10,7 +10,7 @@ from outside import COMPILERS, CPU_ONLY, EXAMPLES, configure_app, files_under, l
 from support import ROOT
 
 # These save three quarters of the time. Each folder becomes one unit, so its files' private names must not clash.
-QUICK = ("-DMOEBLAS_CPU_PORTABLE=ON", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0")
+QUICK = ("-DMOEBLAS_CPU_SETS=portable", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0")
 
 
 @pytest.fixture(scope="module")
