@@ -213,7 +213,7 @@ Tiling choose_tile(const Capabilities& device, Engine engine, const Layout& layo
 
 int64_t Load::wanted_rows() const {
     // Row by row, an expert is read once for each of its pairs, but nothing is sorted or staged.
-    if (tokens == 1 || pairs() <= experts + std::min(ceil_div(experts, 2), 8)) return 1;
+    if (tokens == 1 || pairs() <= experts + std::min(experts, 8)) return 1;
     return experts == 1 ? pairs() : std::max<int64_t>(2, 3 * pairs() / (2 * experts));
 }
 
