@@ -25,18 +25,18 @@ FUNCTION uint subgroup_index() { return thread_index() / 32u; }
 FUNCTION uint subgroup_lane() { return thread_index() % 32u; }
 FUNCTION bool is_last_lane() { return subgroup_lane() == 31u; }
 
-FUNCTION uint subgroup_largest(uint value) {
-    asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
-    return value;
-}
-
 // The value of the lane that many below, or 0 if there is none.
 FUNCTION uint from_below(uint value, uint lanes) {
     asm volatile("shfl.sync.up.b32 %0, %0, %1, 0, 0xffffffff;" : "+r"(value) : "r"(lanes));
     return subgroup_lane() >= lanes ? value : 0u;
 }
 
-// Whole only in the last lane.
+// These two are whole only in the last lane.
+FUNCTION uint subgroup_largest(uint value) {
+    UNROLL for (uint lanes = 1u; lanes < 32u; lanes *= 2u) value = max(value, from_below(value, lanes));
+    return value;
+}
+
 FUNCTION float subgroup_sum(float value) {
     UNROLL for (uint lanes = 1u; lanes < 32u; lanes *= 2u) value += as_float(from_below(as_uint(value), lanes));
     return value;
