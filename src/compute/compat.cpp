@@ -14,6 +14,7 @@ constexpr uint32_t kStepThreads = 128;
 constexpr uint32_t kTablePairs = 1024;  // to a group of read_table
 constexpr int64_t kWidestWindow = 144;  // in bytes; kernels/in_place.inc may read one from the prepared rows
 constexpr int64_t kMostStepGroups = 4096;
+static_assert(kTableTileRows == MOEBLAS_TILE_ROWS);
 
 template <class KernelArguments>
 void set_matrix(KernelArguments& arguments, const ForeignMatrix& matrix) {
@@ -40,6 +41,14 @@ void set_table(KernelArguments& arguments, const RowTable& table) {
     arguments.capacity = table.capacity;
     arguments.tokens = table.tokens;
     arguments.top_k = table.top_k;
+}
+
+// Turns a product of packed weights into the one whose file name ends in `suffix`.
+template <class KernelArguments>
+void set_operands(Program& program, const char* suffix) {
+    program.source += suffix;
+    program.pointers = kPointersOf<KernelArguments>;
+    program.reads_packed = false;
 }
 
 // The product kernels, with the operands of kernels/in_place.inc.
@@ -95,8 +104,7 @@ private:
                                (storage.row_stride | storage.expert_stride) % kQ8BlockValues != 0;
         std::vector<Tiling> all = choose_tilings(device, Engine::kFloat, kFloat32, problem.gated ? 2 : 1);
         for (Tiling& tiling : all) {
-            tiling.program.source += "_in_place";
-            tiling.program.pointers = kPointersOf<InPlaceArguments>;
+            set_operands<InPlaceArguments>(tiling.program, "_in_place");
             tiling.program.constants[kEncoding] = static_cast<uint32_t>(storage.encoding);
             tiling.program.constants[kAlongDepth] = storage.runs_along_depth() ? 1 : 0;
             tiling.program.constants[kWindows] = storage.runs_along_depth() && !straddles ? 1 : 0;
@@ -126,7 +134,7 @@ public:
     int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
 
     void run(const InPlaceCall& call, Address /*workspace*/, Stream stream) const override {
-        const Work work{{call.table.capacity, 1, problem_.experts}, MOEBLAS_TILE_ROWS};
+        const Product::Tiles tiles{call.table.capacity / kTableTileRows, kTableTileRows, problem_.experts};
         PlanesArguments arguments{.weights = call.weights.address,
                                   .weight_scales = call.weights.scales.address,
                                   .codes = call.quantized.codes,
@@ -141,14 +149,15 @@ public:
                                   .pairs = static_cast<uint32_t>(call.tokens * problem_.top_k),
                                   .channels = static_cast<uint32_t>(problem_.rows),
                                   .blocks = static_cast<uint32_t>(problem_.columns / kBlockValues),
+                                  .count = static_cast<uint32_t>(tiles.count),
                                   .strips = INT32_MAX,
                                   .y_stride = stride_of(call.y)};
-        if (!problem_.packed) return product_.run(work, arguments, stream);
+        if (!problem_.packed) return product_.run(tiles, arguments, stream);
         for (const PackedWeights::Piece& piece : static_cast<const PackedWeights*>(call.packed)->pieces()) {
             arguments.weights = {piece.memory.get()};
             arguments.first_strip = piece.first_strip;
             arguments.strips = piece.strips;
-            product_.run(work, arguments, stream);
+            product_.run(tiles, arguments, stream);
         }
     }
 
@@ -156,9 +165,8 @@ private:
     static Tiling tiling(const Capabilities& device, const InPlaceProblem& problem) {
         Layout unbiased = kUint4Direct;
         unbiased.bias = 0;
-        Tiling tile = choose_tile(device, std::max(device.engine, Engine::kDot), kUint4Minimum, MOEBLAS_TILE_ROWS);
-        tile.program.source += "_planes";
-        tile.program.pointers = kPointersOf<PlanesArguments>;
+        Tiling tile = choose_tile(device, std::max(device.engine, Engine::kDot), kUint4Minimum, kTableTileRows);
+        set_operands<PlanesArguments>(tile.program, "_planes");
         set_layout(tile.program.constants, unbiased);
         tile.program.constants[kEncoding] = problem.packed ? 0 : static_cast<uint32_t>(Encoding::kNibbleWords);
         return tile;

@@ -49,6 +49,7 @@ struct Program {
     uint32_t pointers;  // among its arguments
     Engine engine;
     Constants constants;
+    bool reads_packed = false;  // its first pointers are from allocate_weights, one for each matrix
 };
 
 // Any kernel's arguments.

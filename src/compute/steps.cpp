@@ -105,14 +105,11 @@ size_t Product::index_for(int64_t rows) const {
     return index;
 }
 
-Product::Start Product::start_for(const Work& work, int64_t channels) const {
-    const size_t index = index_for(work.tile_rows);
-    const Tiling& tiling = tilings_[index];
-    const bool listed = work.list.base != nullptr;
-    const int64_t tiles = listed ? work.tiles() : ceil_div(work.load.pairs(), tiling.rows);
-    const uint64_t band = std::bit_floor<uint64_t>(std::clamp<int64_t>(tiles / work.load.experts, 1, kWidestBand));
-    return {*kernels_[index], round_up(tiles, band) * ceil_div(channels, tiling.strips * kStripChannels),
-            listed ? tiles : work.load.pairs(), static_cast<uint32_t>(std::countr_zero(band))};
+Product::Start Product::start_for(const Tiles& tiles, int64_t channels) const {
+    const size_t index = index_for(tiles.rows);
+    const int64_t panels = ceil_div(channels, tilings_[index].strips * kStripChannels);
+    const uint64_t band = std::bit_floor<uint64_t>(std::clamp<int64_t>(tiles.count / tiles.experts, 1, kWidestBand));
+    return {*kernels_[index], round_up(tiles.count, band) * panels, static_cast<uint32_t>(std::countr_zero(band))};
 }
 
 Projector::Pass::Pass(Context& context, const Problem& problem, const Layout& layout, uint32_t matrices)

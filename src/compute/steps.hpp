@@ -77,24 +77,36 @@ public:
     // The rows of the narrowest tile that has room for `wanted`, or else of the widest.
     int64_t tile_rows(int64_t wanted) const { return tilings_[index_for(wanted)].rows; }
 
+    // For kernels that find their rows themselves.
+    struct Tiles {
+        int64_t count, rows, experts;
+    };
+    template <class KernelArguments>
+    void run(const Tiles& tiles, KernelArguments arguments, Stream stream) const {
+        const Start start = start_for(tiles, arguments.channels);
+        arguments.mode |= start.band << kBandShift;
+        launch(start.kernel, arguments, start.groups, stream);
+    }
+
     // Fills in the arguments that describe the work, and launches.
     template <class KernelArguments>
     void run(const Work& work, KernelArguments arguments, Stream stream) const {
-        const Start start = start_for(work, arguments.channels);
-        if constexpr (requires { arguments.list; }) arguments.list = work.list;
-        arguments.count = start.count;
-        arguments.mode |= start.band << kBandShift;
-        launch(start.kernel, arguments, start.groups, stream);
+        const bool listed = work.list.base != nullptr;
+        const int64_t rows = tile_rows(work.tile_rows);
+        const int64_t tiles = listed ? work.tiles() : ceil_div(work.load.pairs(), rows);
+        arguments.list = work.list;
+        arguments.count = listed ? tiles : work.load.pairs();
+        run(Tiles{tiles, rows, work.load.experts}, arguments, stream);
     }
 
 private:
     struct Start {
         const Kernel& kernel;
-        int64_t groups, count;
+        int64_t groups;
         uint32_t band;
     };
     size_t index_for(int64_t rows) const;
-    Start start_for(const Work& work, int64_t channels) const;
+    Start start_for(const Tiles& tiles, int64_t channels) const;
 
     std::vector<Tiling> tilings_;
     std::vector<const Kernel*> kernels_;

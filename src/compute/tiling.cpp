@@ -163,17 +163,21 @@ Constants fit_row(const Capabilities& device, const Operands& operands) {
     }
 }
 
-Tiling fit(const Capabilities& device, Engine engine, const Layout& layout, const TileShape& shape, uint32_t matrices) {
-    const bool split = is_split(shape, engine);
-    Constants constants =
-        split ? fit_split(device, shape) : fit_tile(device, shape, fragment_of(device, engine), {engine, layout});
+Program product_program(const char* source, Engine engine, Constants constants, const Layout& layout,
+                        uint32_t matrices) {
     set_layout(constants, layout);
     constants[kMatrices] = matrices;
+    return {source, kPointersOf<ProductArguments>, engine, constants, true};
+}
+
+Tiling fit(const Capabilities& device, Engine engine, const Layout& layout, const TileShape& shape, uint32_t matrices) {
+    const bool split = is_split(shape, engine);
+    const Constants constants =
+        split ? fit_split(device, shape) : fit_tile(device, shape, fragment_of(device, engine), {engine, layout});
     const uint32_t channels =
         split ? shape.channels : constants[kChannelTeams] * constants[kLefts] * constants[kFragmentChannels];
-    return {shape.tokens,
-            channels / matrices / kStripChannels,
-            {split ? "split" : "tile", kPointersOf<ProductArguments>, engine, constants}};
+    return {shape.tokens, channels / matrices / kStripChannels,
+            product_program(split ? "split" : "tile", engine, constants, layout, matrices)};
 }
 
 }  // namespace
@@ -194,10 +198,9 @@ Fragment fragment_of(const Capabilities& device, Engine engine) {
 }
 
 std::vector<Tiling> choose_tilings(const Capabilities& device, Engine engine, const Layout& layout, uint32_t matrices) {
-    Constants row = fit_row(device, {engine, layout});
-    set_layout(row, layout);
-    row[kMatrices] = matrices;
-    std::vector<Tiling> tilings = {{1, 1, {"row", kPointersOf<ProductArguments>, std::min(engine, Engine::kDot), row}}};
+    const Constants row = fit_row(device, {engine, layout});
+    std::vector<Tiling> tilings = {
+        {1, 1, product_program("row", std::min(engine, Engine::kDot), row, layout, matrices)}};
     for (const TileShape& shape : wanted_shapes(device, engine))
         tilings.push_back(fit(device, engine, layout, shape, matrices));
     return tilings;
@@ -213,7 +216,7 @@ Tiling choose_tile(const Capabilities& device, Engine engine, const Layout& layo
 
 int64_t Load::wanted_rows() const {
     // Row by row, an expert is read once for each of its pairs, but nothing is sorted or staged.
-    if (tokens == 1 || pairs() <= experts + std::min(experts, 8)) return 1;
+    if (tokens == 1 || pairs() <= experts + std::min(ceil_div(experts, 2), 8)) return 1;
     return experts == 1 ? pairs() : std::max<int64_t>(2, 3 * pairs() / (2 * experts));
 }
 

@@ -23,7 +23,7 @@ void append_file(std::string& text, std::string_view name, std::string_view kern
 }  // namespace
 
 bool reads_images(const compute::Program& program, const Dialect& dialect) {
-    return dialect.weight_images && (program.source == "row" || program.source == "split" || program.source == "tile");
+    return dialect.weight_images && program.reads_packed;
 }
 
 std::string program_text(const compute::Program& program, const Dialect& dialect) {

@@ -45,7 +45,7 @@ VALUE(kMinimums, kOffsets == kOffsetsMinimum ? 1u : 0u)
 #endif
 #endif
 
-// With GIVEN_SUMS, a minimum is minus the scale, and so takes no room of its own.
+// With GIVEN_SUMS, only the tokens have a part in the minimum: see planes.inc.
 #ifdef GIVEN_SUMS
 VALUE(kOwnMinimums, 0)
 #else
@@ -88,28 +88,30 @@ FUNCTION Ptr strip_at(Ptr weights, uint strip, uint blocks) {
 
 FUNCTION Record load_record(Ptr strip, uint block, uint lane RECORD_IMAGE) {
     Record record;
-    // What does not depend on the block is added first, so that a loop has to do it only once.
-    Wide head = wide(block / kPeriod) * wide(kPeriodBytes);
-    Wide body = head + 4u * (kHeadBits + block % kPeriod * kRecordBits);
-    if (kHeadBits >= 32u) record.head[0] = load_packed32(strip + 4u * lane + head);
+    uint period = block / kPeriod;
+    uint body = 4u * (kHeadBits + block % kPeriod * kRecordBits);
+    if (kHeadBits >= 32u) record.head[0] = load_packed32(step_at(strip, 4u * lane, period, kPeriodBytes, 0u));
     if (kHeadBits % 32u != 0u) {
-        Ptr own = strip + (kHeadBits / 32u * 128u + lane * (kHeadBits % 32u) / 32u * 4u);
-        record.head[kHeadBits / 32u] = load_packed32(own + head);
+        uint own = kHeadBits / 32u * 128u + lane * (kHeadBits % 32u) / 32u * 4u;
+        record.head[kHeadBits / 32u] = load_packed32(step_at(strip, own, period, kPeriodBytes, 0u));
     }
     UNROLL for (uint i = 0u; i < kWholeWords / 4u; ++i) {
-        uint4 four = load_packed128(strip + 16u * lane + body + 512u * i);
+        uint4 four = load_packed128(step_at(strip, 16u * lane, period, kPeriodBytes, body) + 512u * i);
         record.words[4u * i] = four.x;
         record.words[4u * i + 1u] = four.y;
         record.words[4u * i + 2u] = four.z;
         record.words[4u * i + 3u] = four.w;
     }
     UNROLL for (uint i = kWholeWords / 4u * 4u; i < kWholeWords; ++i) {
-        record.words[i] = load_packed32(strip + 4u * lane + body + 128u * i);
+        record.words[i] = load_packed32(step_at(strip, 4u * lane, period, kPeriodBytes, body) + 128u * i);
     }
-    Ptr tails = strip + 128u * kWholeWords;
-    if (kTailBits != 0u) record.words[kWholeWords] = load_packed32(tails + lane * kTailBits / 32u * 4u + body);
+    if (kTailBits != 0u) {
+        uint own = 128u * kWholeWords + lane * kTailBits / 32u * 4u;
+        record.words[kWholeWords] = load_packed32(step_at(strip, own, period, kPeriodBytes, body));
+    }
     if ((kTailBits & (kTailBits - 1u)) != 0u) {
-        record.words[kWholeWords + 1u] = load_packed32(tails + ((lane + 1u) * kTailBits - 1u) / 32u * 4u + body);
+        uint own = 128u * kWholeWords + ((lane + 1u) * kTailBits - 1u) / 32u * 4u;
+        record.words[kWholeWords + 1u] = load_packed32(step_at(strip, own, period, kPeriodBytes, body));
     }
     return record;
 }

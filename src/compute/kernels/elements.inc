@@ -112,3 +112,13 @@ FUNCTION uint expert_of(Ptr ids, uint stride, Ptr map, uint map_size, uint exper
     }
     return id < experts ? id : kAbsent;
 }
+
+// An address that a loop walks, `step` times `size` plus `within` bytes past the thread's `own` offset. Adding that first
+// saves instructions, and adding it last saves the registers of a pointer.
+FUNCTION Ptr step_at(Ptr start, uint own, uint step, uint size, uint within) {
+#ifdef FEW_REGISTERS
+    return start + (step * size + within + own);
+#else
+    return start + own + (wide(step) * wide(size) + within);
+#endif
+}

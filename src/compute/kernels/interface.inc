@@ -199,6 +199,7 @@ VALUE(kPeakChains, 8)
     uint scale_row_stride; \
     uint scale_depth_stride;
 
+VALUE(kTableTileRows, 32)  // MOEBLAS_TILE_ROWS
 #define TABLE_FIELDS \
     uint dialect; \
     uint block_rows; \
@@ -242,7 +243,7 @@ STRUCT(PlanesArguments) {
     uint pairs;
     uint channels;
     uint blocks;
-    uint count;  // the table's capacity, in rows
+    uint count;  // the table's capacity, in tiles
     uint first_strip;
     uint strips;
     uint y_stride;

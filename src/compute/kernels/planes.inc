@@ -1,9 +1,25 @@
 // The operands of Q4_0 by Q8_1; packed.inc and listed.inc say what such a file defines. The activations are the
 // caller's three planes, and the tiles those of its table. The weights are its two planes, or with a kEncoding of 0,
-// packed. Codes stay unsigned, so their bias of 8 is a minimum, which meets the caller's own sums.
+// packed. Codes stay unsigned, and the caller's own sums take off their bias of 8:
+//
+//     sum = fused(fused(dot, x.scale, -8 * x.sum), w.scale, sum)
 
 #define Arguments PlanesArguments
 #define Loaded Record
+
+#if defined(MATRIX_ENGINE) && defined(KEEPS_SUBNORMALS)
+// A dot that starts at 2^16 stays positive, and its bits are those of itself times 2^-149, so nothing converts it. The
+// two scales share out the 2^149. The start is taken off with the sum; scale and sum are f16, so that hardly rounds.
+VALUE(kFirstDot, 65536)
+#define dot_value(dot) as_float(dot)
+#define DOT_FACTOR 0x1p109f
+#define WEIGHT_FACTOR 0x1p40f
+#else
+VALUE(kFirstDot, 0)
+#define dot_value(dot) to_float(dot)
+#define DOT_FACTOR 1.0f
+#define WEIGHT_FACTOR 1.0f
+#endif
 
 STRUCT(Source) {
     Ptr codes;
@@ -68,18 +84,17 @@ FUNCTION Operand decode_block(Source source, Loaded loaded) {
         w.quads[1] = split_nibbles(loaded.words[2], loaded.words[3]);
         w.scale[0] = f16_to_float(loaded.words[4]);
     }
-    w.minimum[0] = -w.scale[0];
+    w.scale[0] *= WEIGHT_FACTOR;
     return w;
 }
 
 FUNCTION Tile find_tile(Arguments a, uint index, uint tile_rows) {
-    uint capacity = a.count / tile_rows;
-    uint expert = load16(a.tile_experts + wide(least(index, capacity - 1u)) * wide(2u));
-    bool used = index < capacity && to_int(index) < to_int(load32(a.tile_count)) && expert < a.experts;
+    uint expert = load16(a.tile_experts + wide(least(index, a.count - 1u)) * wide(2u));
+    bool used = index < a.count && to_int(index) < to_int(load32(a.tile_count)) && expert < a.experts;
     return make_tile(used ? expert : 0u, index * tile_rows, used ? tile_rows : 0u, 0u);
 }
 
-FUNCTION uint input_of(Tile tile, uint row, uint position) { return tile.first + least(row, tile.rows - 1u); }
+FUNCTION uint input_of(Tile tile, uint row, uint position) { return tile.first + least(row, most(tile.rows, 1u) - 1u); }
 
 // Of several rows that name one pair, all but the last are padding.
 FUNCTION uint position_in(Arguments a, Tile tile, uint row) {
@@ -114,7 +129,8 @@ FUNCTION Activations load_input(Row row, uint block) {
 
 FUNCTION Activations decode_input(Activations x) {
     UNROLL for (uint i = 0u; i < (kEncoding != 0u ? 2u : 0u); ++i) x.quads[i] = split_bytes(x.quads[i]);
-    x.scale = f16_to_float(as_uint(x.scale));
-    x.sum = -8.0f * f16_to_float(as_uint(x.sum));
+    float scale = f16_to_float(as_uint(x.scale));
+    x.scale = scale * DOT_FACTOR;
+    x.sum = -fused(to_float(kFirstDot), scale, 8.0f * f16_to_float(as_uint(x.sum))) * (1.0f / WEIGHT_FACTOR);
     return x;
 }

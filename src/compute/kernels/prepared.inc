@@ -37,12 +37,12 @@ FUNCTION PreparedRow open_prepared(Ptr prepared, uint index, uint blocks) {
 
 FUNCTION Activations load_activations(PreparedRow row, uint block) {
     Activations x;
-    Ptr at = row.start + wide(block) * wide(BLOCK_QUADS * 16u);
+    Ptr at = step_at(row.start, 0u, block, BLOCK_QUADS * 16u, 0u);
     UNROLL for (uint i = 0u; i < BLOCK_QUADS; ++i) x.quads[i] = load128(at + 16u * i);
 #ifdef FLOAT_OPERANDS
     x.scale = 1.0f;
 #else
-    x.scale = as_float(load32(row.start + 32u * row.blocks + wide(block) * wide(4u)));
+    x.scale = as_float(load32(step_at(row.start, 32u * row.blocks, block, 4u, 0u)));
 #endif
     return x;
 }

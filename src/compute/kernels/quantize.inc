@@ -30,7 +30,7 @@ FUNCTION void run(Arguments a, Shared s) {
     uint column = block % blocks * 32u + thread % 8u * 4u;
     bool used = row < ROWS_IN_USE(a);
     uint position = kAbsent;
-    if (used) position = POSITION_AT(a, row);
+    if (used) position = position_of(load_word(a.rows, row), a.dialect, a.tokens, a.top_k);
     float4 values = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
     if (position != kAbsent) values = load_four(element_at(a.x, a.x_element, position / a.divisor, a.x_stride, column),
         a.x_element, 4u);

@@ -7,11 +7,10 @@
 
 #define Arguments ReadTableArguments
 
-VALUE(kTileRows, 32)  // MOEBLAS_TILE_ROWS
-VALUE(kBatch, 8)      // rows that a thread has in flight
+VALUE(kBatch, 8)  // rows that a thread has in flight
 
 FUNCTION uint expert_of_row(Arguments a, uint row) {
-    if (a.dialect == kTiles) return load16(a.experts + wide(row / kTileRows) * wide(2u));
+    if (a.dialect == kTiles) return load16(a.experts + wide(row / kTableTileRows) * wide(2u));
     return load_word(a.experts, row / a.block_rows);
 }
 

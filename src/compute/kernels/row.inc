@@ -4,6 +4,7 @@
 //   lanes take turns along K, kDepth blocks each a round. They leave each group's two factors in shared memory, and one
 //   team adds them up in order. So K is read in parallel, and yet the sum has the bits that tile.inc gives it.
 // Bound: by memory.
+#define FEW_REGISTERS
 #include "product.inc"
 
 VALUE(kTeams, kThreads / 32u / kMatrices)  // to a matrix

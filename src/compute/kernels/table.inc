@@ -11,7 +11,6 @@ FUNCTION uint rows_in_use(uint counted, uint dialect, uint block_rows, uint capa
 }
 
 // kAbsent for padding.
-#define POSITION_AT(a, row) position_of(load_word(a.rows, row), a.dialect, a.tokens, a.top_k)
 FUNCTION uint position_of(uint entry, uint dialect, uint tokens, uint top_k) {
     if (dialect == kTiles) return entry < tokens * top_k ? entry : kAbsent;
     uint token = entry & 0xffffffu;

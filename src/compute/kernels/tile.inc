@@ -165,16 +165,20 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
     UNROLL for (uint i = 0u; i < kLeftLoads; ++i) {
         records[i] = load_block(source, least(left_block + i * (kThreads / kTileChannels), last_block));
     }
-    Row input_rows[kRightLoads];
+    uint positions[kRightLoads];
     Activations inputs[kRightLoads];
     UNROLL for (uint i = 0u; i < kRightLoads; ++i) {
         uint token = (thread + i * kThreads) / kDepth;
-        uint position = position_in(own, item.tile, token);
-        if (right_block == 0u && token < kTileTokens) WORD(s, token) = position;
-        input_rows[i] = open_row(own, input_of(item.tile, token, position));
-        inputs[i] = load_input(input_rows[i], least(right_block, last_block));
+        positions[i] = position_in(own, item.tile, token);
+        if (right_block == 0u && token < kTileTokens) WORD(s, token) = positions[i];
+        inputs[i] = load_input(open_row(own, input_of(item.tile, token, positions[i])), least(right_block, last_block));
     }
+    // Once the padding is known, it rereads the last row, which costs no more traffic.
     item.tile.rows = count_rows(s, item.tile);
+    Row input_rows[kRightLoads];
+    UNROLL for (uint i = 0u; i < kRightLoads; ++i) {
+        input_rows[i] = open_row(own, input_of(item.tile, (thread + i * kThreads) / kDepth, positions[i]));
+    }
 
     uint2 lane = make_uint2(lane_channel(), lane_token());
     float sums[kSums];

@@ -1,6 +1,8 @@
 // tile.inc's inner loop for int8. It takes the first `runs` runs.
 
-#ifdef MATRIX_ENGINE
+#if defined(GIVEN_SUMS)
+#define FIRST_DOTS START_DOTS(to_int(kFirstDot))
+#elif defined(MATRIX_ENGINE)
 // An integer dot that starts at the bits of 1.5 * 2^23 is, as a float, that number plus the dot. One multiply-add then
 // both converts and scales it.
 #define FIRST_DOTS START_DOTS(kFusesExactly != 0u ? 0x4b400000 : 0)
@@ -59,8 +61,13 @@ FUNCTION void multiply_run(Shared s, uint block, uint group, uint turn, uint2 pl
             UNROLL for (uint i = 0u; i < kElements; ++i) {
                 uint index = ((turn * kRun + right) * kLefts + left) * kElements + i;
                 uint own = left * kElements + i;
-                sums[index] = fused(scale_dot(DOT_AT(dots, i), token_scales[i]), scales[own], sums[index]);
-                if (kMinimums != 0u) sums[index] = fused(token_sums[i], minimums[own], sums[index]);
+#ifdef GIVEN_SUMS
+                float scaled = fused(dot_value(DOT_AT(dots, i)), token_scales[i], token_sums[i]);
+#else
+                float scaled = scale_dot(DOT_AT(dots, i), token_scales[i]);
+#endif
+                sums[index] = fused(scaled, scales[own], sums[index]);
+                if (kOwnMinimums != 0u) sums[index] = fused(token_sums[i], minimums[own], sums[index]);
             }
         }
     }
@@ -81,7 +88,7 @@ FUNCTION void multiply_group(Shared s, uint block, uint group, uint runs, uint2 
             uint channel = left * kFragmentChannels + element_channel(i);
             uint own = left * kElements + i;
             scales[own] = channel_scale(s, kChannelScalesAt + quad, places, channel);
-            minimums[own] = kMinimums != 0u ? channel_scale(s, kChannelMinimumsAt + quad, places, channel) : 0.0f;
+            minimums[own] = kOwnMinimums != 0u ? channel_scale(s, kChannelMinimumsAt + quad, places, channel) : 0.0f;
         }
     }
     if (runs > 0u) multiply_run(s, block, group, 0u, places, lefts, scales, minimums, sums);

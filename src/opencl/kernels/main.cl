@@ -23,6 +23,10 @@ typedef ulong Wide;
 #define count_bits popcount
 #define round_even rint
 
+#ifdef TIER_PTX
+#define KEEPS_SUBNORMALS  // in f32, and at full speed
+#endif
+
 #include "interface.inc"
 
 FUNCTION float f16_to_float(uint bits) {
