@@ -4,7 +4,9 @@
 //   lanes take turns along K, kDepth blocks each a round. They leave each group's two factors in shared memory, and one
 //   team adds them up in order. So K is read in parallel, and yet the sum has the bits that tile.inc gives it.
 // Bound: by memory.
-#define FEW_REGISTERS
+#ifndef IN_PLACE
+#define FEW_REGISTERS  // see step_at; weights in place are slower with it
+#endif
 #include "product.inc"
 
 VALUE(kTeams, kThreads / 32u / kMatrices)  // to a matrix
