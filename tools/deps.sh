@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs what is missing of what building and testing need. Each argument adds a group: `ccache`, `clang`, `cross`,
-# `drivers`, `lint` or `torch`.
+# `drivers`, `lint`, `pocl5` or `torch`.
 # System packages come from apt; everything else goes under .deps/.
 set -euf
 cd "$(dirname "$0")/.."
@@ -17,6 +17,7 @@ for group; do
         packages="$packages clang mesa-vulkan-drivers oclgrind pocl-opencl-icd vulkan-validationlayers"
         with_drivers=yes
         ;;
+    pocl5) with_pocl5=yes ;;
     torch) with_torch=yes ;;
     *) echo "deps.sh: unknown group $group" >&2 && exit 2 ;;
     esac
@@ -97,6 +98,17 @@ install_newer_vulkan() {
     fi
 }
 
+# The version of Ubuntu 24.04, whose compiler has faults of its own.
+install_pocl5() {
+    [ ! -f .deps/pocl5/installed ] || return 0
+    echo "Installing PoCL 5.0 into .deps/pocl5"
+    if conda_create .deps/pocl5 pocl-cpu=5.0; then
+        touch .deps/pocl5/installed
+    else
+        echo "Note: nothing will be tested on PoCL 5.0. That needs it from micromamba, mamba or conda."
+    fi
+}
+
 install_torch() {
     wanted="$torch $(cat tools/requirements.txt tools/requirements-torch.txt)"
     [ "$(cat .deps/torch/installed 2>/dev/null)" != "$wanted" ] || return 0
@@ -115,4 +127,5 @@ install_packages
 install_python_tools
 install_newer_vulkan
 install_llama_cpp
+[ -z "${with_pocl5-}" ] || install_pocl5
 [ -z "${with_torch-}" ] || install_torch

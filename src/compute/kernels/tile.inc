@@ -130,11 +130,23 @@ FUNCTION void multiply_stage(Shared s, uint blocks, uint runs, uint2 places, IN_
 
 #include "results.inc"
 
+// Where the barrier between two rounds of the epilogue stands. PoCL 5.0's compiler crashes on one that ends the loop.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define begin_round() sync_group()
+#define end_round()
+#define end_rounds() end_group()
+#else
+#define begin_round()
+#define end_round() sync_group()
+#define end_rounds()
+#endif
+
 // The sums pass through shared memory, a run of each team at a time, so the epilogue's code exists only once.
 FUNCTION void finish_tile(ProductArguments a, Shared s, Item item, uint2 lane, IN_OUT(float, sums, kSums)) {
     Channel channels[4];
     find_channels(a, item, channels);
     ROLLED for (uint first = 0u; first < item.tile.rows; first += kRoundTokens) {
+        begin_round();
         UNROLL for (uint index = 0u; index < kSums / kRuns; ++index) {
             uint i = index % kElements;
             uint token = team_token() + index / kElements / kLefts * kFragmentTokens + lane.y + element_token(i);
@@ -145,8 +157,9 @@ FUNCTION void finish_tile(ProductArguments a, Shared s, Item item, uint2 lane, I
         UNROLL for (uint i = kSums / kRuns; i < kSums; ++i) sums[i - kSums / kRuns] = sums[i];
         sync_group();
         finish_rows(a, s, channels, first, least(kRoundTokens, item.tile.rows - first));
-        sync_group();
+        end_round();
     }
+    end_rounds();
 }
 
 FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
