@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { TOKENS = 2, COLUMNS = 32, NO_DEVICE = 77 };
+enum { TOKENS = 2, COLUMNS = 32, MOST_PLATFORMS = 16, NO_DEVICE = 77 };
 
 static void check(moeblas_status status) {
     if (status == MOEBLAS_OK) return;
@@ -19,11 +19,21 @@ static void check_opencl(cl_int result) {
     exit(EXIT_FAILURE);
 }
 
+static cl_device_id find_device(cl_device_type type) {
+    cl_platform_id platforms[MOST_PLATFORMS];
+    cl_uint count = 0;
+    if (clGetPlatformIDs(MOST_PLATFORMS, platforms, &count) != CL_SUCCESS) return NULL;
+    for (cl_uint i = 0; i < count && i < MOST_PLATFORMS; ++i) {
+        cl_device_id id;
+        if (clGetDeviceIDs(platforms[i], type, 1, &id, NULL) == CL_SUCCESS) return id;
+    }
+    return NULL;
+}
+
 int main(void) {
-    cl_platform_id platform;
-    cl_device_id id;
-    if (clGetPlatformIDs(1, &platform, NULL) != CL_SUCCESS ||
-        clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &id, NULL) != CL_SUCCESS) {
+    cl_device_id id = find_device(CL_DEVICE_TYPE_GPU);
+    if (id == NULL) id = find_device(CL_DEVICE_TYPE_ALL);
+    if (id == NULL) {
         puts("There is no OpenCL device.");
         return NO_DEVICE;
     }
