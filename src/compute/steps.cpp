@@ -45,7 +45,7 @@ void Sorter::sort(const Load& load, const ExpertIds& ids, Address offsets, Addre
 
 void Sorter::list(const Work& work, const ExpertIds& ids, Stream stream) const {
     run({.positions = work.list,
-         .tiles = static_cast<uint32_t>(work.tiles()),
+         .tiles = static_cast<uint32_t>(work.listed_tiles()),
          .tile_rows = static_cast<uint32_t>(work.tile_rows)},
         work.load, ids, stream);
 }
@@ -55,7 +55,7 @@ void Sorter::list(const Work& work, Address offsets, Address positions, Address 
          .positions = work.list,
          .sorted = positions,
          .presence = presence,
-         .tiles = static_cast<uint32_t>(work.tiles()),
+         .tiles = static_cast<uint32_t>(work.listed_tiles()),
          .tile_rows = static_cast<uint32_t>(work.tile_rows)},
         work.load, {}, stream);
 }

@@ -25,9 +25,7 @@ struct Work {
     int64_t tile_rows;
     Address list;  // left out, all go to expert 0
 
-    int64_t tiles() const {
-        return list.base != nullptr ? load.most_tiles(tile_rows) : ceil_div(load.pairs(), tile_rows);
-    }
+    int64_t listed_tiles() const { return load.most_tiles(tile_rows); }
 };
 
 class Sorter {
@@ -93,7 +91,7 @@ public:
     void run(const Work& work, KernelArguments arguments, Stream stream) const {
         const bool listed = work.list.base != nullptr;
         const int64_t rows = tile_rows(work.tile_rows);
-        const int64_t tiles = listed ? work.tiles() : ceil_div(work.load.pairs(), rows);
+        const int64_t tiles = listed ? work.listed_tiles() : ceil_div(work.load.pairs(), rows);
         arguments.list = work.list;
         arguments.count = listed ? tiles : work.load.pairs();
         run(Tiles{tiles, rows, work.load.experts}, arguments, stream);
