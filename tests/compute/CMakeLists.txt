@@ -65,11 +65,9 @@ if(TARGET moeblas_opencl)
     endforeach()
     moeblas_add_sample(opencl_images opencl_portable ENVIRONMENT MOEBLAS_OPENCL_IMAGES=1 MOEBLAS_GPU_PIECE_BYTES=100000
                        CASES Moe.HoldsTheBar/@_auto_q6_k)
-    set(pocl5 ${PROJECT_SOURCE_DIR}/.deps/pocl5)
-    if(EXISTS ${pocl5}/installed)
-        moeblas_add_sample(pocl5 opencl_portable ENVIRONMENT OCL_ICD_VENDORS=${pocl5}/etc/OpenCL/vendors
-                           CASES Moe.HoldsTheBar/@_auto_q4_0)
-    endif()
+    # Skipped unless `tools/deps.sh pocl5` has run.
+    moeblas_add_sample(pocl5 opencl_portable CASES Moe.HoldsTheBar/@_auto_q4_0
+                       ENVIRONMENT OCL_ICD_VENDORS=${PROJECT_SOURCE_DIR}/.deps/pocl5/etc/OpenCL/vendors)
     find_program(MOEBLAS_OCLGRIND oclgrind)
     if(MOEBLAS_OCLGRIND)
         # Its compiler cannot be called from two threads.
