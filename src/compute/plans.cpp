@@ -74,7 +74,7 @@ private:
     // Shared memory is as kernels/route.inc lays it out, rounded up so that most routers share one kernel.
     static Program program(const Router& router) {
         constexpr uint32_t kRouteThreads = 128;
-        const uint32_t words = round_up(kRouteThreads + 512 + router.experts + router.groups, 2560);
+        const uint32_t words = round_up(kRouteThreads + 513 + router.experts + router.groups, 2560);
         return {"route", kPointersOf<RouteArguments>, Engine::kFloat, group_constants(kRouteThreads, 0, 0, words)};
     }
 

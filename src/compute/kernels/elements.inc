@@ -3,10 +3,14 @@
 VALUE(kF32, 0)
 VALUE(kF16, 1)
 VALUE(kAbsent, 0x7fffffff)
+VALUE(kNanBits, 0x7fc00000)
 
 FUNCTION uint least(uint a, uint b) { return a < b ? a : b; }
 FUNCTION uint most(uint a, uint b) { return a > b ? a : b; }
 FUNCTION uint ceil_div(uint value, uint divisor) { return (value + divisor - 1u) / divisor; }
+
+// By its bits, since a compiler may assume that no float is a NaN.
+FUNCTION bool is_number(float value) { return (as_uint(value) & 0x7fffffffu) <= 0x7f800000u; }
 
 FUNCTION uint element_bytes(uint element) { return element == kF32 ? 4u : 2u; }
 FUNCTION Ptr word_at(Ptr matrix, uint row, uint stride, uint column) {

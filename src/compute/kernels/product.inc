@@ -72,7 +72,6 @@ FUNCTION bool is_empty(Item item) { return item.tile.rows == 0u || item.begin >=
 
 // These keep a NaN, which min and max need not. They ask its bits, since NVIDIA's Vulkan compiler turns a choice by one
 // comparison into a min or max.
-FUNCTION bool is_number(float value) { return (as_uint(value) & 0x7fffffffu) <= 0x7f800000u; }
 FUNCTION float at_most(float value, float limit) { return is_number(value) && value > limit ? limit : value; }
 FUNCTION float at_least(float value, float limit) { return is_number(value) && value < limit ? limit : value; }
 FUNCTION float times_sigmoid(float value, float z) { return value * (1.0f / (1.0f + exp(-z))); }

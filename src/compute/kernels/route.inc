@@ -7,10 +7,12 @@
 
 #define Arguments RouteArguments
 
-// Shared memory: a word for each thread, the chosen experts, their scores, and the ranks of experts and then of groups.
+// Shared memory: a word for each thread, the chosen experts, their scores, whether any logit is a NaN, and the ranks of
+// experts and then of groups.
 VALUE(kChosenAt, kThreads)
 VALUE(kScoresAt, kChosenAt + 256u)
-VALUE(kRanksAt, kScoresAt + 256u)
+VALUE(kHasNanAt, kScoresAt + 256u)
+VALUE(kRanksAt, kHasNanAt + 1u)
 
 // Ranks are integers in the order of the floats that they stand for. NaN is minus infinity, and there is one zero.
 #define STRUCK_OUT 0u
@@ -18,15 +20,15 @@ VALUE(kRanksAt, kScoresAt + 256u)
 #define LARGEST_FINITE 0xff7fffffu
 FUNCTION uint to_rank(float value) {
     uint bits = as_uint(value);
-    if ((bits & 0x7fffffffu) > 0x7f800000u) return MINUS_INFINITY;
+    if (!is_number(value)) return MINUS_INFINITY;
     return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
 }
 FUNCTION float from_rank(uint rank) { return as_float(rank >= 0x80000000u ? rank & 0x7fffffffu : ~rank); }
 
-FUNCTION uint logit_rank(Arguments a, uint expert) {
-    Ptr at = element_at(a.logits, a.logits_element, group_index(), a.logits_stride, expert);
-    return least(to_rank(load_element(at, a.logits_element)), LARGEST_FINITE);
+FUNCTION float logit(Arguments a, uint expert) {
+    return load_element(element_at(a.logits, a.logits_element, group_index(), a.logits_stride, expert), a.logits_element);
 }
+FUNCTION uint logit_rank(Arguments a, uint expert) { return least(to_rank(logit(a, expert)), LARGEST_FINITE); }
 
 // For x from 0 to 1. GLSL's logarithm is good only to an absolute error there.
 FUNCTION float log_one_plus(float x) {
@@ -87,6 +89,7 @@ FUNCTION void run(Arguments a, Shared s) {
     uint token = group_index();
     uint thread = thread_index();
     if (token >= a.tokens) return;
+    if (thread == 0u) WORD(s, kHasNanAt) = 0u;
 
     uint normalized = a.scoring == 0u ? a.experts : 0u;
     uint top = MINUS_INFINITY + 1u;
@@ -101,6 +104,7 @@ FUNCTION void run(Arguments a, Shared s) {
         if (given(a.selection_bias)) bias = load_float(a.selection_bias, 0u, 0u, expert);
         bool by_logit = !given(a.selection_bias) && a.groups == 1u;
         WORD(s, kRanksAt + expert) = by_logit ? logit_rank(a, expert) : to_rank(score(a, expert, softmax) + bias);
+        if (!is_number(logit(a, expert))) raise_atomically(s, kHasNanAt, 1u);
     }
     sync_group();
     keep_best_groups(a, s);
@@ -119,7 +123,7 @@ FUNCTION void run(Arguments a, Shared s) {
         float weight = as_float(WORD(s, kScoresAt + slot)) / (total > 0.0f ? total : 1.0f) * a.scale;
         if (given(a.expert_scale)) weight *= load_float(a.expert_scale, 0u, 0u, expert);
         store32(word_at(a.ids, token, a.ids_stride, slot), expert);
-        store32(word_at(a.weights, token, a.weights_stride, slot), as_uint(weight));
+        store32(word_at(a.weights, token, a.weights_stride, slot), WORD(s, kHasNanAt) != 0u ? kNanBits : as_uint(weight));
     }
     end_group();
 }

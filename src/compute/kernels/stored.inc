@@ -32,7 +32,7 @@ FUNCTION float decode_element(uint encoding, uint bits) {
     if (encoding == kEncodingE4m3) return e4m3_to_float(bits);
     if (encoding == kEncodingE5m2) return f16_to_float((bits & 255u) << 8);
     // The FNUZ kinds have an exponent bias that is one more, and one NaN where minus zero would be.
-    if ((bits & 255u) == 0x80u) return as_float(0x7fc00000u);
+    if ((bits & 255u) == 0x80u) return as_float(to_uint(kNanBits));
     if (encoding == kEncodingE4m3Fnuz) return f16_to_float(((bits & 0x80u) << 8) | ((bits & 0x7fu) << 7)) * 128.0f;
     bool top = (bits & 0x7cu) == 0x7cu;
     return f16_to_float(((bits & 255u) - (top ? 4u : 0u)) << 8) * (top ? 1.0f : 0.5f);
