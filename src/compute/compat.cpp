@@ -1,7 +1,6 @@
 #include "compute/compat.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "compute/steps.hpp"
 #include "compute/weights.hpp"
@@ -11,7 +10,8 @@ namespace moeblas::impl::compute {
 namespace {
 
 constexpr uint32_t kStepThreads = 128;
-constexpr uint32_t kTablePairs = 1024;  // to a group of read_table
+constexpr uint32_t kTablePairs = 1024;  // that a group of read_table holds in shared memory
+constexpr int64_t kMostTableGroups = 32;
 constexpr int64_t kWidestWindow = 144;  // in bytes; kernels/in_place.inc may read one from the prepared rows
 constexpr int64_t kMostStepGroups = 4096;
 static_assert(kTableTileRows == MOEBLAS_TILE_ROWS);
@@ -58,7 +58,7 @@ public:
         : problem_(problem),
           preparer_(context, Engine::kFloat, problem.columns),
           sorter_(context),
-          product_(context, tilings(context.capabilities(), problem)) {}
+          product_(context, problem.columns, [&](const Capabilities& device) { return tilings(device, problem); }) {}
 
     std::string kernels() const override {
         return fmt::format("f32 in place, up to {} rows a tile", product_.most_rows());
@@ -128,7 +128,9 @@ private:
 class PlanesPlan final : public Plan<InPlaceCall> {
 public:
     PlanesPlan(Context& context, const InPlaceProblem& problem)
-        : problem_(problem), product_(context, {tiling(context.capabilities(), problem)}) {}
+        : problem_(problem), product_(context, problem.columns, [&](const Capabilities& device) {
+              return std::vector{tiling(device, problem)};
+          }) {}
 
     std::string kernels() const override { return "int8 on Q8_1 planes, in the table's tiles"; }
     int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
@@ -178,13 +180,13 @@ private:
 
 class Compat final : public CompatKernels {
 public:
-    explicit Compat(Context& context)
-        : context_(context),
-          kernels_(context.kernels({program<WriteTableArguments>("write_table"),
-                                    program<ReadTableArguments>("read_table", table_threads_, kTablePairs),
-                                    program<QuantizeArguments>("quantize"), program<WidenArguments>("widen"),
-                                    program<DeliverArguments>("deliver")})),
-          readable_(context.table(kNonlinearDirect)) {}
+    explicit Compat(Context& context) : context_(context), readable_(context.table(kNonlinearDirect)) {
+        const std::array programs = {program<WriteTableArguments>("write_table"),
+                                     program<ReadTableArguments>("read_table", kTablePairs, kTablePairs),
+                                     program<QuantizeArguments>("quantize"), program<WidenArguments>("widen"),
+                                     program<DeliverArguments>("deliver")};
+        context.side_by_side(programs.size(), [&](size_t i) { kernels_[i] = &context.kernel(programs[i]); });
+    }
 
     std::unique_ptr<Plan<InPlaceCall>> plan(const InPlaceProblem& problem) override {
         check_precision(context_.capabilities(), problem.precision);
@@ -214,12 +216,15 @@ public:
     }
 
     void run(const ReadTable& step, Stream stream) const override {
+        const int64_t pairs = int64_t{step.table.tokens} * step.table.top_k;
+        const int64_t slice = std::max<int64_t>(kTablePairs, ceil_div(pairs, kMostTableGroups));
         ReadTableArguments arguments{.experts = step.table.experts,
                                      .sorted_rows = step.sorted_rows.address,
                                      .ids = step.ids.address,
-                                     .expert_count = static_cast<uint32_t>(step.experts)};
+                                     .expert_count = static_cast<uint32_t>(step.experts),
+                                     .slice = static_cast<uint32_t>(slice)};
         set_table(arguments, step.table);
-        launch(*kernels_[1], arguments, ceil_div(int64_t{step.table.tokens} * step.table.top_k, kTablePairs), stream);
+        launch(*kernels_[1], arguments, ceil_div(pairs, slice), stream);
     }
 
     void run(const QuantizeQ81& step, Stream stream) const override {
@@ -233,7 +238,8 @@ public:
                                     .x_stride = stride_of(step.x)};
         set_table(arguments, step.table);
         launch(*kernels_[2], arguments,
-               groups_for(int64_t{step.table.capacity} * (step.columns / kBlockValues), kStepThreads / 8), stream);
+               groups_for(int64_t{step.table.capacity} * (step.columns / kBlockValues), kernels_[2]->threads() / 8),
+               stream);
     }
 
     void run(const Widen& step, Stream stream) const override {
@@ -245,7 +251,7 @@ public:
                                  .encoding = static_cast<uint32_t>(step.from.storage.encoding),
                                  .along_depth = step.from.storage.runs_along_depth() ? 1U : 0U};
         set_matrix(arguments, step.from);
-        launch(*kernels_[3], arguments, groups_for(int64_t{step.rows} * step.columns, kStepThreads), stream);
+        launch(*kernels_[3], arguments, groups_for(int64_t{step.rows} * step.columns, kernels_[3]->threads()), stream);
     }
 
     void run(const Deliver& step, Stream stream) const override {
@@ -263,7 +269,7 @@ public:
                                 .y_element = static_cast<uint32_t>(step.y.element),
                                 .y_stride = stride_of(step.y),
                                 .column_stride = checked_stride(step.column_stride)},
-               groups_for(rows * step.columns, kStepThreads), stream);
+               groups_for(rows * step.columns, kernels_[4]->threads()), stream);
     }
 
 private:
@@ -273,8 +279,7 @@ private:
     }
 
     Context& context_;
-    uint32_t table_threads_ = std::min(std::bit_floor(context_.capabilities().most_threads), 1024U);
-    std::vector<const Kernel*> kernels_;
+    std::array<const Kernel*, 5> kernels_{};
     Address readable_;
 };
 

@@ -1,29 +1,21 @@
 #include "compute/context.hpp"
 
 #include <algorithm>
-#include <cstdlib>
+#include <bit>
 
 #include "base/parallel.hpp"
 #include "compute/cache.hpp"
 #include "compute/records.hpp"
 
 namespace moeblas::impl::compute {
-namespace {
-
-int64_t piece_limit(const Capabilities& device) {
-    const char* given = std::getenv("MOEBLAS_GPU_PIECE_BYTES");
-    const int64_t most = device.largest_image != 0 ? device.largest_image : device.largest_allocation;
-    if (given == nullptr) return most;
-    char* end = nullptr;
-    const int64_t bytes = std::strtoll(given, &end, 10);
-    require(bytes > 0 && *end == '\0', "MOEBLAS_GPU_PIECE_BYTES must be a positive number, but is {:?}", given);
-    return std::min(bytes, most);
-}
-
-}  // namespace
 
 Constants group_constants(uint32_t threads, uint32_t quads, uint32_t pairs, uint32_t words) {
     return {threads, std::max(quads, 1U), std::max(pairs, 1U), std::max(words, 1U)};
+}
+
+uint32_t group_size(const Capabilities& device, uint32_t wanted) {
+    constexpr uint32_t kFewestThreads = 64;
+    return std::min(wanted, std::max(std::bit_floor(device.most_threads), kFewestThreads));
 }
 
 // With room for a compiler to align each array.
@@ -73,15 +65,35 @@ void set_fragment(Constants& constants, const Fragment& fragment) {
 Context::Context(std::unique_ptr<Driver> driver, int threads)
     : driver_(std::move(driver)),
       threads_(describe(driver_->capabilities(), threads).threads),
-      largest_piece_(piece_limit(capabilities())) {}
+      largest_piece_(limit_from("MOEBLAS_GPU_PIECE_BYTES", capabilities().largest_image != 0
+                                                               ? capabilities().largest_image
+                                                               : capabilities().largest_allocation)) {}
 
-const Kernel& Context::kernel(const Program& program) {
-    const Capabilities& device = capabilities();
-    if (shared_bytes(program.constants) > device.shared_bytes || program.constants[kThreads] > device.most_threads) {
-        fail(MOEBLAS_UNSUPPORTED, "the {} kernel needs {} threads and {} bytes of shared memory, but {} has {} and {}",
-             program.source, program.constants[kThreads], shared_bytes(program.constants), device.name,
-             device.most_threads, device.shared_bytes);
+const Kernel& Context::fitted_kernel(const std::function<Program(const Capabilities&)>& fit) {
+    Capabilities device = capabilities();
+    for (Program program = fit(device);; program = fit(device)) {
+        const uint32_t threads = program.constants[kThreads];
+        if (shared_bytes(program.constants) > device.shared_bytes || threads > device.most_threads) {
+            fail(MOEBLAS_UNSUPPORTED,
+                 "the {} kernel needs {} threads and {} bytes of shared memory, but {} has {} and {}", program.source,
+                 threads, shared_bytes(program.constants), device.name, device.most_threads, device.shared_bytes);
+        }
+        const Kernel& kernel = compiled(std::move(program));
+        if (kernel.most_threads() >= threads) return kernel;
+        device.most_threads = kernel.most_threads();
     }
+}
+
+const Kernel& Context::kernel(Program program) {
+    return fitted_kernel([&](const Capabilities& device) {
+        program.constants[kThreads] = group_size(device, program.constants[kThreads]);
+        return program;
+    });
+}
+
+const Kernel& Context::compiled(Program program) {
+    const Capabilities& device = capabilities();
+    program.constants[kKeepsF16Subnormals] = device.keeps_f16_subnormals ? 1 : 0;
     uint64_t key = fingerprint(program.source, fingerprint(device.identity) + static_cast<uint64_t>(program.engine));
     key = fingerprint({reinterpret_cast<const char*>(program.constants.data()), sizeof(Constants)}, key);
     std::unique_lock all(mutex_);
@@ -98,11 +110,8 @@ const Kernel& Context::kernel(const Program& program) {
     return *entry.kernel;
 }
 
-std::vector<const Kernel*> Context::kernels(const std::vector<Program>& programs) {
-    const int count = static_cast<int>(programs.size());
-    std::vector<const Kernel*> all(count);
-    for_each_index(count, std::min(threads_, count), [&](int64_t i) { all[i] = &kernel(programs[i]); });
-    return all;
+void Context::side_by_side(size_t count, const std::function<void(size_t)>& compile) const {
+    for_each_index(static_cast<int64_t>(count), std::min(threads_, static_cast<int>(count)), compile);
 }
 
 Address Context::table(const Layout& layout) {

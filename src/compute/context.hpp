@@ -24,8 +24,11 @@ constexpr uint32_t count_pointers() {
 template <class KernelArguments>
 inline constexpr uint32_t kPointersOf = count_pointers<KernelArguments>();
 
+// `group_operations` is as in Kernel::launch. Only products need to give it.
 template <class KernelArguments>
-void launch(const Kernel& kernel, const KernelArguments& given, int64_t groups, Stream stream) {
+void launch(const Kernel& kernel, const KernelArguments& given, int64_t groups, Stream stream,
+            int64_t group_operations = 0) {
+    constexpr int64_t kThreadOperations = 4096;  // as long as it takes to move some 64 bytes
     constexpr size_t kPointerBytes = kPointersOf<KernelArguments> * sizeof(Ptr);
     static_assert(kPointerBytes > 0 && kPointerBytes <= sizeof(Arguments::pointers) &&
                   sizeof(given) - kPointerBytes <= sizeof(Arguments::words) &&
@@ -36,7 +39,7 @@ void launch(const Kernel& kernel, const KernelArguments& given, int64_t groups, 
     Arguments arguments;
     std::memcpy(static_cast<void*>(arguments.pointers.data()), bytes, kPointerBytes);
     std::memcpy(arguments.words.data(), bytes + kPointerBytes, sizeof(given) - kPointerBytes);
-    kernel.launch(arguments, Grid2(groups), stream);
+    kernel.launch(arguments, groups, std::max(group_operations, kThreadOperations * kernel.threads()), stream);
 }
 
 // Kernels take strides in 32 bits.
@@ -55,6 +58,8 @@ inline int64_t groups_for(int64_t items, int64_t each) {
 
 // Constants for a group of this size. The counts are those of kernels/interface.inc.
 Constants group_constants(uint32_t threads, uint32_t quads, uint32_t pairs, uint32_t words);
+// `wanted`, or the smaller power of two that the device allows. No kernel can do with less than 64.
+uint32_t group_size(const Capabilities& device, uint32_t wanted);
 uint32_t shared_bytes(const Constants& constants);
 void set_layout(Constants& constants, const Layout& layout);
 void set_fragment(Constants& constants, const Fragment& fragment);
@@ -70,15 +75,19 @@ public:
     Memory allocate(int64_t bytes) const { return {driver_->allocate(bytes), {driver_.get()}}; }
 
     // These compile or upload on first use, so they belong to set-up. What they return lives as long as the context.
-    const Kernel& kernel(const Program& program);
-    std::vector<const Kernel*> kernels(const std::vector<Program>& programs);  // side by side
+    // A kernel may turn out to allow fewer threads than the device does. Then `fit` is asked again, with that limit.
+    const Kernel& fitted_kernel(const std::function<Program(const Capabilities&)>& fit);
+    const Kernel& kernel(Program program);  // of a program that works as well with fewer threads
     Address table(const Layout& layout);
+    void side_by_side(size_t count, const std::function<void(size_t)>& compile) const;
 
 private:
     struct Entry {
         std::mutex mutex;
         std::unique_ptr<Kernel> kernel;
     };
+
+    const Kernel& compiled(Program program);
 
     std::unique_ptr<Driver> driver_;
     int threads_;

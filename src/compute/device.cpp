@@ -57,11 +57,11 @@ public:
         set_fragment(program.constants, fragment);
         const Kernel& kernel = context_.kernel(program);
 
-        constexpr int64_t kGroupBytes = 16 * kPeakThreads * kReads;
+        const int64_t group_bytes = int64_t{16} * kernel.threads() * kReads;
         const int64_t wanted = int64_t{device.is_software ? 64 : 1024} << 20;
         const auto groups =
-            static_cast<uint32_t>(std::min({wanted, device.largest_allocation, device.memory_bytes / 4}) / kGroupBytes);
-        const Memory memory = context_.allocate(groups * kGroupBytes);
+            static_cast<uint32_t>(std::min({wanted, device.largest_allocation, device.memory_bytes / 4}) / group_bytes);
+        const Memory memory = context_.allocate(groups * group_bytes);
         const auto median_seconds = [&](uint32_t reads, uint32_t rounds) {
             std::array<double, 5> seconds{};
             const PeakArguments arguments{{memory.get()}, groups, reads, rounds};
@@ -70,8 +70,8 @@ public:
             return seconds[seconds.size() / 2];
         };
         const uint32_t rounds = device.is_software ? 4 : device.engine == Engine::kMatrix ? 64 : 256;
-        const double fragments = 1.0 * groups * kPeakThreads / fragment.lanes * kPeakChains * rounds;
-        return {1.0 * groups * kGroupBytes / median_seconds(kReads, 0),
+        const double fragments = 1.0 * groups * kernel.threads() / fragment.lanes * kPeakChains * rounds;
+        return {1.0 * groups * group_bytes / median_seconds(kReads, 0),
                 2 * fragments * fragment.channels * fragment.tokens * fragment.depth / median_seconds(0, rounds)};
     }
 
@@ -94,6 +94,15 @@ DeviceInfo describe(const Capabilities& capabilities, int threads) {
             capabilities.memory_bytes,
             threads > 0 ? threads : omp_get_max_threads(),
             Addresses::kHandles};
+}
+
+int64_t limit_from(const char* variable, int64_t most) {
+    const char* given = std::getenv(variable);
+    if (given == nullptr) return most;
+    char* end = nullptr;
+    const int64_t limit = std::strtoll(given, &end, 10);
+    require(limit > 0 && *end == '\0', "{} must be a positive number, but is {:?}", variable, given);
+    return std::min(limit, most);
 }
 
 Tier choose_tier(std::span<const Tier> tiers, const char* variable, std::string_view device) {

@@ -2,6 +2,7 @@
 // Error.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -29,7 +30,7 @@ using uint = uint32_t;
 #undef STORAGE_FIELDS
 #undef TABLE_FIELDS
 
-using Constants = std::array<uint32_t, kWindows + 1>;
+using Constants = std::array<uint32_t, kKeepsF16Subnormals + 1>;
 
 // How a product multiplies. The first two work on any device; see kernels/lanes.inc.
 enum class Engine : uint8_t { kFloat, kDot, kMatrix };
@@ -64,17 +65,26 @@ struct Arguments {
 struct Grid2 {
     uint32_t x, y;
     static constexpr int64_t kLongestSide = 65535;
-    explicit constexpr Grid2(int64_t groups)
-        : x(static_cast<uint32_t>(ceil_div(groups, ceil_div(groups, kLongestSide)))),
-          y(static_cast<uint32_t>(ceil_div(groups, kLongestSide))) {}
+    // With rows no longer than `row`, unless there would be too many of them.
+    explicit constexpr Grid2(int64_t groups, int64_t row = kLongestSide) {
+        y = static_cast<uint32_t>(std::min(ceil_div(groups, std::min(row, kLongestSide)), kLongestSide));
+        x = static_cast<uint32_t>(ceil_div(groups, int64_t{y}));
+    }
 };
 
 // A compiled Program. It stays with its driver.
 class Kernel {
 public:
+    explicit Kernel(const Program& program) : threads_(program.constants[kThreads]) {}
     virtual ~Kernel() = default;
-    // Starts once the stream's earlier kernels have finished.
-    virtual void launch(const Arguments& arguments, Grid2 groups, Stream stream) const = 0;
+    uint32_t threads() const { return threads_; }  // of a group
+    // What its registers leave room for, which may be fewer than it was compiled for.
+    virtual uint32_t most_threads() const { return threads_; }
+    // Starts once the stream's earlier kernels have finished. A group takes about as long as `group_operations` would.
+    virtual void launch(const Arguments& arguments, int64_t groups, int64_t group_operations, Stream stream) const = 0;
+
+private:
+    uint32_t threads_;
 };
 
 struct Capabilities {
@@ -87,7 +97,8 @@ struct Capabilities {
     // What the groups on one multiprocessor have between them. No driver says, so this is a low estimate.
     uint32_t resident_shared_bytes = shared_bytes;
     bool is_software;
-    int64_t largest_image = 0;  // in bytes, where kernels read packed weights as images
+    bool keeps_f16_subnormals = false;  // the driver's conversion to f32 is known to
+    int64_t largest_image = 0;          // in bytes, where kernels read packed weights as images
 };
 
 class Driver {
@@ -115,6 +126,9 @@ public:
 // The whole back end, over a driver. `threads` is 0 for OpenMP's default.
 std::unique_ptr<Device> make_device(std::unique_ptr<Driver> driver, int threads);
 DeviceInfo describe(const Capabilities& capabilities, int threads);
+
+// `most`, or the smaller number in the environment's `variable`.
+int64_t limit_from(const char* variable, int64_t most);
 
 // The first of `tiers`, which are the best first, that the device has; or the one that the environment names.
 struct Tier {

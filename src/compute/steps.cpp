@@ -12,6 +12,7 @@ namespace {
 constexpr uint32_t kRowThreads = 128;
 constexpr int64_t kMostSortGroups = 64;
 constexpr int64_t kWidestBand = 8;
+constexpr uint32_t kRowsOfAMemoryRead = 16;  // reading a weight takes about as long as multiplying so many by it
 
 template <class KernelArguments>
 void set_ids(KernelArguments& arguments, const Load& load, const ExpertIds& ids) {
@@ -23,19 +24,21 @@ void set_ids(KernelArguments& arguments, const Load& load, const ExpertIds& ids)
     arguments.top_k = load.top_k;
 }
 
+Program sort_program(const Capabilities& device) {
+    const uint32_t threads = group_size(device, device.is_software ? 128 : 512);
+    return {"sort", kPointersOf<SortArguments>, Engine::kFloat,
+            group_constants(threads, 0, 0, 2 * threads + MOEBLAS_MAX_EXPERTS)};
+}
+
 }  // namespace
 
-Sorter::Sorter(Context& context)
-    : threads_(std::min(context.capabilities().is_software ? 128U : 512U,
-                        std::bit_floor(context.capabilities().most_threads))),
-      kernel_(context.kernel({"sort", kPointersOf<SortArguments>, Engine::kFloat,
-                              group_constants(threads_, 0, 0, 2 * threads_ + MOEBLAS_MAX_EXPERTS)})) {}
+Sorter::Sorter(Context& context) : kernel_(context.kernel(sort_program(context.capabilities()))) {}
 
 void Sorter::run(SortArguments arguments, const Load& load, const ExpertIds& ids, Stream stream) const {
     set_ids(arguments, load, ids);
     const int64_t pairs = std::max<int64_t>(load.pairs(), 1);
     arguments.pairs = load.pairs();
-    arguments.slice = round_up(ceil_div(pairs, kMostSortGroups), threads_);
+    arguments.slice = round_up(ceil_div(pairs, kMostSortGroups), kernel_.threads());
     launch(kernel_, arguments, arguments.sorted.base != nullptr ? 1 : ceil_div(pairs, arguments.slice), stream);
 }
 
@@ -88,15 +91,19 @@ uint32_t Preparer::run(const Work& work, const Input& input, const View& order, 
                                .order_stride = stride_of(order),
                                .weights_stride = stride_of(input.weights)};
     set_ids(arguments, load, input.ids);
-    const int64_t groups = groups_for(rows * ceil_div(columns_, kBlockValues), kRowThreads / 8);
-    launch(kernel_, arguments, std::max(groups, input.lists ? ceil_div(load.pairs(), kRowThreads) : 0), stream);
+    const int64_t groups = groups_for(rows * ceil_div(columns_, kBlockValues), kernel_.threads() / 8);
+    launch(kernel_, arguments, std::max(groups, input.lists ? ceil_div(load.pairs(), kernel_.threads()) : 0), stream);
     return per_pair ? 1 : load.top_k;
 }
 
-Product::Product(Context& context, std::vector<Tiling> tilings) : tilings_(std::move(tilings)) {
-    std::vector<Program> programs(tilings_.size());
-    std::ranges::transform(tilings_, programs.begin(), &Tiling::program);
-    kernels_ = context.kernels(programs);
+Product::Product(Context& context, int64_t columns, const ChooseTilings& choose)
+    : columns_(columns), tilings_(choose(context.capabilities())), kernels_(tilings_.size()) {
+    context.side_by_side(tilings_.size(), [&](size_t i) {
+        kernels_[i] = &context.fitted_kernel([&](const Capabilities& device) {
+            tilings_[i] = choose(device)[i];
+            return tilings_[i].program;
+        });
+    });
 }
 
 size_t Product::index_for(int64_t rows) const {
@@ -107,16 +114,20 @@ size_t Product::index_for(int64_t rows) const {
 
 Product::Start Product::start_for(const Tiles& tiles, int64_t channels) const {
     const size_t index = index_for(tiles.rows);
-    const int64_t panels = ceil_div(channels, tilings_[index].strips * kStripChannels);
+    const Tiling& tiling = tilings_[index];
+    const int64_t panels = ceil_div(channels, tiling.strips * kStripChannels);
+    const int64_t weights = columns_ * tiling.strips * kStripChannels * tiling.program.constants[kMatrices];
     const uint64_t band = std::bit_floor<uint64_t>(std::clamp<int64_t>(tiles.count / tiles.experts, 1, kWidestBand));
-    return {*kernels_[index], round_up(tiles.count, band) * panels, static_cast<uint32_t>(std::countr_zero(band))};
+    return {*kernels_[index], round_up(tiles.count, band) * panels,
+            2 * weights * std::max(tiling.rows, kRowsOfAMemoryRead), static_cast<uint32_t>(std::countr_zero(band))};
 }
 
 Projector::Pass::Pass(Context& context, const Problem& problem, const Layout& layout, uint32_t matrices)
     : engine(choose_engine(context.capabilities(), layout, problem.precision)),
       preparer(context, engine, problem.columns),
       table(context.table(layout)),
-      product(context, choose_tilings(context.capabilities(), engine, layout, matrices)) {}
+      product(context, problem.columns,
+              [&](const Capabilities& device) { return choose_tilings(device, engine, layout, matrices); }) {}
 
 void Projector::Pass::run(const Work& work, ProductArguments arguments, const Weights* weights, const Weights* gate,
                           Stream stream) const {
@@ -224,7 +235,7 @@ void Combiner::run(const Load& load, const View& parts, int64_t columns, const E
                                .y_element = static_cast<uint32_t>(y.element),
                                .y_stride = stride_of(y)};
     set_ids(arguments, load, ids);
-    launch(kernel_, arguments, groups_for(load.tokens * ceil_div(columns, 4), kRowThreads), stream);
+    launch(kernel_, arguments, groups_for(load.tokens * ceil_div(columns, 4), kernel_.threads()), stream);
 }
 
 }  // namespace moeblas::impl::compute

@@ -39,7 +39,6 @@ public:
 private:
     void run(SortArguments arguments, const Load& load, const ExpertIds& ids, Stream stream) const;
 
-    uint32_t threads_;
     const Kernel& kernel_;
 };
 
@@ -69,7 +68,8 @@ private:
 // One product's kernels, from the narrowest tile to the widest.
 class Product {
 public:
-    Product(Context& context, std::vector<Tiling> tilings);
+    using ChooseTilings = std::function<std::vector<Tiling>(const Capabilities&)>;
+    Product(Context& context, int64_t columns, const ChooseTilings& choose);
 
     int64_t most_rows() const { return tilings_.back().rows; }
     // The rows of the narrowest tile that has room for `wanted`, or else of the widest.
@@ -83,7 +83,7 @@ public:
     void run(const Tiles& tiles, KernelArguments arguments, Stream stream) const {
         const Start start = start_for(tiles, arguments.channels);
         arguments.mode |= start.band << kBandShift;
-        launch(start.kernel, arguments, start.groups, stream);
+        launch(start.kernel, arguments, start.groups, stream, start.group_operations);
     }
 
     // Fills in the arguments that describe the work, and launches.
@@ -100,12 +100,13 @@ public:
 private:
     struct Start {
         const Kernel& kernel;
-        int64_t groups;
+        int64_t groups, group_operations;
         uint32_t band;
     };
     size_t index_for(int64_t rows) const;
     Start start_for(const Tiles& tiles, int64_t channels) const;
 
+    int64_t columns_;
     std::vector<Tiling> tilings_;
     std::vector<const Kernel*> kernels_;
 };

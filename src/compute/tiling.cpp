@@ -101,13 +101,14 @@ Constants tile_constants(const TileShape& shape, const Fragment& fragment, const
 
 // Shrinks a shape until the device can run it, and until its threads can share out a stage evenly.
 Constants fit_tile(const Capabilities& device, TileShape shape, const Fragment& fragment, const Operands& operands) {
-    shape.team_channels = std::max(shape.team_channels, fragment.channels);
+    shape.channels = group_size(device, shape.channels);
+    shape.team_channels = std::clamp(shape.team_channels, fragment.channels, shape.channels);
     shape.team_tokens = std::max(shape.team_tokens, fragment.tokens);
     // Narrow subgroups hold less each.
     shape.team_channels = std::min(shape.team_channels, fragment.lanes * shape.tokens / shape.team_tokens);
     for (;;) {
         const Constants constants = tile_constants(shape, fragment, operands);
-        const bool crowded = constants[kThreads] > std::min(device.most_threads, shape.channels * shape.depth);
+        const bool crowded = constants[kThreads] > group_size(device, shape.channels * shape.depth);
         if (crowded && shape.team_tokens < shape.tokens) {
             shape.team_tokens *= 2;
         } else if (crowded) {
@@ -142,7 +143,7 @@ Constants split_constants(const TileShape& shape, uint32_t teams, uint32_t run) 
 
 // Shorter runs come before fewer teams.
 Constants fit_split(const Capabilities& device, const TileShape& shape) {
-    for (uint32_t teams = std::min({shape.depth, device.most_threads / 32, 8U});; teams /= 2) {
+    for (uint32_t teams = std::min(shape.depth, group_size(device, 256) / 32);; teams /= 2) {
         for (const uint32_t run : {16, 8}) {
             const Constants constants = split_constants(shape, std::bit_floor(teams), run);
             if (fits(device, constants) || (teams == 1 && run == 8)) return constants;
@@ -152,9 +153,8 @@ Constants fit_split(const Capabilities& device, const TileShape& shape) {
 
 // The sizes of shared memory follow kernels/row.inc.
 Constants fit_row(const Capabilities& device, const Operands& operands) {
-    uint32_t threads = device.is_software ? 128 : 256;
+    const uint32_t threads = group_size(device, device.is_software ? 128 : 256);
     uint32_t depth = operands.quads == 2 && !device.is_software ? 4 : 1;
-    threads = std::min(threads, std::bit_floor(device.most_threads));
     for (;; depth /= 2) {
         Constants constants =
             group_constants(threads, 0, threads * depth * operands.groups * (1 + operands.minimums), 64);

@@ -98,7 +98,7 @@ void PackedWeights::expand(int64_t first, int64_t count, const View& to, Stream 
                                         .y_element = static_cast<uint32_t>(to.element),
                                         .y_stride = stride_of(to)};
         const int64_t blocks = (end - begin) * ceil_div(shape_.columns, kBlockValues);
-        launch(expand_, arguments, ceil_div(blocks, kExpandThreads / kStripChannels), stream);
+        launch(expand_, arguments, ceil_div(blocks, expand_.threads() / kStripChannels), stream);
     }
 }
 

@@ -18,9 +18,9 @@ void check(cl_int result, const char* doing);
     X(BuildProgram) X(CreateBuffer) X(CreateCommandQueue) X(CreateContext) X(CreateImage) X(CreateKernel) \
     X(CreateProgramWithBinary) X(CreateProgramWithSource) X(EnqueueMarkerWithWaitList) X(EnqueueMigrateMemObjects) \
     X(EnqueueNDRangeKernel) X(EnqueueReadBuffer) X(EnqueueWriteBuffer) X(Finish) X(GetCommandQueueInfo) \
-    X(GetDeviceIDs) X(GetDeviceInfo) X(GetEventProfilingInfo) X(GetPlatformIDs) X(GetProgramBuildInfo) \
-    X(GetProgramInfo) X(ReleaseCommandQueue) X(ReleaseContext) X(ReleaseEvent) X(ReleaseKernel) X(ReleaseMemObject) \
-    X(ReleaseProgram) X(RetainCommandQueue) X(RetainContext) X(SetKernelArg)
+    X(GetDeviceIDs) X(GetDeviceInfo) X(GetEventProfilingInfo) X(GetKernelWorkGroupInfo) X(GetPlatformIDs) \
+    X(GetProgramBuildInfo) X(GetProgramInfo) X(ReleaseCommandQueue) X(ReleaseContext) X(ReleaseEvent) X(ReleaseKernel) \
+    X(ReleaseMemObject) X(ReleaseProgram) X(RetainCommandQueue) X(RetainContext) X(SetKernelArg)
 // clang-format on
 
 struct Api {

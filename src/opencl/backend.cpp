@@ -75,6 +75,7 @@ compute::Capabilities inspect(cl_device_id device, std::string name) {
             .most_threads = static_cast<uint32_t>(ask<size_t>(device, CL_DEVICE_MAX_WORK_GROUP_SIZE)),
             .resident_shared_bytes = ptx ? 100U << 10 : shared_bytes,
             .is_software = !is_gpu(device),
+            .keeps_f16_subnormals = ptx,
             .largest_image = image_bytes};
 }
 

@@ -23,9 +23,9 @@ class BuiltKernel final : public compute::Kernel {
 public:
     // `images` is null for a kernel that reads none.
     BuiltKernel(cl_program built, const compute::Program& program, cl_command_queue default_queue, const Images* images)
-        : pointers_(program.pointers),
+        : Kernel(program),
+          pointers_(program.pointers),
           matrices_(program.constants[compute::kMatrices]),
-          threads_(program.constants[compute::kThreads]),
           default_queue_(default_queue),
           images_(images) {
         cl_int result = CL_SUCCESS;
@@ -33,7 +33,13 @@ public:
         check(result, "creating a kernel");
     }
 
-    void launch(const Arguments& arguments, compute::Grid2 groups, Stream stream) const override {
+    uint32_t most_threads() const override {
+        auto* device = query<cl_device_id>(cl().GetCommandQueueInfo, default_queue_, CL_QUEUE_DEVICE);
+        return query<size_t>(cl().GetKernelWorkGroupInfo, kernel_.get(), device, CL_KERNEL_WORK_GROUP_SIZE);
+    }
+
+    void launch(const Arguments& arguments, int64_t groups, int64_t /*group_operations*/,
+                Stream stream) const override {
         auto* queue = stream != nullptr ? static_cast<cl_command_queue>(stream) : default_queue_;
         if (queue != default_queue_) check_in_order(queue);
         // As in kernels/main.cl.
@@ -52,8 +58,9 @@ public:
             check(cl().SetKernelArg(kernel_.get(), pointers_ + 1 + i, sizeof(image), &image), "passing an image");
         }
         check(cl().SetKernelArg(kernel_.get(), 0, sizeof(scalars), &scalars), "passing arguments");
-        const std::array<size_t, 2> all = {groups.x * threads_, groups.y};
-        const std::array<size_t, 2> group = {threads_, 1};
+        const compute::Grid2 grid(groups);
+        const std::array<size_t, 2> group = {threads(), 1};
+        const std::array<size_t, 2> all = {grid.x * group[0], grid.y};
         check(
             cl().EnqueueNDRangeKernel(queue, kernel_.get(), 2, nullptr, all.data(), group.data(), 0, nullptr, nullptr),
             "launching a kernel");
@@ -62,7 +69,6 @@ public:
 private:
     Owned<cl_kernel> kernel_{nullptr, cl().ReleaseKernel};
     uint32_t pointers_, matrices_;
-    size_t threads_;
     cl_command_queue default_queue_;
     const Images* images_;
     mutable std::mutex mutex_;

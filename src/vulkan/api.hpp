@@ -19,7 +19,7 @@ PFN_vkGetInstanceProcAddr system_loader();
 // clang-format off
 #define MOEBLAS_VULKAN_FUNCTIONS(X) \
     X(AllocateCommandBuffers) X(AllocateMemory) X(BeginCommandBuffer) X(BindBufferMemory) X(CmdBindPipeline) \
-    X(CmdCopyBuffer) X(CmdDispatch) X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) \
+    X(CmdCopyBuffer) X(CmdDispatchBase) X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) \
     X(CmdWriteTimestamp) X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines) X(CreateDevice) \
     X(CreateFence) X(CreatePipelineCache) X(CreatePipelineLayout) X(CreateQueryPool) X(CreateShaderModule) \
     X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice) X(DestroyFence) X(DestroyInstance) X(DestroyPipeline) \

@@ -88,7 +88,7 @@ std::unique_ptr<Device> open_device(int index, int threads) {
     check(api->CreateDevice(devices[index], &info, nullptr, &handles.device), "opening the device");
     handles.keep = {handles.device, [api](VkDevice old) { api->DestroyDevice(old, nullptr); }};
     api->GetDeviceQueue(handles.device, offer.queue_family, 0, &handles.queue);
-    return compute::make_device(make_driver(std::move(handles), std::move(offer.capabilities)), threads);
+    return compute::make_device(make_driver(std::move(handles), std::move(offer)), threads);
 }
 
 }  // namespace
@@ -116,7 +116,7 @@ std::unique_ptr<Device> adopt_vulkan(const moeblas_vulkan_context& context, int 
                   MOEBLAS_VULKAN_MATRIX == static_cast<int>(Engine::kMatrix));
     Offer offer = inspect(*handles.api, handles.physical_device, "vulkan", static_cast<Engine>(context.tier),
                           context.queue_family);
-    return compute::make_device(make_driver(handles, std::move(offer.capabilities)), threads);
+    return compute::make_device(make_driver(handles, std::move(offer)), threads);
 }
 
 }  // namespace moeblas::impl

@@ -17,10 +17,15 @@ constexpr uint32_t kPushBytes = Arguments::kMostBytes;
 
 class Pipeline final : public compute::Kernel {
 public:
-    Pipeline(Queue& queue, VkPipelineLayout layout, Owned<VkPipeline> pipeline, uint32_t pointers)
-        : queue_(queue), layout_(layout), pipeline_(std::move(pipeline)), pointers_(pointers) {}
+    Pipeline(const Program& program, Queue& queue, VkPipelineLayout layout, Owned<VkPipeline> pipeline)
+        : Kernel(program),
+          queue_(queue),
+          layout_(layout),
+          pipeline_(std::move(pipeline)),
+          pointers_(program.pointers) {}
+    ~Pipeline() override { queue_.drain(); }
 
-    void launch(const Arguments& arguments, compute::Grid2 groups, Stream stream) const override {
+    void launch(const Arguments& arguments, int64_t groups, int64_t group_operations, Stream stream) const override {
         const Api& vk = *queue_.handles().api;
         std::array<uint64_t, kPushBytes / 8> push{};
         for (uint32_t i = 0; i < pointers_; ++i) {
@@ -31,6 +36,12 @@ public:
         }
         std::memcpy(&push[pointers_], arguments.words.data(),
                     std::min<size_t>(sizeof(arguments.words), kPushBytes - 8 * pointers_));
+        // On the default stream, a grid that is too much for one submission runs a few rows at a time.
+        const int64_t at_once =
+            stream != nullptr ? INT32_MAX : std::max<int64_t>(queue_.submission_operations() / group_operations, 1);
+        const compute::Grid2 grid(groups, at_once);
+        const auto rows = static_cast<uint32_t>(std::clamp<int64_t>(at_once / grid.x, 1, grid.y));
+        uint32_t first_row = 0;
         const auto record = [&](VkCommandBuffer commands) {
             const VkMemoryBarrier memory{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, VK_ACCESS_SHADER_WRITE_BIT,
                                          VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT};
@@ -38,10 +49,12 @@ public:
                                   0, 1, &memory, 0, nullptr, 0, nullptr);
             vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline_.get());
             vk.CmdPushConstants(commands, layout_, VK_SHADER_STAGE_COMPUTE_BIT, 0, kPushBytes, push.data());
-            vk.CmdDispatch(commands, groups.x, groups.y, 1);
+            vk.CmdDispatchBase(commands, 0, first_row, 0, grid.x, std::min(rows, grid.y - first_row), 1);
         };
-        if (stream != nullptr) return record(static_cast<VkCommandBuffer>(stream));
-        queue_.record(record);
+        for (; first_row < grid.y; first_row += rows) {
+            if (stream != nullptr) record(static_cast<VkCommandBuffer>(stream));
+            if (stream == nullptr) queue_.record(group_operations * grid.x * rows, record);
+        }
     }
 
 private:
@@ -53,15 +66,21 @@ private:
 
 class VulkanDriver final : public compute::Driver {
 public:
-    VulkanDriver(Handles handles, compute::Capabilities capabilities)
-        : capabilities_(std::move(capabilities)), queue_(std::move(handles)) {
+    VulkanDriver(Handles handles, Offer offer)
+        : capabilities_(std::move(offer.capabilities)), queue_(std::move(handles), offer.submission_operations) {
         const VkPushConstantRange range{VK_SHADER_STAGE_COMPUTE_BIT, 0, kPushBytes};
         layout_ = create(device_, vk_.CreatePipelineLayout, vk_.DestroyPipelineLayout,
                          {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                           .pushConstantRangeCount = 1,
                           .pPushConstantRanges = &range},
                          "creating a pipeline layout");
-        if (capabilities_.engine == Engine::kMatrix) probe(capabilities_.fragment);
+        if (capabilities_.engine != Engine::kMatrix) return;
+        const std::string obstacle = probe(capabilities_.fragment);
+        if (obstacle.empty()) return;
+        if (const char* forced = std::getenv("MOEBLAS_VULKAN_KERNELS"); forced != nullptr && *forced != '\0')
+            fail(MOEBLAS_UNSUPPORTED, "{} cannot run the matrix tier: {}", capabilities_.name, obstacle);
+        capabilities_.engine = Engine::kDot;
+        capabilities_.tier = "dot";
     }
 
     const compute::Capabilities& capabilities() const override { return capabilities_; }
@@ -117,6 +136,7 @@ public:
             VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr,
             program.constants[compute::kLanes]};
         VkComputePipelineCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+                                         .flags = VK_PIPELINE_CREATE_DISPATCH_BASE_BIT,
                                          .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                                                    .stage = VK_SHADER_STAGE_COMPUTE_BIT,
                                                    .module = module.get(),
@@ -135,18 +155,24 @@ public:
         check(vk_.GetPipelineCacheData(device_, cache.get(), &size, nullptr), "reading a pipeline cache");
         binary.resize(size);
         check(vk_.GetPipelineCacheData(device_, cache.get(), &size, binary.data()), "reading a pipeline cache");
-        return std::make_unique<Pipeline>(queue_, layout_.get(), std::move(pipeline), program.pointers);
+        return std::make_unique<Pipeline>(program, queue_, layout_.get(), std::move(pipeline));
     }
 
 private:
-    // Fills in the rest of a fragment from what shaders/probe.inc finds.
-    void probe(compute::Fragment& fragment) {
+    // Fills in the rest of a fragment from what shaders/probe.inc finds. Returns what rules out the matrix tier, if
+    // anything.
+    std::string probe(compute::Fragment& fragment) {
         const uint32_t size = fragment.channels * fragment.tokens;
         const uint32_t elements = size / fragment.lanes;
         Program program{"probe", 1, Engine::kMatrix, compute::group_constants(fragment.lanes, 0, 0, size)};
         compute::set_fragment(program.constants, fragment);
         std::string binary;
-        const std::unique_ptr<compute::Kernel> kernel = compile(program, binary);
+        std::unique_ptr<compute::Kernel> kernel;
+        try {
+            kernel = compile(program, binary);
+        } catch (const Error& error) {
+            return error.what();
+        }
         std::vector<uint32_t> found(8 * fragment.lanes + 2);
         const compute::Memory memory(allocate(4 * std::ssize(found)), {this});
         compute::launch(*kernel, compute::PeakArguments{.memory = {memory.get()}, .rounds = 4097}, 1, nullptr);
@@ -175,13 +201,7 @@ private:
             regular = regular && place == found[8 * lane + i % elements] && place < size && !seen[place];
             if (regular) seen[place] = true;
         }
-        if (regular) return;
-        if (const char* forced = std::getenv("MOEBLAS_VULKAN_KERNELS"); forced != nullptr && *forced != '\0')
-            fail(MOEBLAS_UNSUPPORTED,
-                 "{} deals out a matrix to its lanes in an order that the matrix tier cannot follow",
-                 capabilities_.name);
-        capabilities_.engine = Engine::kDot;
-        capabilities_.tier = "dot";
+        return regular ? "" : "it deals out a matrix to its lanes in an irregular order";
     }
 
     compute::Capabilities capabilities_;
@@ -193,8 +213,8 @@ private:
 
 }  // namespace
 
-std::unique_ptr<compute::Driver> make_driver(Handles handles, compute::Capabilities capabilities) {
-    return std::make_unique<VulkanDriver>(std::move(handles), std::move(capabilities));
+std::unique_ptr<compute::Driver> make_driver(Handles handles, Offer offer) {
+    return std::make_unique<VulkanDriver>(std::move(handles), std::move(offer));
 }
 
 }  // namespace moeblas::impl::vulkan

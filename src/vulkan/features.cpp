@@ -47,12 +47,17 @@ std::optional<compute::Fragment> best_fragment(const Api& api, VkPhysicalDevice 
     return best;
 }
 
-int64_t largest_local_heap(const Api& api, VkPhysicalDevice device) {
+// The largest heap of the device's own, or all of them where it shares the host's memory.
+int64_t usable_memory(const Api& api, VkPhysicalDevice device, const GpuModel& gpu) {
     VkPhysicalDeviceMemoryProperties memory{};
     api.GetPhysicalDeviceMemoryProperties(device, &memory);
     VkDeviceSize bytes = 0;
     for (const VkMemoryHeap& heap : std::span(memory.memoryHeaps, memory.memoryHeapCount)) {
-        if ((heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) != 0) bytes = std::max(bytes, heap.size);
+        if (gpu.type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU) {
+            bytes += heap.size;
+        } else if ((heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) != 0) {
+            bytes = std::max(bytes, heap.size);
+        }
     }
     return static_cast<int64_t>(bytes);
 }
@@ -69,6 +74,26 @@ uint32_t best_family(const std::vector<VkQueueFamilyProperties>& families) {
 }
 
 }  // namespace
+
+// These are the findings of ggml's Vulkan back end.
+bool matrices_pay(const GpuModel& gpu) {
+    constexpr uint32_t kIntel = 0x8086;
+    // Before RDNA 3, which brought dot products of mixed signs, AMD's own drivers report matrices that the GPU lacks.
+    if (gpu.driver == VK_DRIVER_ID_AMD_PROPRIETARY || gpu.driver == VK_DRIVER_ID_AMD_OPEN_SOURCE)
+        return gpu.has_mixed_sign_dots;
+    // Before Xe2, which has no subgroups of 8, they are slower, but for integrated GPUs under the driver for Windows.
+    if (gpu.vendor == kIntel && gpu.narrowest_subgroup < 16)
+        return gpu.type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU &&
+               gpu.driver == VK_DRIVER_ID_INTEL_PROPRIETARY_WINDOWS;
+    return gpu.type != VK_PHYSICAL_DEVICE_TYPE_CPU;
+}
+
+// No driver tells its speed, so each is about a tenth of a second on the slowest GPU of its kind, in f32.
+int64_t submission_operations(const GpuModel& gpu, Engine engine) {
+    constexpr int64_t kBillion = 1'000'000'000;
+    if (gpu.type != VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU) return 4 * kBillion;
+    return (engine == Engine::kMatrix ? 200 : 16) * kBillion;
+}
 
 Features::Features(bool has_1_3, bool has_matrices) {
     core.pNext = &of_1_1;
@@ -126,9 +151,10 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine 
         !compute::find_file(compute::vulkan_files(), "tile.matrix").empty()) {
         fragment = best_fragment(api, device, std::clamp(32U, of_1_3.minSubgroupSize, of_1_3.maxSubgroupSize));
     }
-    const bool software = core.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+    const GpuModel gpu{core.vendorID, of_1_2.driverID, core.deviceType, of_1_3.minSubgroupSize,
+                       of_1_3.integerDotProduct4x8BitPackedMixedSignednessAccelerated != VK_FALSE};
     const bool fast_dot = of_1_3.integerDotProduct4x8BitPackedSignedAccelerated != VK_FALSE;
-    const std::array<compute::Tier, 3> tiers = {{{"matrix", Engine::kMatrix, fragment.has_value(), !software},
+    const std::array<compute::Tier, 3> tiers = {{{"matrix", Engine::kMatrix, fragment.has_value(), matrices_pay(gpu)},
                                                  {"dot", Engine::kDot, has_1_3, fast_dot},
                                                  {"plain", Engine::kFloat, true, true}}};
     const compute::Tier tier = compute::choose_tier(tiers, "MOEBLAS_VULKAN_KERNELS", label);
@@ -142,14 +168,16 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine 
          .identity = fmt::format("vulkan {} {} {}", description, core.driverVersion, cache_id),
          .engine = tier.engine,
          .fragment = fragment.value_or(compute::Fragment{}),
-         .memory_bytes = largest_local_heap(api, device),
+         .memory_bytes = usable_memory(api, device, gpu),
          .largest_allocation = static_cast<int64_t>(std::min(
              {of_1_1.maxMemoryAllocationSize, has_1_3 ? of_1_3.maxBufferSize : UINT32_MAX, uint64_t{INT64_MAX}})),
          .shared_bytes = shared_bytes,
          .most_threads = std::min(core.limits.maxComputeWorkGroupInvocations, core.limits.maxComputeWorkGroupSize[0]),
          .resident_shared_bytes = draws(families[family]) ? shared_bytes : 2 * shared_bytes,
-         .is_software = software},
-        family};
+         .is_software = gpu.type == VK_PHYSICAL_DEVICE_TYPE_CPU,
+         .keeps_f16_subnormals = gpu.driver == VK_DRIVER_ID_NVIDIA_PROPRIETARY},
+        family,
+        compute::limit_from("MOEBLAS_VULKAN_SUBMISSION_OPERATIONS", submission_operations(gpu, tier.engine))};
 }
 
 }  // namespace moeblas::impl::vulkan

@@ -34,7 +34,22 @@ struct Offer {
     // Its fragment has only sizes so far: the driver probes for the rest.
     compute::Capabilities capabilities;
     uint32_t queue_family;
+    int64_t submission_operations;  // the most work to submit at once
 };
+
+// What tells one family of GPUs, with its driver, from another.
+struct GpuModel {
+    uint32_t vendor;
+    VkDriverId driver;
+    VkPhysicalDeviceType type;
+    uint32_t narrowest_subgroup = 32;
+    bool has_mixed_sign_dots = false;
+};
+
+// Whether the cooperative matrices that a driver reports are there, and quicker than dot products.
+bool matrices_pay(const GpuModel& gpu);
+// Work that such a GPU finishes long before a watchdog resets it, which may happen after half a second.
+int64_t submission_operations(const GpuModel& gpu, compute::Engine engine);
 
 // `most` is the best engine whose features may be used. Throws if no tier can run.
 Offer inspect(const Api& api, VkPhysicalDevice device, std::string name,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <cstring>
 #include <utility>
 
@@ -11,21 +12,23 @@ namespace moeblas::impl::vulkan {
 namespace {
 
 constexpr int64_t kStagingBytes = 16 << 20;
+constexpr VkMemoryPropertyFlags kHostMemory =
+    VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
 constexpr std::chrono::milliseconds kIdleTime(400), kWarmingTime(300);
 
 }  // namespace
 
-Queue::Queue(Handles handles)
+Queue::Queue(Handles handles, int64_t submission_operations)
     : handles_(std::move(handles)),
-      staging_(make_buffer(kStagingBytes, VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
-                           VK_MEMORY_PROPERTY_HOST_CACHED_BIT)),
-      fence_(create(handles_.device, vk_.CreateFence, vk_.DestroyFence, {VK_STRUCTURE_TYPE_FENCE_CREATE_INFO},
-                    "creating a fence")),
-      commands_(make_commands()) {
+      submission_operations_(submission_operations),
+      staging_(make_buffer(kStagingBytes, {kHostMemory | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, kHostMemory})),
+      gathering_(make_commands()),
+      submitted_(make_commands()) {
+    vk_.GetPhysicalDeviceProperties(handles_.physical_device, &properties_);
     check(vk_.MapMemory(handles_.device, staging_.memory.get(), 0, VK_WHOLE_SIZE, 0, &mapped_), "mapping memory");
 }
 
-Queue::Buffer Queue::make_buffer(int64_t bytes, VkMemoryPropertyFlags needed, VkMemoryPropertyFlags preferred) const {
+Queue::Buffer Queue::make_buffer(int64_t bytes, std::initializer_list<VkMemoryPropertyFlags> kinds) const {
     Buffer made;
     made.buffer = create(handles_.device, vk_.CreateBuffer, vk_.DestroyBuffer,
                          {.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
@@ -37,24 +40,25 @@ Queue::Buffer Queue::make_buffer(int64_t bytes, VkMemoryPropertyFlags needed, Vk
     vk_.GetBufferMemoryRequirements(handles_.device, made.buffer.get(), &needs);
     VkPhysicalDeviceMemoryProperties memory{};
     vk_.GetPhysicalDeviceMemoryProperties(handles_.physical_device, &memory);
-    const auto first_with = [&](VkMemoryPropertyFlags flags) {
-        uint32_t type = 0;
-        while (type < memory.memoryTypeCount &&
-               ((needs.memoryTypeBits >> type & 1) == 0 || (memory.memoryTypes[type].propertyFlags & flags) != flags)) {
-            ++type;
-        }
-        return type;
-    };
-    const uint32_t best = first_with(needed | preferred);
-    const uint32_t type = best < memory.memoryTypeCount ? best : first_with(needed);
-    if (type == memory.memoryTypeCount)
-        fail(MOEBLAS_UNSUPPORTED, "the device has no memory with the flags {:#x}", needed);
-    if (needs.size > memory.memoryHeaps[memory.memoryTypes[type].heapIndex].size)
-        check(VK_ERROR_OUT_OF_DEVICE_MEMORY, "allocating a buffer");
     const VkMemoryAllocateFlagsInfo flags{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                           .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
-    made.memory = create(handles_.device, vk_.AllocateMemory, vk_.FreeMemory,
-                         {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags, needs.size, type}, "allocating a buffer");
+    VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
+    std::bitset<VK_MAX_MEMORY_HEAPS> tried;
+    for (const VkMemoryPropertyFlags kind : kinds) {
+        for (uint32_t type = 0; type < memory.memoryTypeCount && !made.memory; ++type) {
+            const auto [properties, heap] = memory.memoryTypes[type];
+            if ((needs.memoryTypeBits >> type & 1) == 0 || (properties & kind) != kind || tried[heap] ||
+                needs.size > memory.memoryHeaps[heap].size)
+                continue;
+            tried[heap] = true;
+            const VkMemoryAllocateInfo info{VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags, needs.size, type};
+            VkDeviceMemory taken = nullptr;
+            result = vk_.AllocateMemory(handles_.device, &info, nullptr, &taken);
+            if (result == VK_SUCCESS)
+                made.memory = {taken, [this](VkDeviceMemory old) { vk_.FreeMemory(handles_.device, old, nullptr); }};
+        }
+    }
+    check(result, "allocating a buffer");
     check(vk_.BindBufferMemory(handles_.device, made.buffer.get(), made.memory.get(), 0), "binding a buffer");
     return made;
 }
@@ -63,7 +67,9 @@ Queue::Commands Queue::make_commands() const {
     Commands made{
         create(handles_.device, vk_.CreateCommandPool, vk_.DestroyCommandPool,
                {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, .queueFamilyIndex = handles_.queue_family},
-               "creating a command pool")};
+               "creating a command pool"),
+        create(handles_.device, vk_.CreateFence, vk_.DestroyFence, {VK_STRUCTURE_TYPE_FENCE_CREATE_INFO},
+               "creating a fence")};
     const VkCommandBufferAllocateInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, nullptr, made.pool.get(),
                                            VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
     check(vk_.AllocateCommandBuffers(handles_.device, &info, &made.buffer), "allocating a command buffer");
@@ -87,28 +93,51 @@ void Queue::barrier(VkCommandBuffer commands) const {
 }
 
 VkCommandBuffer Queue::pending() {
-    if (!recording_) begin(commands_);
+    if (!recording_) begin(gathering_);
     recording_ = true;
-    return commands_.buffer;
+    return gathering_.buffer;
+}
+
+// The device has the new submission before the host waits for the last, so it does not idle.
+void Queue::submit_pending() {
+    if (!std::exchange(recording_, false)) return;
+    recorded_ = 0;
+    operations_ = 0;
+    barrier(gathering_.buffer);
+    check(vk_.EndCommandBuffer(gathering_.buffer), "recording commands");
+    submit(gathering_);
+    std::swap(gathering_, submitted_);
+    finish(gathering_);
 }
 
 void Queue::flush() {
-    if (std::exchange(recording_, false)) {
-        recorded_ = 0;
-        barrier(commands_.buffer);
-        check(vk_.EndCommandBuffer(commands_.buffer), "recording commands");
-        submit(commands_.buffer);
-    }
+    submit_pending();
+    finish(submitted_);
     if (unreported_) std::rethrow_exception(std::exchange(unreported_, nullptr));
 }
 
-void Queue::submit(VkCommandBuffer commands) {
-    VkFence fence = fence_.get();
+void Queue::submit(Commands& commands) const {
+    VkFence fence = commands.fence.get();
     const VkSubmitInfo info{
-        .sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &commands};
+        .sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &commands.buffer};
     check(vk_.ResetFences(handles_.device, 1, &fence), "resetting a fence");
     check(vk_.QueueSubmit(handles_.queue, 1, &info, fence), "submitting commands");
-    check(vk_.WaitForFences(handles_.device, 1, &fence, VK_TRUE, UINT64_MAX), "running commands");
+    commands.running = true;
+}
+
+void Queue::finish(Commands& commands) const {
+    VkFence fence = commands.fence.get();
+    if (std::exchange(commands.running, false))
+        check(vk_.WaitForFences(handles_.device, 1, &fence, VK_TRUE, UINT64_MAX), "running commands");
+}
+
+void Queue::drain() noexcept {
+    const std::scoped_lock lock(mutex_);
+    try {
+        finish(submitted_);
+    } catch (...) {
+        unreported_ = std::current_exception();
+    }
 }
 
 // Even with nothing of ours to run, so that what the caller has submitted is waited for.
@@ -119,7 +148,10 @@ void Queue::wait() {
 }
 
 VkBuffer Queue::allocate(int64_t bytes) {
-    Buffer made = make_buffer(bytes, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0);
+    // An integrated GPU's own heap is often a small part of the memory that it shares with the host, and no quicker.
+    constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+    Buffer made = make_buffer(
+        bytes, {kLocal, properties_.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU ? kHostMemory : kLocal});
     VkBuffer buffer = made.buffer.get();
     const std::scoped_lock lock(mutex_);
     buffers_.emplace(buffer, std::move(made));
@@ -127,19 +159,21 @@ VkBuffer Queue::allocate(int64_t bytes) {
 }
 
 void Queue::free(VkBuffer buffer) noexcept {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
+    const auto freed = buffers_.extract(buffer);
     try {
         flush();
     } catch (...) {
         unreported_ = std::current_exception();
+        lock.unlock();
+        drain();
     }
-    buffers_.erase(buffer);
 }
 
 void Queue::copy(VkBuffer from, int64_t from_offset, VkBuffer to, int64_t to_offset, int64_t bytes) {
     const VkBufferCopy region{static_cast<VkDeviceSize>(from_offset), static_cast<VkDeviceSize>(to_offset),
                               static_cast<VkDeviceSize>(bytes)};
-    if (recording_) barrier(commands_.buffer);
+    if (recording_) barrier(gathering_.buffer);
     vk_.CmdCopyBuffer(pending(), from, to, 1, &region);
     flush();
 }
@@ -165,13 +199,11 @@ void Queue::read(Address from, void* to, int64_t bytes) {
 void Queue::measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) {
     const uint32_t bits = queue_families(vk_, handles_.physical_device).at(handles_.queue_family).timestampValidBits;
     if (bits == 0) fail(MOEBLAS_UNSUPPORTED, "the device's queue has no timestamps");
-    VkPhysicalDeviceProperties properties{};
-    vk_.GetPhysicalDeviceProperties(handles_.physical_device, &properties);
     const Owned<VkQueryPool> stamps = create(
         handles_.device, vk_.CreateQueryPool, vk_.DestroyQueryPool,
         {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO, .queryType = VK_QUERY_TYPE_TIMESTAMP, .queryCount = 2},
         "creating timestamps");
-    const Commands commands = make_commands();
+    Commands commands = make_commands();
     begin(commands);
     vk_.CmdResetQueryPool(commands.buffer, stamps.get(), 0, 2);
     vk_.CmdWriteTimestamp(commands.buffer, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, stamps.get(), 0);
@@ -183,18 +215,20 @@ void Queue::measure_time(const std::function<void(Stream)>& work, std::span<doub
     flush();
     // A GPU that has idled runs at low clocks, and may take a while under load to raise them.
     const auto start = std::chrono::steady_clock::now();
-    const bool idled = properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU && start - last_timed_ > kIdleTime;
+    const bool idled = properties_.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU && start - last_timed_ > kIdleTime;
     do {
-        submit(commands.buffer);
+        submit(commands);
+        finish(commands);
     } while (idled && std::chrono::steady_clock::now() - start < kWarmingTime);
     for (double& time : seconds) {
-        submit(commands.buffer);
+        submit(commands);
+        finish(commands);
         std::array<uint64_t, 2> ticks{};
         check(vk_.GetQueryPoolResults(handles_.device, stamps.get(), 0, 2, sizeof(ticks), ticks.data(),
                                       sizeof(ticks[0]), VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
               "reading timestamps");
         time = static_cast<double>((ticks[1] - ticks[0]) & UINT64_MAX >> (64 - bits)) *
-               properties.limits.timestampPeriod * 1e-9;
+               properties_.limits.timestampPeriod * 1e-9;
     }
     last_timed_ = std::chrono::steady_clock::now();
 }

@@ -10,7 +10,7 @@ if(TARGET moeblas_opencl)
     target_link_libraries(moeblas_compute_tests PRIVATE moeblas_opencl)
     target_compile_definitions(moeblas_compute_tests PRIVATE MOEBLAS_WITH_OPENCL MOEBLAS_CLANG="${MOEBLAS_CLANG}")
 endif()
-set(parts Compute.Tiles Compute.Grids Compute.TheCache Compute.Adopting Compute.Clang All/OnDevice)
+set(parts Compute.Tiles Compute.Grids Compute.Groups Compute.TheCache Compute.Adopting Compute.Clang All/OnDevice)
 if(TARGET moeblas_vulkan)
     target_sources(moeblas_compute_tests PRIVATE vulkan_test.cpp)
     target_link_libraries(moeblas_compute_tests PRIVATE moeblas_vulkan)
@@ -43,8 +43,9 @@ if(TARGET moeblas_vulkan)
     # With both kernels for several rows in f32: split.inc and tile.inc.
     moeblas_add_sample(vulkan_plain vulkan_plain ENVIRONMENT ${validated} MOEBLAS_GPU_TILES=64x16/64x16/2,64x32/32x16/2
                        CASES Gemm.HoldsTheBar*/@_auto_q4_0 Route.Follows*/@ Sort.*/@)
-    # With tensors cut into pieces of a few strips.
+    # With tensors cut into pieces of a few strips, and dispatches into submissions of a few groups.
     moeblas_add_sample(vulkan_dot vulkan_dot ENVIRONMENT ${validated} MOEBLAS_GPU_PIECE_BYTES=15000
+                       MOEBLAS_VULKAN_SUBMISSION_OPERATIONS=5000000
                        CASES Moe.HoldsTheBar/@_auto_q4_0 MoeGemmKinds.HaveTheSameBits*/@_auto Reuse.Replays*/@_auto
                              CompatTables.*/@)
     # Debian 12's lavapipe has no matrices, and its layers do not know them. tools/deps.sh fetches newer ones.
@@ -63,7 +64,9 @@ if(TARGET moeblas_opencl)
     foreach(tier ptx dot portable)
         moeblas_add_sample(opencl_${tier} opencl_${tier} CASES Moe.HoldsTheBar/@_auto_q4_0 Route.Survives*/@)
     endforeach()
+    # With the smallest groups that the kernels can do with.
     moeblas_add_sample(opencl_images opencl_portable ENVIRONMENT MOEBLAS_OPENCL_IMAGES=1 MOEBLAS_GPU_PIECE_BYTES=100000
+                       POCL_MAX_WORK_GROUP_SIZE=64
                        CASES Moe.HoldsTheBar/@_auto_q6_k)
     # Skipped unless `tools/deps.sh pocl5` has run.
     moeblas_add_sample(pocl5 opencl_portable CASES Moe.HoldsTheBar/@_auto_q4_0

@@ -6,9 +6,10 @@
 #include <fstream>
 
 #include "compute/cache.hpp"
+#include "compute/compat.hpp"
+#include "compute/decoding.hpp"
 #include "compute/records.hpp"
-#include "compute/tiling.hpp"
-#include "support/data.hpp"
+#include "compute/steps.hpp"
 #ifdef MOEBLAS_WITH_OPENCL
 #include "opencl/source.hpp"
 #endif
@@ -55,8 +56,9 @@ TEST_F(Compute, TilesFitEveryKindOfDevice) {
     const std::vector<Fragment> fragments = {{8, 8, 8, 8},     {8, 8, 8, 32},    {16, 8, 16, 32},  {32, 16, 16, 16},
                                              {32, 16, 16, 32}, {64, 16, 16, 16}, {128, 16, 16, 32}};
     for (const auto& [shared, threads] :
-         {std::pair{32768U, 128U}, {32768, 256}, {32768, 1024}, {49152, 1024}, {65536, 512}}) {
+         {std::pair{32768U, 64U}, {32768, 128}, {32768, 256}, {32768, 1024}, {49152, 1024}, {65536, 512}}) {
         for (const Fragment& fragment : fragments) {
+            if (fragment.lanes > threads) continue;
             for (const Engine engine : {Engine::kFloat, Engine::kDot, Engine::kMatrix}) {
                 const Capabilities device{
                     .engine = engine, .fragment = fragment, .shared_bytes = shared, .most_threads = threads};
@@ -76,11 +78,82 @@ TEST_F(Compute, TilesFitEveryKindOfDevice) {
 
 TEST_F(Compute, GridsCoverTheirGroupsWithinTheLimit) {
     for (const int64_t groups : {1, 65535, 65536, 131071, 1000003, INT32_MAX}) {
-        const Grid2 grid(groups);
-        EXPECT_LE(std::max(grid.x, grid.y), Grid2::kLongestSide);
-        EXPECT_GE(int64_t{grid.x} * grid.y, groups);
-        EXPECT_LT(int64_t{grid.x} * grid.y, groups + grid.y);
+        for (const int64_t row : {1, 1000, INT32_MAX}) {
+            const Grid2 grid(groups, row);
+            EXPECT_TRUE(grid.x <= row || grid.y == Grid2::kLongestSide);
+            EXPECT_LE(std::max(grid.x, grid.y), Grid2::kLongestSide);
+            EXPECT_GE(int64_t{grid.x} * grid.y, groups);
+            EXPECT_LT(int64_t{grid.x} * grid.y, groups + grid.y);
+        }
     }
+}
+
+// Runs nothing. It reports room for 1024 threads a group, and then allows each kernel only `limit`.
+class CrampedDriver final : public Driver {
+public:
+    struct Launch {
+        uint32_t threads;
+        int64_t groups;
+    };
+    CrampedDriver(uint32_t limit, Launch& last) : limit_(limit), last_(last) {}
+
+    const Capabilities& capabilities() const override { return capabilities_; }
+    void* allocate(int64_t /*bytes*/) override { return this; }
+    void free(void* /*base*/) noexcept override {}
+    void write(Address /*to*/, const void* /*from*/, int64_t /*bytes*/) override {}
+    void read(Address /*from*/, void* /*to*/, int64_t /*bytes*/) override {}
+    void wait(Stream /*stream*/) override {}
+    void measure_time(const std::function<void(Stream)>& /*work*/, std::span<double> /*seconds*/) override {}
+    std::string code(const Program& program) const override { return program.source; }
+    std::unique_ptr<Kernel> compile(const Program& program, std::string& /*binary*/) override {
+        return std::make_unique<CrampedKernel>(program, *this);
+    }
+
+private:
+    struct CrampedKernel final : Kernel {
+        CrampedKernel(const Program& program, CrampedDriver& driver) : Kernel(program), driver(driver) {}
+        uint32_t most_threads() const override { return driver.limit_; }
+        void launch(const Arguments& /*arguments*/, int64_t groups, int64_t /*operations*/,
+                    Stream /*stream*/) const override {
+            driver.last_ = {threads(), groups};
+        }
+        CrampedDriver& driver;
+    };
+
+    Capabilities capabilities_{.engine = Engine::kDot, .shared_bytes = 32768, .most_threads = 1024};
+    uint32_t limit_;
+    Launch& last_;
+};
+
+TEST_F(Compute, GroupsShrinkToWhatEachKernelAllows) {
+    CrampedDriver::Launch last{};
+    for (const auto& [limit, threads] : {std::pair{64U, 64U}, {96, 64}, {192, 128}}) {
+        Context context(std::make_unique<CrampedDriver>(limit, last), 1);
+        Combiner(context).run({1000, 1, 1}, {}, 4 * 128, {}, {}, {}, {}, nullptr);
+        EXPECT_EQ(last.threads, threads);
+        EXPECT_EQ(last.groups * threads, 1000 * 128);
+        Sorter(context).sort({1000, 1, 1}, {}, {}, {}, nullptr);
+        EXPECT_EQ(last.threads, threads);
+        const Product product(context, 32, [](const Capabilities& device) {
+            return choose_tilings(device, Engine::kDot, kUint4Direct, 1);
+        });
+        product.run(Product::Tiles{1, 64, 1}, ProductArguments{.channels = 1024}, nullptr);
+        EXPECT_EQ(last.threads, threads);
+        EXPECT_EQ(last.groups * threads, 1024);  // these tiles have a channel for each thread
+    }
+    Context context(std::make_unique<CrampedDriver>(32, last), 1);
+    EXPECT_THROW(Sorter{context}, Error);
+}
+
+// Each group reads the whole table.
+TEST_F(Compute, GroupsThatReadATableDoNotGrowWithIt) {
+    CrampedDriver::Launch last{};
+    Context context(std::make_unique<CrampedDriver>(1024, last), 1);
+    const auto groups = [&](int32_t tokens) {
+        make_compat(context)->run(ReadTable{{.tokens = tokens, .top_k = 8}}, nullptr);
+        return last.groups;
+    };
+    EXPECT_EQ(groups(1'000'000), groups(10'000));
 }
 
 TEST_F(Compute, TheCacheRefusesDamage) {
@@ -160,6 +233,12 @@ TEST_P(OnDevice, ADamagedCacheIsRebuilt) {
     ASSERT_EQ(load_cached(key), "");
     EXPECT_EQ(round_trip(), values);
     EXPECT_NE(load_cached(key), "");
+}
+
+TEST_P(OnDevice, SubnormalScalesAndValuesDecode) {
+    const moeblas::Device device(GetParam());
+    for (const moeblas_type type : {MOEBLAS_Q6_K, MOEBLAS_F16, MOEBLAS_FP8, MOEBLAS_NVFP4})
+        test::expect_decodes_any_bits(device, type);
 }
 
 TEST_P(OnDevice, ErrorsLeaveItUsable) {

@@ -28,7 +28,17 @@ FUNCTION float load_float(Ptr matrix, uint row, uint stride, uint column) {
 FUNCTION float4 as_floats(uint4 v) { return make_float4(as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)); }
 FUNCTION uint4 as_words(float4 v) { return make_uint4(as_uint(v.x), as_uint(v.y), as_uint(v.z), as_uint(v.w)); }
 
-// From the low half of `bits`.
+// From the low half of `bits`. Every narrower float is widened through f16, and real scales are often f16 subnormals,
+// which a driver's own conversion may flush to zero. So unless it is known not to, no subnormal of any width is formed:
+// read as if it were normal, a subnormal is 2^-15 + half its value, and only there is twice that less 2^-14 the smaller.
+FUNCTION float f16_to_float(uint bits) {
+    if (kKeepsF16Subnormals != 0u) return convert_f16(bits);
+    uint size = (bits & 0x7fffu) << 13;
+    uint normal = size + (112u << 23);
+    uint finite = least(normal, as_uint(fused(as_float(normal), 2.0f, -1.0f / 16384.0f)));
+    return as_float(((bits & 0x8000u) << 16) | (size >= 31u << 23 ? size | 0x7f800000u : finite));
+}
+
 FUNCTION float widen(uint element, uint bits) { return element == kF16 ? f16_to_float(bits) : as_float(bits << 16); }
 FUNCTION float4 widen4(uint element, uint low, uint high) {
     return make_float4(widen(element, low), widen(element, low >> 16), widen(element, high), widen(element,

@@ -55,6 +55,9 @@ CONSTANT(39, kEncoding)
 CONSTANT(40, kAlongDepth)
 CONSTANT(41, kWindows)  // whether a whole block's elements lie side by side
 
+// The device.
+CONSTANT(42, kKeepsF16Subnormals)
+
 // ---- Arguments: pointers, of which there are at most 10, and then words. They must fit in 128 bytes, which is
 // what Vulkan's push constants hold. Strides count elements.
 
@@ -275,6 +278,7 @@ STRUCT(ReadTableArguments) {
     Ptr sorted_rows;
     Ptr ids;
     uint expert_count;
+    uint slice;  // pairs that one group finds
     TABLE_FIELDS
 };
 

@@ -1,8 +1,8 @@
 // The step ReadTable.
 //
-// Tile: a group finds the rows of kWordCount pairs, in shared memory. It reads the whole table for that, so groups
-//   never wait for one another and nothing has to be cleared beforehand.
-// Bound: by latency, up to some 100 000 pairs. Beyond, by reading the table, which grows with their square.
+// Tile: a group finds the rows of one slice of the pairs. It reads the whole table for that, so groups never wait for
+//   one another and nothing has to be cleared beforehand. There are only so many groups, so the work is linear.
+// Bound: by latency.
 #include "table.inc"
 
 #define Arguments ReadTableArguments
@@ -14,13 +14,19 @@ FUNCTION uint expert_of_row(Arguments a, uint row) {
     return load_word(a.experts, row / a.block_rows);
 }
 
-// Shared memory holds each pair's last row plus one.
+// Each pair's last row plus one lies in shared memory, or where the slice is too long for that, in its sorted row.
+FUNCTION Ptr last_row_at(Arguments a, uint pair) { return word_at(a.sorted_rows, group_index(), a.slice, pair); }
+
 FUNCTION void run(Arguments a, Shared s) {
-    uint begin = least(group_index() * kWordCount, a.tokens * a.top_k);
-    uint pairs = least(kWordCount, a.tokens * a.top_k - begin);
+    uint begin = least(group_index() * a.slice, a.tokens * a.top_k);
+    uint pairs = least(a.slice, a.tokens * a.top_k - begin);
     uint rows = ROWS_IN_USE(a);
-    for (uint pair = thread_index(); pair < pairs; pair += kThreads) WORD(s, pair) = 0u;
-    sync_group();
+    bool fits = a.slice <= kWordCount;
+    for (uint pair = thread_index(); pair < pairs; pair += kThreads) {
+        if (fits) WORD(s, pair) = 0u;
+        if (!fits) store_for_group(last_row_at(a, pair), 0u);
+    }
+    sync_memory();
     // The loads go as far as the capacity, so that they need not wait for the count.
     ROLLED for (uint first = thread_index(); first < a.capacity; first += kBatch * kThreads) {
         uint entries[kBatch];
@@ -33,15 +39,17 @@ FUNCTION void run(Arguments a, Shared s) {
         UNROLL for (uint i = 0u; i < kBatch; ++i) {
             uint row = first + i * kThreads;
             uint pair = position_of(entries[i], a.dialect, a.tokens, a.top_k) - begin;
-            if (row < rows && pair < pairs && experts[i] < a.expert_count) raise_atomically(s, pair, row + 1u);
+            if (row >= rows || pair >= pairs || experts[i] >= a.expert_count) continue;
+            if (fits) raise_atomically(s, pair, row + 1u);
+            if (!fits) raise_for_group(last_row_at(a, pair), row + 1u);
         }
         if (first + kBatch * kThreads >= rows) break;
     }
-    sync_group();
+    sync_memory();
     for (uint pair = thread_index(); pair < pairs; pair += kThreads) {
-        uint row = WORD(s, pair) - 1u;
+        uint row = (fits ? WORD(s, pair) : load_for_group(last_row_at(a, pair))) - 1u;
         uint expert = expert_of_row(a, row != NO_ROW ? row : 0u);
-        store_word(a.sorted_rows, begin + pair, row);
+        store_for_group(last_row_at(a, pair), row);
         store_word(a.ids, begin + pair, row != NO_ROW ? expert : NO_ROW);
     }
 }

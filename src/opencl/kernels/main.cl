@@ -29,7 +29,7 @@ typedef ulong Wide;
 
 #include "interface.inc"
 
-FUNCTION float f16_to_float(uint bits) {
+FUNCTION float convert_f16(uint bits) {
     ushort low = (ushort)bits;
     return vload_half(0, (const __private half*)&low);
 }
@@ -82,6 +82,8 @@ FUNCTION void store128(Ptr at, uint4 value) { *(__global uint4*)at = value; }
 
 // For words that several of a group's threads write, with sync_memory between.
 FUNCTION void store_for_group(Ptr at, uint value) { *(volatile __global uint*)at = value; }
+FUNCTION void raise_for_group(Ptr at, uint value) { atomic_max((volatile __global uint*)at, value); }
+FUNCTION uint load_for_group(Ptr at) { return *(volatile __global uint*)at; }
 
 // ---- The group and its shared memory
 

@@ -48,7 +48,7 @@
 #include "interface.inc"
 
 uint count_bits(uint bits) { return uint(bitCount(bits)); }
-float f16_to_float(uint bits) { return unpackHalf2x16(bits).x; }
+float convert_f16(uint bits) { return unpackHalf2x16(bits).x; }
 
 // A device need not fuse this, but it must treat every such operation alike.
 float fused(float a, float b, float c) {
@@ -100,6 +100,8 @@ void store128(Ptr at, uvec4 value) { Out128(at).value = value; }
 // For words that several of a group's threads write, with sync_memory between.
 layout(buffer_reference, std430, buffer_reference_align = 4) coherent buffer GroupWord { uint value; };
 void store_for_group(Ptr at, uint value) { GroupWord(at).value = value; }
+void raise_for_group(Ptr at, uint value) { atomicMax(GroupWord(at).value, value); }
+uint load_for_group(Ptr at) { return GroupWord(at).value; }
 
 // ---- The group and its shared memory. OpenCL has to pass that around, and here a Shared is a dummy.
 
