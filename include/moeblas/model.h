@@ -1,7 +1,8 @@
 /* Model files: their tensors, and each MoE block's recipe for layer.h. docs/models.md has the architectures and limits.
  *
  * A model is immutable, so threads may share one. Every pointer that it hands out lives until it is closed. Its files
- * are mapped, not read, and must not change while it is open. Names are a file's own bytes: escape them for display. */
+ * are mapped, not read. Once one of them has been written to, the calls that read them fail with MOEBLAS_BAD_FILE, and
+ * pointers into them must not be used. Names are a file's own bytes: escape them for display. */
 #ifndef MOEBLAS_MODEL_H
 #define MOEBLAS_MODEL_H
 
@@ -21,11 +22,14 @@ typedef struct moeblas_model_info {
     const char* name;         /* as the file names it, or "" */
     int64_t bytes;            /* of all its files */
     int64_t tensors;
-    int32_t files;
-    int32_t layers; /* one more than the highest index */
+    int32_t files;      /* that hold tensors */
+    int32_t layers;     /* one more than the highest index */
+    int64_t side_files; /* that describe the model, such as config.json and the index */
 } moeblas_model_info;
 
 MOEBLAS_API moeblas_status moeblas_model_describe(const moeblas_model* model, moeblas_model_info* info);
+/* The path of a file that the model was read from: first its `files`, then its `side_files`. */
+MOEBLAS_API moeblas_status moeblas_model_file_at(const moeblas_model* model, int64_t index, const char** path);
 
 /* A number or truth value, and a string, of GGUF's metadata or of config.json, where nested keys are joined by dots.
  * A missing key is MOEBLAS_INVALID_ARGUMENT. */

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "moeblas/moeblas.hpp"
 
@@ -30,6 +31,14 @@ public:
 
     const moeblas_model* get() const { return handle_.get(); }
     moeblas_model_info info() const { return detail::receive<moeblas_model_info>(moeblas_model_describe, get()); }
+    // All that it was read from.
+    std::vector<std::string> files() const {
+        const moeblas_model_info counts = info();
+        std::vector<std::string> paths;
+        for (int64_t index = 0; index < counts.files + counts.side_files; ++index)
+            paths.emplace_back(detail::receive<const char*>(moeblas_model_file_at, get(), index));
+        return paths;
+    }
 
     double number(const std::string& key) const {
         return detail::receive<double>(moeblas_model_number, get(), key.c_str());

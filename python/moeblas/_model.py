@@ -25,8 +25,8 @@ def _encoded(name: str) -> bytes:
 class Model:
     """A GGUF file, or a folder of safetensors files.
 
-    The files are mapped, not read. They stay open for as long as this object or any recipe or tensor of it exists, and
-    must not change meanwhile.
+    The files are mapped, not read. They stay open for as long as this object or any recipe or tensor of it exists. Once
+    one of them has been written to, every read raises OSError, and the recipes and tensors must no longer be used.
     """
 
     def __init__(self, path: FilePath) -> None:

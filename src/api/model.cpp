@@ -29,6 +29,12 @@ namespace {
 
 const Model& contents(const moeblas_model* model) { return *deref(model, "model").contents; }
 
+// For calls that read the mapped files, or hand out pointers into them.
+const Model& unchanged(const moeblas_model* model) {
+    contents(model).require_unchanged();
+    return contents(model);
+}
+
 const char* lack_of_experts(moeblas_layer_kind kind) {
     if (kind == MOEBLAS_LAYER_MOE) return nullptr;
     return kind == MOEBLAS_LAYER_DENSE ? "it is dense, with no experts" : "the model has no such layer";
@@ -74,8 +80,18 @@ moeblas_status moeblas_model_describe(const moeblas_model* model, moeblas_model_
                       .bytes = bytes,
                       .tensors = std::ssize(all.tensors),
                       .files = static_cast<int32_t>(all.files.size()),
-                      .layers = static_cast<int32_t>(all.layers.size())},
+                      .layers = static_cast<int32_t>(all.layers.size()),
+                      .side_files = std::ssize(all.side_files)},
                      "info");
+    });
+}
+
+moeblas_status moeblas_model_file_at(const moeblas_model* model, int64_t index, const char** path) {
+    return guard(__func__, [&] {
+        const Model& all = contents(model);
+        const int64_t files = std::ssize(all.files);
+        check_range(index, 0, files + std::ssize(all.side_files) - 1, "index");
+        deref(path, "path") = (index < files ? all.files[index].path() : all.side_files[index - files]).c_str();
     });
 }
 
@@ -96,7 +112,7 @@ moeblas_status moeblas_model_tensor_at(const moeblas_model* model, int64_t index
 
 moeblas_status moeblas_model_tensor(const moeblas_model* model, const char* name, moeblas_tensor* tensor) {
     return guard(__func__,
-                 [&] { write_struct(tensor, contents(model).tensor(&deref(name, "name")).as_weights(), "tensor"); });
+                 [&] { write_struct(tensor, unchanged(model).tensor(&deref(name, "name")).as_weights(), "tensor"); });
 }
 
 moeblas_status moeblas_model_layer_at(const moeblas_model* model, int32_t index, moeblas_model_layer_info* info) {
@@ -114,21 +130,24 @@ moeblas_status moeblas_model_layer_at(const moeblas_model* model, int32_t index,
 moeblas_status moeblas_model_number(const moeblas_model* model, const char* key, double* value) {
     return guard(__func__, [&] {
         const std::string_view name = &deref(key, "key");
-        deref(value, "value") = required(contents(model).keys->number(name), name);
+        deref(value, "value") = required(unchanged(model).keys->number(name), name);
     });
 }
 
 moeblas_status moeblas_model_text(const moeblas_model* model, const char* key, const char** value) {
     return guard(__func__, [&] {
         const std::string_view name = &deref(key, "key");
-        const std::string_view text = required(contents(model).keys->text(name), name);
+        const std::string_view text = required(unchanged(model).keys->text(name), name);
         const std::scoped_lock lock(model->mutex);
         deref(value, "value") = model->texts.emplace(text).first->c_str();
     });
 }
 
 moeblas_status moeblas_model_values(const moeblas_model* model, const char* name, float* values, int64_t count) {
-    return guard(__func__, [&] { contents(model).read_values(&deref(name, "name"), &deref(values, "values"), count); });
+    return guard(__func__, [&] {
+        unchanged(model).read_values(&deref(name, "name"), &deref(values, "values"), count);
+        contents(model).require_unchanged();
+    });
 }
 
 moeblas_status moeblas_model_load(const moeblas_model* model, int32_t index, const moeblas_load_options* options,
@@ -136,27 +155,33 @@ moeblas_status moeblas_model_load(const moeblas_model* model, int32_t index, con
     return guard(__func__, [&] {
         deref(recipe, "recipe") = nullptr;
         const moeblas_load_options given = read_optional_struct(options, "options");
-        const Block block = read_block(contents(model), index);
+        const Block block = read_block(unchanged(model), index);
         check_range(given.threads, 0, kMaxThreads, "options.threads");
         const bool chooses = given.experts != nullptr;
         check_range(given.expert_count, chooses ? 1 : 0, chooses ? MOEBLAS_MAX_EXPERTS : 0, "options.expert_count");
         for (const int32_t expert : std::span(given.experts, given.expert_count))
             check_range(expert, 0, block.routing.experts - 1, "each of options.experts");
-        *recipe = new moeblas_recipe{model->contents, {block, given}};
+        std::unique_ptr<moeblas_recipe> loaded(new moeblas_recipe{model->contents, {block, given}});
+        contents(model).require_unchanged();  // loading can take minutes
+        *recipe = loaded.release();
     });
 }
 
 void moeblas_recipe_destroy(moeblas_recipe* recipe) { delete recipe; }
 
 moeblas_status moeblas_recipe_describe(const moeblas_recipe* recipe, moeblas_layer_desc* desc) {
-    return guard(__func__, [&] { write_struct(desc, deref(recipe, "recipe").contents.desc(), "desc"); });
+    return guard(__func__, [&] {
+        deref(recipe, "recipe").model->require_unchanged();
+        write_struct(desc, recipe->contents.desc(), "desc");
+    });
 }
 
 moeblas_status moeblas_model_layer(const moeblas_model* model, int32_t index, moeblas_layer_desc* desc) {
     return guard(__func__, [&] {
-        const Block block = read_block(contents(model), index);
+        const Block block = read_block(unchanged(model), index);
         const std::scoped_lock lock(model->mutex);
-        write_struct(desc, model->recipes.try_emplace(index, block, moeblas_load_options{}).first->second.desc(),
-                     "desc");
+        const Recipe& kept = model->recipes.try_emplace(index, block, moeblas_load_options{}).first->second;
+        contents(model).require_unchanged();
+        write_struct(desc, kept.desc(), "desc");
     });
 }

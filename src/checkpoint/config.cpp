@@ -10,6 +10,7 @@ namespace moeblas::impl::safetensors {
 namespace {
 
 void add_file(const std::string& path, std::string_view prefix, Config& config) {
+    config.files.push_back(path);
     uint64_t values = 0;
     // A value's key repeats those of all that hold it, so keys can take far more than the file does.
     uint64_t key_bytes = 0;

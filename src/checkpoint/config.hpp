@@ -27,6 +27,7 @@ public:
     std::vector<std::string_view> under(std::string_view start) const;
 
     std::map<std::string, Value, std::less<>> values;
+    std::vector<std::string> files;  // that it was read from
 };
 
 }  // namespace moeblas::impl::safetensors

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <filesystem>
 #include <system_error>
 #include <utility>
 
@@ -50,6 +51,11 @@ MappedFile::MappedFile(std::string path) : path_(std::move(path)) {
         refuse_file(path_, "is a {}, where a file was expected",
                     S_ISDIR(status.st_mode) ? "directory" : "pipe or device");
     }
+    std::error_code error;
+    real_path_ = std::filesystem::canonical(path_, error);
+    device_ = status.st_dev;
+    inode_ = status.st_ino;
+    written_ = status.st_mtim;
     if (status.st_size == 0) return;
     void* data = mmap(nullptr, status.st_size + kGuardBytes, PROT_READ, MAP_SHARED, file.number, 0);
     if (data == MAP_FAILED) fail_to("map", path_);
@@ -62,6 +68,14 @@ MappedFile::~MappedFile() {
     if (data_ == nullptr) return;
     ASAN_UNPOISON_MEMORY_REGION(data_, size_ + kGuardBytes);
     munmap(data_, size_ + kGuardBytes);
+}
+
+void MappedFile::require_unchanged() const {
+    struct stat now {};
+    if (stat(real_path_.c_str(), &now) != 0 || now.st_dev != device_ || now.st_ino != inode_) return;
+    if (std::cmp_not_equal(now.st_size, size_) || now.st_mtim.tv_sec != written_.tv_sec ||
+        now.st_mtim.tv_nsec != written_.tv_nsec)
+        refuse_file(path_, "has changed since the model was opened: open the model again");
 }
 
 bool is_there(const std::string& path) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <string>
 #include <string_view>
 
@@ -19,9 +20,15 @@ public:
 
     const std::string& path() const { return path_; }
     std::string_view bytes() const { return {static_cast<const char*>(data_), size_}; }
+    // Fails if the file has been written to since it was mapped, as reading it could then crash. A file that has been
+    // deleted, or replaced by another, lives on in the mapping.
+    void require_unchanged() const;
 
 private:
     std::string path_;
+    std::string real_path_;  // asked instead of a descriptor, since a model may have more files than a process may open
+    uint64_t device_ = 0, inode_ = 0;
+    timespec written_{};
     void* data_ = nullptr;
     size_t size_ = 0;
 };

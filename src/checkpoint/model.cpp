@@ -25,6 +25,10 @@ void ModelLayer::set_reader(std::function<Block()> reader) {
     }
 }
 
+void Model::require_unchanged() const {
+    for (const MappedFile& file : files) file.require_unchanged();
+}
+
 bool Model::add(FileTensor tensor) {
     const FileTensor& added = tensors.emplace_back(std::move(tensor));
     return tensors_by_name.emplace(added.name, &added).second;

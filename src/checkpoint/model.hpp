@@ -24,6 +24,7 @@ struct Model {
     const char* format = "";
     std::string architecture, name;
     std::deque<MappedFile> files;
+    std::vector<std::string> side_files;  // config.json, the index and so on
     std::unique_ptr<const Keys> keys;
     std::deque<FileTensor> tensors;  // in the files' order
     std::map<std::string_view, const FileTensor*> tensors_by_name;
@@ -31,6 +32,7 @@ struct Model {
     // The matrices that a name stands for, in order, or none if it is a plain array of numbers.
     std::function<std::vector<Matrix>(std::string_view name)> matrices;
 
+    void require_unchanged() const;
     // False if there is a tensor of its name already.
     bool add(FileTensor tensor);
     // Null if there is none.

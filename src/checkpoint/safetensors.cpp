@@ -224,6 +224,8 @@ const Config& read(const std::string& path, Model& model) {
     auto config = std::make_unique<const Config>(folder);
     const Config& result = *config;
     model.keys = std::move(config);
+    model.side_files = result.files;
+    if (is_there(index_path)) model.side_files.push_back(index_path);
     model.format = "safetensors";
     model.architecture = result.text("model_type").value_or("").substr(0, kLongestName);
     return result;

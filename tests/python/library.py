@@ -3,6 +3,7 @@
 import ctypes
 from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -48,6 +49,15 @@ class Experts(Sized):
 
 class LayerDesc(Sized):
     _fields_ = fields(("experts", POINTER(Experts)), ("routing router", c_void_p))
+
+
+class ModelInfo(Sized):
+    _fields_ = fields(
+        ("format architecture name", c_char_p),
+        ("bytes tensors", c_int64),
+        ("files layers", c_int32),
+        ("side_files", c_int64),
+    )
 
 
 class LoadOptions(Sized):
@@ -140,6 +150,13 @@ class Model:
         value = kind()
         call("model_text" if kind is c_char_p else "model_number", self.handle, name, byref(value))
         return value.value
+
+    def files(self):
+        info, path = ModelInfo(), c_char_p()
+        call("model_describe", self.handle, info)
+        for index in range(info.files + info.side_files):
+            call("model_file_at", self.handle, index, byref(path))
+            yield Path(path.value.decode())
 
     def values(self, name, shape):
         values = np.empty(shape, np.float32)

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import struct
 
 import numpy as np
@@ -231,6 +232,30 @@ def test_a_model_that_also_sees(plain, agrees, tmp_path, prefix):
     plain.tensors = {name.replace("model.", prefix): tensor for name, tensor in plain.tensors.items()}
     plain.tensors["model.visual.layers.1.mlp.gate.weight"] = normal(3, 3)
     agrees(plain.save(tmp_path / "model"), plain.expected(X))
+
+
+def test_a_model_lists_its_files(plain, tmp_path):
+    folder = plain.save(tmp_path / "model", shards=2)
+    (folder / "quantize_config.json").write_text("{}")
+    assert sorted(Model(folder).files()) == sorted(folder.iterdir())
+
+
+@pytest.mark.parametrize("change", [lambda data: data[:4096], lambda data: data[::-1]], ids=["shorter", "as long"])
+def test_a_shard_that_is_rewritten_while_it_is_open(plain, tmp_path, change):
+    shard = plain.save(tmp_path / "model", shards=2) / "model-00002-of-00002.safetensors"
+    os.utime(shard, (0, 0))
+    model = Model(tmp_path / "model")
+    shard.write_bytes(change(shard.read_bytes()))
+    with pytest.raises(Refused, match=f'{shard.name}" has changed since the model was opened'):
+        model.load(1)
+
+
+def test_a_shard_that_is_replaced_lives_on(plain, tmp_path):
+    shard = plain.save(tmp_path / "model") / "model.safetensors"
+    model = Model(shard)
+    (tmp_path / "new").write_bytes(b"another")
+    (tmp_path / "new").replace(shard)
+    np.testing.assert_array_equal(model.values(UP + "weight", (320, 192)), plain.exact[UP[:-1]])
 
 
 def test_a_shard_is_never_overwritten(plain, tmp_path):

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <filesystem>
 
 #include "unit/tiny_file.hpp"
 
@@ -24,6 +25,29 @@ TEST(Model, ARecipeOutlivesItsModel) {
     const Recipe recipe = Model(TinyFile("qwen3moe").path).load(1, {.experts = &second, .expert_count = 1});
     EXPECT_EQ(recipe.desc().routing->experts, 1);
     EXPECT_EQ(reference::dequantize(*recipe.desc().experts->down), std::vector<float>{4});
+}
+
+TEST(Model, ListsItsFiles) {
+    const TinyFile file("qwen3moe");
+    const Model model(file.path);
+    EXPECT_EQ(model.files(), std::vector{file.path});
+    const char* path = nullptr;
+    EXPECT_EQ(moeblas_model_file_at(model.get(), 1, &path), MOEBLAS_INVALID_ARGUMENT);
+}
+
+TEST(Model, NoCallReadsAFileThatHasChanged) {
+    const TinyFile file("qwen3moe");
+    const Model model(file.path);
+    const Recipe recipe = model.load(1);
+    std::filesystem::resize_file(file.path, 0);
+    float values[2];
+    EXPECT_THROW(recipe.desc(), Error);
+    EXPECT_THROW(model.load(1), Error);
+    EXPECT_THROW(model.layer(1), Error);
+    EXPECT_THROW(model.tensor("blk.1.ffn_up_exps.weight"), Error);
+    EXPECT_THROW(model.values("blk.1.ffn_up_exps.weight", values), Error);
+    EXPECT_THROW(model.number("qwen3moe.expert_used_count"), Error);
+    EXPECT_THROW(model.text("general.architecture"), Error);
 }
 
 TEST(Model, DescribesALayerThatCannotRun) {
