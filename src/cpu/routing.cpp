@@ -48,7 +48,12 @@ public:
     TokenRouter(const Router& router, const RouteCall& call) : router_(router), call_(call) {}
 
     void run(int64_t token) {
-        for (int32_t e = 0; e < router_.experts; ++e) keys_[e] = without_nan(read(call_.logits, token, e));
+        bool has_nan = false;
+        for (int32_t e = 0; e < router_.experts; ++e) {
+            const float logit = read(call_.logits, token, e);
+            has_nan |= std::isnan(logit);
+            keys_[e] = without_nan(logit);
+        }
         score();
         if (call_.selection_bias || router_.groups > 1) {
             for (int32_t e = 0; e < router_.experts; ++e) {
@@ -60,7 +65,7 @@ public:
 
         double sum = 0;
         for (int32_t slot = 0; slot < chosen; ++slot) sum += scores_[ids[slot]];
-        const double divisor = router_.renormalize && sum != 0 ? sum : 1;
+        const double divisor = has_nan ? NAN : router_.renormalize && sum != 0 ? sum : 1;
         auto* weights = call_.weights.row<float>(token);
         for (int32_t slot = 0; slot < chosen; ++slot) {
             const float expert_scale = call_.expert_scale ? read(call_.expert_scale, 0, ids[slot]) : 1;

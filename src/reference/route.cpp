@@ -69,6 +69,7 @@ Routing route(const moeblas_route_desc& desc, std::span<const double> logits, co
     Routing routing;
     for (auto row = logits.begin(); row != logits.end(); row += desc.experts) {
         std::vector<double> ranks(row, row + desc.experts);
+        const bool has_nan = std::ranges::any_of(ranks, [](double logit) { return std::isnan(logit); });
         std::ranges::transform(ranks, ranks.begin(), or_lowest);
         const std::vector<double> scores = score(desc.scoring, ranks);
         for (int32_t e = 0; (grouped || selection_bias != nullptr) && e < desc.experts; ++e) {
@@ -86,7 +87,7 @@ Routing route(const moeblas_route_desc& desc, std::span<const double> logits, co
             if (desc.scale != 0) weight *= desc.scale;
             if (expert_scale != nullptr) weight *= expert_scale[e];
             routing.ids.push_back(e);
-            routing.weights.push_back(weight);
+            routing.weights.push_back(has_nan ? NAN : weight);
         }
     }
     return routing;

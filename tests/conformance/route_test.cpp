@@ -46,7 +46,10 @@ Choice expect_routes_as_oracle(const moeblas_route_desc& desc, const RouteInputs
             const int32_t id = choice.ids[t * desc.top_k + slot];
             const float weight = choice.weights[t * desc.top_k + slot];
             const double tolerance = 1e-5 * std::abs(expected.weights[slot]) + 1e-30;
-            if (id == expected.ids[slot] && std::abs(weight - expected.weights[slot]) <= tolerance) continue;
+            const bool both_nan = std::isnan(weight) && std::isnan(expected.weights[slot]);
+            if (id == expected.ids[slot] && (both_nan || std::abs(weight - expected.weights[slot]) <= tolerance)) {
+                continue;
+            }
             const double margin = std::min(expected.margin, ask_oracle(desc, in, t, slot + 1).margin);
             if (by_logit || margin == 0 || margin > 1e-6) {
                 ADD_FAILURE() << "token " << t << " slot " << slot << " has expert " << id << " at " << weight
@@ -111,6 +114,7 @@ TEST_P(Route, SurvivesDegenerateLogits) {
         {"all equal", std::vector<float>(8, 0.5F)},
         {"zeros of both signs", {-0.0F, 0, -0.0F, 0, 0, -0.0F, 0, 0}},
         {"two finite", {NAN, -INFINITY, NAN, NAN, -INFINITY, 1, NAN, 2}},
+        {"two above -inf", {-INFINITY, -INFINITY, -INFINITY, -INFINITY, -INFINITY, 1, -INFINITY, 2}},
         {"huge", {1e30F, 0, 3e38F, 1, 2, 3, 4, 5}},
     };
     for (const auto& [name, row] : rows) {
@@ -126,6 +130,34 @@ TEST_P(Route, SurvivesDegenerateLogits) {
         const Choice choice = expect_routes_as_oracle({0, 8, 4, MOEBLAS_SIGMOID, 1, 0, 4, 2},
                                                       {std::vector<float>(8, logit), std::vector<float>(8, -1)});
         EXPECT_EQ(choice.ids, (std::vector<int32_t>{0, 1, 2, 3}));
+    }
+}
+
+TEST_P(Route, GivesATokenWithANanLogitNanWeightsAndValidIds) {
+    constexpr int32_t kExperts = 72;
+    constexpr int32_t kTopK = 4;
+    constexpr int64_t kTokens = 5;
+    Random random;
+    const std::vector<float> clean = gaussian(random, kTokens * kExperts);
+    for (const moeblas_route_desc& desc : {moeblas_route_desc{0, kExperts, kTopK, MOEBLAS_SOFTMAX, 1},
+                                           {0, kExperts, kTopK, MOEBLAS_SQRT_SOFTPLUS},
+                                           {0, kExperts, kTopK, MOEBLAS_SIGMOID, 1, 2.5F, 8, 4}}) {
+        const Choice before = route_on_device(desc, {clean}, kTokens);
+        for (const int32_t expert : {0, 37, kExperts - 1}) {
+            current_case = text("scoring ", desc.scoring, ", a NaN for expert ", expert);
+            std::vector<float> logits = clean;
+            logits[2 * kExperts + expert] = NAN;
+            const Choice after = expect_routes_as_oracle(desc, {logits});
+            for (int64_t i = 0; i < kTokens * kTopK; ++i) {
+                if (i / kTopK == 2) {
+                    EXPECT_TRUE(std::isnan(after.weights[i]));
+                    EXPECT_TRUE(after.ids[i] >= 0 && after.ids[i] < kExperts && after.ids[i] != expert);
+                } else {
+                    EXPECT_EQ(after.ids[i], before.ids[i]);
+                    EXPECT_EQ(after.weights[i], before.weights[i]);
+                }
+            }
+        }
     }
 }
 

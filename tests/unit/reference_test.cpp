@@ -64,7 +64,7 @@ TEST(Reference, Routers) {
         EXPECT_NEAR(weights[1], second, 1e-6);
     };
     const float ln3 = std::log(3.0F);
-    expect({}, {0, ln3, 0, NAN}, {}, {1, 0}, 0.6, 0.2);
+    expect({}, {0, ln3, 0, -INFINITY}, {}, {1, 0}, 0.6, 0.2);
     EXPECT_EQ(margin, 0);
     expect({.renormalize = 1, .scale = 2}, {-1, 0, ln3}, {}, {2, 1}, 1.5, 0.5);
     EXPECT_EQ(margin, 1);

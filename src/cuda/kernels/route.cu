@@ -93,7 +93,9 @@ __global__ __launch_bounds__(32) void route_token(const __grid_constant__ Route 
     const Router& router = route.router;
     const Scores scores(route);
     const float* bias = route.selection_bias ? route.selection_bias.row<const float>(0) : nullptr;
+    bool has_nan = false;
     for (int expert = threadIdx.x; expert < router.experts; expert += 32) {
+        has_nan |= isnan(load_element(route.logits, blockIdx.x, expert));
         ranks[expert] = to_rank(bias != nullptr     ? scores(expert) + bias[expert]
                                 : router.groups > 1 ? scores(expert)
                                                     : scores.logit(expert));
@@ -108,8 +110,9 @@ __global__ __launch_bounds__(32) void route_token(const __grid_constant__ Route 
     float sum = 0;
     for (int slot = threadIdx.x; slot < router.top_k; slot += 32) sum += scores(ids[slot]);
     sum = warp_sum(sum);
+    const float divisor = __any_sync(kAllLanes, has_nan) ? NAN : router.renormalize && sum > 0 ? sum : 1;
     for (int slot = threadIdx.x; slot < router.top_k; slot += 32) {
-        float weight = scores(ids[slot]) / (router.renormalize && sum > 0 ? sum : 1) * router.scale;
+        float weight = scores(ids[slot]) / divisor * router.scale;
         if (route.expert_scale) weight *= route.expert_scale.row<const float>(0)[ids[slot]];
         route.weights.row<float>(blockIdx.x)[slot] = weight;
     }
