@@ -25,27 +25,36 @@ namespace portable { extern const Kernels kKernels; }
 // clang-format on
 
 std::vector<InstructionSet> instruction_sets() {
-    std::vector<InstructionSet> sets;
-#if defined(MOEBLAS_WITH_AVX2)
+#if defined(__x86_64__)
     // The builtin also checks that the system saves the registers, but not every compiler's knows these two bits.
     unsigned a = 0, b = 0, c = 0, d = 0;
     const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) != 0 && (c & bit_F16C) != 0;
-    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
+    [[maybe_unused]] const bool has_avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & bit_AVXVNNI) != 0;
+    [[maybe_unused]] const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
+    [[maybe_unused]] const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__)
+    [[maybe_unused]] const bool has_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+    [[maybe_unused]] const bool has_i8mm = (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+#endif
+    return {
 #ifdef MOEBLAS_WITH_AVX512
-    const bool has_avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & bit_AVXVNNI) != 0;
-    const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
-    sets.push_back({"avx512", has_avx512, &avx512::kKernels});
-    sets.push_back({"avx-vnni", has_avx2 && has_avx_vnni, &avx_vnni::kKernels});
+        {"avx512", has_avx2 && has_avx512, &avx512::kKernels},
 #endif
-    sets.push_back({"avx2", has_avx2, &avx2::kKernels});
-#elif defined(MOEBLAS_WITH_NEON)
-    const bool has_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-    sets.push_back({"neon-i8mm", has_dot && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0, &neon_i8mm::kKernels});
-    sets.push_back({"neon", has_dot, &neon::kKernels});
+#ifdef MOEBLAS_WITH_AVX_VNNI
+        {"avx-vnni", has_avx2 && has_avx_vnni, &avx_vnni::kKernels},
 #endif
-    sets.push_back({"portable", true, &portable::kKernels});
-    return sets;
+#ifdef MOEBLAS_WITH_AVX2
+        {"avx2", has_avx2, &avx2::kKernels},
+#endif
+#ifdef MOEBLAS_WITH_NEON_I8MM
+        {"neon-i8mm", has_dot && has_i8mm, &neon_i8mm::kKernels},
+#endif
+#ifdef MOEBLAS_WITH_NEON
+        {"neon", has_dot, &neon::kKernels},
+#endif
+        {"portable", true, &portable::kKernels},
+    };
 }
 
 InstructionSet choose_instruction_set() {
