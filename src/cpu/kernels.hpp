@@ -44,6 +44,13 @@ struct TokenStep {
     uint32_t terms[2];
 };
 
+// Where a run of quantized steps goes. A step with outliers has a second term: what its codes missed, quantized again.
+struct QuantizedSteps {
+    TokenStep* steps;
+    TokenStep* residuals;   // written only for steps with outliers
+    uint8_t* has_outliers;  // 1 or 0 for each step
+};
+
 constexpr int step_bytes(const InputForm& form) {
     return static_cast<int>(form.group != 0 ? sizeof(TokenStep) : kStep * sizeof(float));
 }
@@ -73,8 +80,9 @@ struct FileRows {
 struct Chunk {
     const std::byte* data;
     int steps;
-    const CodeMap* code_maps;  // if loose or in place
-    FileRows rows;             // if in place
+    const CodeMap* code_maps;    // if loose or in place
+    FileRows rows;               // if in place
+    int begin = 0, end = steps;  // the steps that an integer tile multiplies
 };
 
 // sums[token][0..32) += a few tokens times a chunk.
@@ -168,7 +176,7 @@ struct Kernels {
     void (*scale)(float factor, int count, float* values);
     void (*add)(float factor, const void* from, Element element, int count, float* to);
     void (*activate)(const Activation& activation, const float* gate, int count, float* up);  // `gate` may be null
-    void (*quantize)(const float* from, int steps, const InputForm& form, TokenStep* to);
+    void (*quantize)(const float* from, int steps, const InputForm& form, const QuantizedSteps& to);
 
     // For the ceilings. Each returns something that depends on all its work.
     uint32_t (*read_memory)(const std::byte* from, int64_t bytes);

@@ -10,6 +10,7 @@ namespace moeblas::impl::cpu {
 namespace {
 
 // What one thread needs for its items. It lives on that thread's stack, so that no workspace depends on the threads.
+// With a Multiplier and a loader below it, it must fit the 128 KiB that musl gives a thread.
 class Worker {
 public:
     Worker(const Kernels& kernels, const Pass& pass) : kernels_(kernels), pass_(pass) {}
@@ -18,31 +19,36 @@ public:
         if (item.panels == 0) return;
         const bool gated = pass_.gate.pipeline != nullptr;
         const Factor& leading = gated ? pass_.gate : pass_.main;
+        int32_t rows[kBatchTokens];
         for (int pair = 0; pair < item.pairs; ++pair) {
             const int32_t sorted = item.first_pair + pair;
             const int32_t position = pass_.pairs.positions != nullptr ? pass_.pairs.positions[sorted] : sorted;
-            const int32_t row = pass_.input_row == Pass::kToken    ? position / pass_.pairs.top_k
-                                : pass_.input_row == Pass::kSorted ? sorted
-                                                                   : position;
+            rows[pair] = pass_.input_row == Pass::kToken    ? position / pass_.pairs.top_k
+                         : pass_.input_row == Pass::kSorted ? sorted
+                                                            : position;
             positions_[pair] = position;
-            inputs_[pair] = pass_.main.inputs.row(row);
-            if (gated) gate_inputs_[pair] = pass_.gate.inputs.row(row);
         }
+        batch_.assign(pass_.main.inputs, std::span(rows, item.pairs));
+        if (gated) gate_batch_.assign(pass_.gate.inputs, std::span(rows, item.pairs));
+
+        // A gate takes half of the sums: the later tokens' if the item has few, and otherwise the later panels'.
+        const bool few = item.pairs <= kBatchTokens / 2;
+        const int batch_panels = gated && !few ? kBatchPanels / 2 : kBatchPanels;
+        gate_sums_ = sums_ + (few ? kBatchTokens / 2 * kSumsStride : kBatchPanels / 2 * kPanelRows);
 
         const int64_t end = item.first_panel + item.panels;
-        for (int64_t panel = item.first_panel; panel < end; panel += kBatchPanels) {
-            const auto panels = static_cast<int>(std::min<int64_t>(kBatchPanels, end - panel));
+        for (int64_t panel = item.first_panel; panel < end; panel += batch_panels) {
+            const auto panels = static_cast<int>(std::min<int64_t>(batch_panels, end - panel));
             const PanelRef main = at(pass_.main, item.expert, panel);
             const PanelRef after = panel + panels < end ? at(leading, item.expert, panel + panels)
                                    : next.panels > 0    ? at(leading, next.expert, next.first_panel)
                                                         : PanelRef{};
             if (gated) {
                 const PanelRef gate = at(pass_.gate, item.expert, panel);
-                multiply({*pass_.gate.pipeline, gate, panels, gate_inputs_, item.pairs, main}, gate_sums_);
+                multiply({*pass_.gate.pipeline, gate, panels, gate_batch_, main}, gate_sums_);
             }
             for (int pair = 0; pair < item.pairs; ++pair) outputs_[pair] = output(item, pair, panel);
-            multiply({*pass_.main.pipeline, main, panels, inputs_, item.pairs, after, outputs_, output_panel_bytes()},
-                     sums_);
+            multiply({*pass_.main.pipeline, main, panels, batch_, after, outputs_, output_panel_bytes()}, sums_);
             for (int pair = 0; pair < item.pairs; ++pair) finish(item, pair, panel, panels);
         }
         if (pass_.combiner == nullptr) return;
@@ -105,11 +111,10 @@ private:
     const Kernels& kernels_;
     const Pass& pass_;
     int32_t positions_[kBatchTokens];
-    const std::byte* inputs_[kBatchTokens];
-    const std::byte* gate_inputs_[kBatchTokens];
+    TokenBatch batch_, gate_batch_;
     std::byte* outputs_[kBatchTokens];
+    float* gate_sums_;
     alignas(kCacheLine) float sums_[kBatchTokens * kSumsStride];
-    alignas(kCacheLine) float gate_sums_[kBatchTokens * kSumsStride];
 };
 
 }  // namespace

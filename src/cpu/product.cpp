@@ -1,6 +1,7 @@
 #include "cpu/product.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace moeblas::impl::cpu {
@@ -41,7 +42,7 @@ Way choose_way(const Product& product) {
     const Pipeline& pipeline = product.pipeline;
     const CpuWeights& weights = *product.first.weights;
     const auto& [exact, loose, in_place] = weights.transpositions();
-    if (weights.borrowed() && in_place && product.tokens <= pipeline.in_place.direct_tokens)
+    if (weights.borrowed() && in_place && product.batch.tokens <= pipeline.in_place.direct_tokens)
         return {pipeline.in_place, in_place};
     if (weights.borrowed() && loose && pipeline.loose.stage != nullptr) return {pipeline.loose, loose};
     return {pipeline.packed, exact};
@@ -53,14 +54,15 @@ public:
         : product_(product),
           weights_(*product.first.weights),
           way_(choose_way(product)),
-          direct_(product.tokens <= way_.reader.direct_tokens),
+          direct_(product.batch.tokens <= way_.reader.direct_tokens),
           kernels_(direct_ ? way_.reader.direct : product.pipeline.staged),
-          tiling_(kernels_, product.tokens),
+          tiling_(kernels_, product.batch.tokens),
           sums_(sums) {}
 
     void run() {
         const int64_t chunks = weights_.chunks();
-        const int64_t input_bytes = weights_.first_step(chunks) * step_bytes(product_.pipeline.input) * product_.tokens;
+        const int64_t input_bytes =
+            weights_.first_step(chunks) * step_bytes(product_.pipeline.input) * product_.batch.tokens;
         in_turns_ = input_bytes > kResidentInputBytes && !weights_.borrowed();
         Cursor now{product_.first};
         Cursor ahead = now;
@@ -102,7 +104,7 @@ private:
         if (weights_.borrowed()) {
             // Each part prefetches in proportion to its time: packing a chunk takes about as long as one token.
             const bool in_place = &way_.reader == &pipeline.in_place;
-            const int64_t share = in_place ? 0 : ahead.bytes / (1 + product_.tokens);
+            const int64_t share = in_place ? 0 : ahead.bytes / (1 + product_.batch.tokens);
             chunk = weights_.pack_chunk(now.at.expert, now.at.panel, now.chunk, way_.transposition, borrowed_,
                                         {ahead.data, share});
             ahead = {ahead.data + share, ahead.bytes - share};
@@ -125,10 +127,32 @@ private:
             for (int index = 0, token = 0; index < tiling_.count; ++index) {
                 const int tokens = tiling_.small + (index < tiling_.large_count ? 1 : 0);
                 if (last_chunk && step == 0 && product_.outputs != nullptr) prefetch_outputs(token, tokens, panel);
-                tile.inputs = product_.inputs + token;
+                tile.inputs = product_.batch.rows + token;
                 tile.sums = sums_ + token * kSumsStride + panel * kPanelRows;
                 kernels_.run[tokens - 1](tile);
                 token += tokens;
+            }
+        }
+        if (product_.batch.with_outliers != 0) add_residuals(tile, weights_.first_step(now.chunk), panel);
+    }
+
+    // After a chunk's own steps, in their order: so a token's sum takes the same course in any batch. Quantized inputs
+    // meet a whole chunk at a time, and `tile` still describes it.
+    void add_residuals(Tile& tile, int64_t first_step, int64_t panel) const {
+        const TokenBatch& batch = product_.batch;
+        tile.prefetch = {};
+        for (uint64_t tokens = batch.with_outliers; tokens != 0; tokens &= tokens - 1) {
+            const int token = std::countr_zero(tokens);
+            const std::byte* residuals = batch.inputs->residuals(batch.rows[token]);
+            tile.inputs = &residuals;
+            tile.sums = sums_ + token * kSumsStride + panel * kPanelRows;
+            for (int word = 0; word < tile.weights.steps; word += Inputs::kFlagsPerWord) {
+                uint64_t steps = batch.inputs->outlier_steps(batch.rows[token], first_step + word);
+                for (; steps != 0; steps &= steps - 1) {
+                    tile.weights.begin = word + std::countr_zero(steps) / 8;
+                    tile.weights.end = tile.weights.begin + 1;
+                    kernels_.run[0](tile);
+                }
             }
         }
     }
@@ -153,8 +177,19 @@ private:
 
 }  // namespace
 
+void TokenBatch::assign(const Inputs& from, std::span<const int32_t> indices) {
+    static_assert(kBatchTokens <= 64);
+    inputs = &from;
+    tokens = static_cast<int>(indices.size());
+    with_outliers = 0;
+    for (int token = 0; token < tokens; ++token) {
+        rows[token] = from.row(indices[token]);
+        with_outliers |= static_cast<uint64_t>(from.has_outliers(rows[token])) << token;
+    }
+}
+
 void multiply(const Product& product, float* sums) {
-    for (int token = 0; token < product.tokens; ++token) {
+    for (int token = 0; token < product.batch.tokens; ++token) {
         std::memset(sums + token * kSumsStride, 0, product.panels * kPanelRows * sizeof(float));
     }
     Multiplier(product, sums).run();

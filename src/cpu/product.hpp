@@ -1,6 +1,7 @@
 // One thread's product of some tokens and a few panels: the loops around the micro-kernels, and their prefetching.
 #pragma once
 
+#include "cpu/inputs.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/weights.hpp"
 
@@ -14,12 +15,21 @@ struct PanelRef {
     int64_t expert = 0, panel = 0;
 };
 
+// The prepared rows of the tokens that meet a panel at once.
+struct TokenBatch {
+    void assign(const Inputs& from, std::span<const int32_t> indices);
+
+    const Inputs* inputs;
+    int tokens;
+    uint64_t with_outliers;  // a bit for each token
+    const std::byte* rows[kBatchTokens];
+};
+
 struct Product {
     const Pipeline& pipeline;
     PanelRef first;
     int panels;  // up to kBatchPanels
-    const std::byte* const* inputs;
-    int tokens;
+    const TokenBatch& batch;
     PanelRef after;  // what this thread will read next
     // Optional: for each token, where its results will be copied. Asking for those lines early hides their misses.
     std::byte* const* outputs;

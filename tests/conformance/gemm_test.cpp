@@ -57,8 +57,9 @@ void check_gemm(const GemmShape& shape, const GemmOptions& with) {
                                     .beta = with.beta});
         return y.floats();
     };
-    expect_conforms({shape.tokens, shape.rows, last_tokens}, expected, gemm_bar(shape.precision, with.inputs), with.y,
-                    with.sweep);
+    const Rms rms = with.inputs == Inputs::kOutliers ? Rms::kOfToken : Rms::kOfBatch;
+    expect_conforms({shape.tokens, shape.rows, last_tokens, rms}, expected, gemm_bar(shape.precision, with.inputs),
+                    with.y, with.sweep);
 }
 
 namespace {

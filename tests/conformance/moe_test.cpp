@@ -109,8 +109,12 @@ TEST_P(LargerMoe, HoldsTheBarAtEveryBatchSize) {
 }
 
 TEST_P(LargerMoe, HoldsTheBarWithOutliers) {
-    check_moe({type(), type(), type(), 1024, 512},
-              {.precision = precision(), .experts = 2, .top_k = 2, .tokens = 64, .inputs = Inputs::kOutliers});
+    check_moe({type(), type(), type(), 1024, 512}, {.precision = precision(),
+                                                    .experts = 2,
+                                                    .top_k = 2,
+                                                    .tokens = 64,
+                                                    .inputs = Inputs::kOutliers,
+                                                    .rms = Rms::kOfToken});
 }
 
 TEST_P(LargerMoe, ReadsBorrowedWeights) {

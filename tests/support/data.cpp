@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <numeric>
 #include <stdexcept>
 
 #include "base/small_floats.hpp"
@@ -178,11 +177,6 @@ std::vector<float> inputs(Random& random, int64_t rows, int64_t columns, Inputs 
             const float steps = column % 32 == 0 ? std::copysign(127.0F, values[i]) : std::round(values[i] * 32);
             values[i] = std::clamp(steps, -127.0F, 127.0F) / 32;
         }
-    }
-    for (int64_t row = 0; kind == Inputs::kOutliers && row < rows; ++row) {
-        const std::span token(&values[row * columns], columns);
-        const double rms = std::sqrt(std::inner_product(token.begin(), token.end(), token.begin(), 0.0) / columns);
-        for (float& value : token) value /= rms;
     }
     return rounded(std::move(values), type);
 }

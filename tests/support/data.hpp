@@ -17,7 +17,7 @@ using Random = std::mt19937_64;
 
 enum class Inputs : uint8_t {
     kGaussian,
-    kOutliers,  // one channel in 200 is thirty times larger; then each token is RMS-normalized, as a layer's input is
+    kOutliers,  // one channel in 200 is thirty times larger, so tokens differ widely in size
     kLossless,  // Gaussian on a grid that int8 per 32, f16 and bf16 all hold exactly
 };
 

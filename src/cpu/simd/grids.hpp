@@ -20,7 +20,7 @@ public:
         const GridTables& tables = grid_tables(kGrid.book);
         digits_ = tables.digits.data();
         code_table_ = &tables.codes;
-        for (int step = 0; kOrder.top_bits > 0 && step < chunk.steps; ++step) {
+        for (int step = chunk.begin; kOrder.top_bits > 0 && step < chunk.end; ++step) {
             MOEBLAS_UNROLL for (int vector = 0; vector < kVectors; ++vector) join_indices(step, vector);
         }
     }

@@ -70,32 +70,21 @@ public:
         }
     }
 
-    static void quantize(const float* from, int steps, const InputForm& input, TokenStep* __restrict to) {
+    static void quantize(const float* from, int steps, const InputForm& input, const QuantizedSteps& out) {
         const InputForm form = input;
+        const QuantizedSteps to = out;
         for (int step = 0; step < steps; ++step, from += kStep) {
-            // Compared as integers, a NaN is the largest, so it reaches the result through the scale.
-            I largest{};
+            I codes[kStep / kLanes];
+            const float scale = round_step(from, form, codes, to.steps[step]);
+            const bool outliers = has_outliers(from, codes) && scale != 0;
+            to.has_outliers[step] = outliers ? 1 : 0;
+            if (!outliers) continue;
+            float residual[kStep];
             MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
-                largest = larger(largest, load<I>(from + at) & 0x7fffffff);
+                const F rounded = to_float<Isa>(as<U>(codes[at / kLanes]));
+                store(residual + at, Isa::fma(rounded, splat<F>(-scale), load<F>(from + at)));
             }
-            const F peak = as<F>(across_lanes(largest, [](I a, I b) { return larger(a, b); }));
-            // The reciprocal of a tiny peak would overflow, and that of a huge one would be subnormal.
-            const F shift = peak < 1.0F ? splat<F>(0x1p40F) : splat<F>(0x1p-40F);
-            const F inverse = 127.0F / at_least(peak * shift, splat<F>(0x1p-110F));
-            to[step].scale = peak[0] * (1.0F / 127);
-
-            U halves[2] = {};
-            MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
-                const F rounded = Isa::fma(load<F>(from + at) * shift, inverse, splat<F>(kIntegerOrigin));
-                Isa::store_bytes(to[step].codes + at, as<U>(rounded));
-                halves[at / 16] += as<U>(rounded) - kIntegerOriginBits;
-            }
-            // Both sums travel across the lanes at once, in 16 bits each.
-            const uint32_t both = across_lanes(halves[0] + (halves[1] << 16), [](U a, U b) { return a + b; })[0];
-            const int low = static_cast<int16_t>(both);
-            const int high = static_cast<int32_t>(both - low) >> 16;
-            to[step].terms[0] = term(form, form.group == kStep ? low + high : low);
-            to[step].terms[1] = term(form, high);
+            round_step(residual, form, codes, to.residuals[step]);
         }
     }
 
@@ -104,6 +93,52 @@ private:
     using U = typename Isa::U;
     using I = typename Isa::I;
     static constexpr int kLanes = Isa::kLanes;
+
+    // Returns the scale.
+    MOEBLAS_INLINE static float round_step(const float* from, const InputForm& form, I* codes, TokenStep& to) {
+        // Compared as integers, a NaN is the largest, so it reaches the result through the scale.
+        I largest{};
+        MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
+            largest = larger(largest, load<I>(from + at) & 0x7fffffff);
+        }
+        const F peak = as<F>(across_lanes(largest, [](I a, I b) { return larger(a, b); }));
+        // The reciprocal of a tiny peak would overflow, and that of a huge one would be subnormal.
+        const F shift = peak < 1.0F ? splat<F>(0x1p40F) : splat<F>(0x1p-40F);
+        const F inverse = 127.0F / at_least(peak * shift, splat<F>(0x1p-110F));
+        const float scale = to.scale = peak[0] * (1.0F / 127);
+
+        U halves[2] = {};
+        MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
+            const U rounded = as<U>(Isa::fma(load<F>(from + at) * shift, inverse, splat<F>(kIntegerOrigin)));
+            Isa::store_bytes(to.codes + at, rounded);
+            codes[at / kLanes] = as<I>(rounded - kIntegerOriginBits);
+            halves[at / 16] += rounded - kIntegerOriginBits;
+        }
+        // Both sums travel across the lanes at once, in 16 bits each.
+        const uint32_t both = sum_of_lanes(halves[0] + (halves[1] << 16));
+        const int low = static_cast<int16_t>(both);
+        const int high = static_cast<int32_t>(both - low) >> 16;
+        to.terms[0] = term(form, form.group == kStep ? low + high : low);
+        to.terms[1] = term(form, high);
+        return scale;
+    }
+
+    // Whether a few loud values have left the others too few levels: 28 of the 32 codes are within 8 of zero, or 20
+    // values that are not zero are within 1. docs/numerics.md gives the reasons.
+    MOEBLAS_INLINE static bool has_outliers(const float* values, const I* codes) {
+        I small{}, lost{};  // a comparison that holds is -1
+        MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
+            const U code = as<U>(codes[at / kLanes]);
+            small -= code + 8 <= 16;
+            lost -= (code + 1 <= 2) & (load<F>(values + at) != 0.0F);
+        }
+        const uint32_t counts = sum_of_lanes(as<U>(small + (lost << 16)));
+        return (counts & 0xffff) >= 28 || counts >> 16 >= 20;
+    }
+
+    MOEBLAS_INLINE static uint32_t sum_of_lanes(U values) {
+        return across_lanes(values, [](U a, U b) { return a + b; })[0];
+    }
 
     static uint32_t term(const InputForm& form, int sum) {
         return form.has_minimum ? as<uint32_t>(static_cast<float>(sum)) : form.origin - form.bias * sum;

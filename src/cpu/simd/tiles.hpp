@@ -59,7 +59,7 @@ void integer_tile(Tile& tile) {
                 sums[t][v] = load<F>(out + t * kSumsStride + v * Isa::kLanes);
             }
         }
-        for (size_t step = 0, steps = tile.weights.steps; step < steps; ++step) {
+        for (size_t step = tile.weights.begin, end = tile.weights.end; step < end; ++step) {
             prefetch_step(prefetch);
             MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
                 typename Isa::U dots[kTokens][kVectors];
