@@ -1,0 +1,83 @@
+// musl gives a thread 128 KiB of stack, and so do some thread pools.
+#include <gtest/gtest.h>
+#include <pthread.h>
+
+#include <functional>
+
+#include "fixtures.hpp"
+#include "moeblas/ops.h"
+
+namespace moeblas::impl::cpu {
+namespace {
+
+// Leaves an eighth of those 128 KiB to the caller. Whatever goes deeper meets the guard, and ends the test program.
+void on_a_small_stack(std::function<void()> work) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setguardsize(&attributes, 1 << 20);
+    if (pthread_attr_setstacksize(&attributes, 112 << 10) != 0) pthread_attr_setstacksize(&attributes, 128 << 10);
+    pthread_t thread{};
+    const auto start = [](void* function) -> void* {
+        (*static_cast<std::function<void()>*>(function))();
+        return nullptr;
+    };
+    ASSERT_EQ(pthread_create(&thread, &attributes, start, &work), 0);
+    pthread_join(thread, nullptr);
+    pthread_attr_destroy(&attributes);
+}
+
+struct SmallStack : testing::TestWithParam<InstructionSet> {
+    void SetUp() override {
+        if (!GetParam().available) GTEST_SKIP() << "this processor lacks the instruction set";
+    }
+};
+INSTANTIATE_TEST_SUITE_P(All, SmallStack, testing::ValuesIn(instruction_sets()),
+                         [](const auto& info) { return test_name(info.param); });
+
+TEST_P(SmallStack, HoldsALayerOfEveryType) {
+    constexpr int64_t kSize = 256;
+    for (const Format& format : formats()) {
+        const Matrices matrices(format, {1, kSize, kSize});
+        const auto weights = matrices.pack(GetParam(), {.borrow = true});
+        for (const auto& [tokens, precision] :
+             {std::pair{1, Precision::kAuto}, {13, Precision::kAuto}, {1, Precision::kF32}}) {
+            const MoeProblem problem{
+                1, 1, kSize, kSize, format.layout, format.layout, format.layout, {Activation::kSilu}, false, precision};
+            const auto plan = make_plan({GetParam(), 1}, problem);
+            const Workspace workspace(plan->workspace_bytes(tokens));
+            const std::vector<float> x = gaussian(tokens * kSize);
+            const auto run = [&, tokens = tokens](std::vector<float>& y) {
+                y.resize(x.size());
+                const Projection projection{weights.get()};
+                plan->run({tokens,
+                           projection,
+                           projection,
+                           projection,
+                           {},
+                           view(x.data(), kSize),
+                           {},
+                           {},
+                           view(y.data(), kSize)},
+                          workspace.address(), nullptr);
+            };
+            std::vector<float> expected, actual;
+            run(expected);
+            on_a_small_stack([&] { run(actual); });
+            EXPECT_EQ(actual, expected) << format.name;
+        }
+    }
+}
+
+TEST_P(SmallStack, HoldsTheRouter) {
+    const std::vector<float> logits = gaussian(MOEBLAS_MAX_EXPERTS);
+    int32_t id = -1;
+    float weight = 0;
+    const auto plan = make_plan({GetParam(), 1}, Router{MOEBLAS_MAX_EXPERTS, 1, Router::kSoftmax, true, 1, 1, 1});
+    on_a_small_stack([&] {
+        plan->run({1, view(logits.data(), MOEBLAS_MAX_EXPERTS), {}, {}, view(&id, 1), view(&weight, 1)}, {}, nullptr);
+    });
+    EXPECT_EQ(id, std::ranges::max_element(logits) - logits.begin());
+}
+
+}  // namespace
+}  // namespace moeblas::impl::cpu
