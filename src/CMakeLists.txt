@@ -1,10 +1,12 @@
 add_library(moeblas_fmt STATIC base/fmt.cpp)
 target_include_directories(moeblas_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
 
+add_subdirectory(os)
+
 # What every layer compiles with.
 add_library(moeblas_internal INTERFACE)
 target_include_directories(moeblas_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(moeblas_internal INTERFACE moeblas_fmt OpenMP::OpenMP_CXX)
+target_link_libraries(moeblas_internal INTERFACE moeblas_fmt moeblas_os OpenMP::OpenMP_CXX)
 
 add_library(moeblas SHARED)
 add_library(moeblas::moeblas ALIAS moeblas)

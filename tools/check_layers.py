@@ -10,7 +10,8 @@ ROOT = Path(__file__).resolve().parent.parent
 # Each may also use whatever those use, and the public headers.
 USES = {
     "src/base": [],
-    "src/layout": ["src/base"],
+    "src/os": ["src/base"],
+    "src/layout": ["src/os"],
     "src/formats": ["src/layout"],
     "src/backend": ["src/layout"],
     "src/cpu": ["src/backend"],

@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "base/parallel.hpp"
 #include "checkpoint/gguf_layers.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "os/parallel.hpp"
 
 namespace moeblas::impl {
 

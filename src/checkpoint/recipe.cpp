@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "base/parallel.hpp"
 #include "checkpoint/mapped_file.hpp"
 #include "formats/quantize.hpp"
+#include "os/parallel.hpp"
 
 namespace moeblas::impl {
 namespace {

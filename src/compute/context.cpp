@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/parallel.hpp"
 #include "compute/cache.hpp"
 #include "compute/records.hpp"
+#include "os/parallel.hpp"
 
 namespace moeblas::impl::compute {
 

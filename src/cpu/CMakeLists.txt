@@ -1,4 +1,4 @@
-moeblas_add_layer(cpu combiner.cpp device.cpp grid_tables.cpp inputs.cpp instruction_sets.cpp packing.cpp pages.cpp
+moeblas_add_layer(cpu combiner.cpp device.cpp grid_tables.cpp inputs.cpp instruction_sets.cpp packing.cpp
                   pass.cpp plans.cpp product.cpp routing.cpp schedule.cpp threads.cpp transposition.cpp weights.cpp)
 target_sources(moeblas_cpu PRIVATE compat.cpp in_place.cpp loaders.cpp)
 # The Q8_1 quantizer rounds each product before it rounds to an integer.

@@ -5,8 +5,8 @@
 
 #include "backend/device.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/pages.hpp"
 #include "cpu/threads.hpp"
+#include "os/pages.hpp"
 
 namespace moeblas::impl::cpu {
 

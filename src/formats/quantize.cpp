@@ -6,9 +6,9 @@
 #include <fmt/ranges.h>
 
 #include "base/error.hpp"
-#include "base/parallel.hpp"
 #include "formats/block.hpp"
 #include "formats/rounding.hpp"
+#include "os/parallel.hpp"
 
 namespace moeblas::impl {
 namespace {

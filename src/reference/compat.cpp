@@ -7,8 +7,8 @@
 #include <limits>
 #include <numeric>
 
-#include "base/parallel.hpp"
 #include "base/small_floats.hpp"
+#include "os/parallel.hpp"
 #include "reference/reference.hpp"
 
 namespace moeblas::impl::reference {

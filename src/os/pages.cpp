@@ -1,4 +1,4 @@
-#include "cpu/pages.hpp"
+#include "os/pages.hpp"
 
 #include <linux/mempolicy.h>
 #include <sys/mman.h>
@@ -14,7 +14,7 @@
 #include "base/error.hpp"
 #include "base/sizes.hpp"
 
-namespace moeblas::impl::cpu {
+namespace moeblas::impl {
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
@@ -64,4 +64,4 @@ void* allocate_buffer(int64_t bytes) {
     return buffer;
 }
 
-}  // namespace moeblas::impl::cpu
+}  // namespace moeblas::impl

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace moeblas::impl::cpu {
+namespace moeblas::impl {
 
 class Pages {
 public:
@@ -29,4 +29,4 @@ private:
 // Aligned to a cache line, and released with std::free.
 void* allocate_buffer(int64_t bytes);
 
-}  // namespace moeblas::impl::cpu
+}  // namespace moeblas::impl

@@ -1,0 +1,3 @@
+add_library(moeblas_os STATIC pages.cpp)
+target_include_directories(moeblas_os PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(moeblas_os PRIVATE moeblas_fmt)
