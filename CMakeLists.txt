@@ -42,7 +42,6 @@ if(SKBUILD AND MOEBLAS_PREBUILT)
     add_subdirectory(python)
     return()
 endif()
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_subdirectory(src)
 if(MOEBLAS_PLUGIN OR MOEBLAS_TESTS)

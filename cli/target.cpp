@@ -37,6 +37,8 @@ void list_devices(const DeviceOptions& on) {
         print_line(fmt::format("{:<8} {:<10}{:>10}{:>9}  {}", device.name, device.kernels,
                                size_text(device.memory_bytes), device.threads, printable(device.description)));
     }
+    for (const moeblas_unusable_device_info& device : unusable_devices())
+        print_line(fmt::format("Cannot use {}: {}", device.name, printable(device.reason)));
 }
 
 }  // namespace moeblas::cli

@@ -6,7 +6,7 @@ add_subdirectory(os)
 # What every layer compiles with.
 add_library(moeblas_internal INTERFACE)
 target_include_directories(moeblas_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(moeblas_internal INTERFACE moeblas_fmt moeblas_os OpenMP::OpenMP_CXX)
+target_link_libraries(moeblas_internal INTERFACE moeblas_fmt moeblas_os)
 
 add_library(moeblas SHARED)
 add_library(moeblas::moeblas ALIAS moeblas)
@@ -29,7 +29,7 @@ add_subdirectory(api)
 
 # The `sanitize` preset. Its checks are slow to optimize, so the library does without those that cost most.
 if(MOEBLAS_SANITIZE)
-    foreach(layer api checkpoint cpu fmt formats reference)
+    foreach(layer api checkpoint cpu fmt formats os reference)
         target_compile_options(moeblas_${layer} PRIVATE -O1 -fno-sanitize=null,object-size,pointer-overflow,vptr)
     endforeach()
     foreach(layer api checkpoint)
@@ -38,6 +38,8 @@ if(MOEBLAS_SANITIZE)
 endif()
 
 target_link_options(moeblas PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")
+# Idle workers run the library's code, so dlclose must not unmap it.
+target_link_options(moeblas PRIVATE LINKER:-z,nodelete)
 set_property(TARGET moeblas APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 add_subdirectory(cuda)
 add_subdirectory(compute)

@@ -8,10 +8,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef __cplusplus
-#define MOEBLAS_API extern "C" __attribute__((visibility("default")))
+#ifdef __GNUC__
+#define MOEBLAS_VISIBLE __attribute__((visibility("default")))
 #else
-#define MOEBLAS_API __attribute__((visibility("default")))
+#define MOEBLAS_VISIBLE
+#endif
+#ifdef __cplusplus
+#define MOEBLAS_API extern "C" MOEBLAS_VISIBLE
+#else
+#define MOEBLAS_API MOEBLAS_VISIBLE
 #endif
 
 /* "major.minor.patch" */
@@ -28,11 +33,18 @@ enum {
     MOEBLAS_OUT_OF_MEMORY = 4,
     MOEBLAS_DEVICE_ERROR = 5,
     MOEBLAS_BAD_FILE = 6,
-    MOEBLAS_INTERNAL_ERROR = 7
+    MOEBLAS_INTERNAL_ERROR = 7,
+    MOEBLAS_INTERRUPTED = 8 /* by the check below */
 };
 
 /* Why this thread's last failed call failed. Valid until its next failure. */
 MOEBLAS_API const char* moeblas_last_error(void);
+
+/* Lets a program stop this thread's long set-up calls, such as quantizing or loading a layer. They call `check` on this
+ * thread, often, and once it returns nonzero they fail with MOEBLAS_INTERRUPTED and leave their output incomplete. Hot
+ * calls never ask. A NULL `check` removes it. */
+typedef int32_t (*moeblas_interrupt_check)(void* data);
+MOEBLAS_API void moeblas_set_interrupt_check(moeblas_interrupt_check check, void* data);
 
 /* ---- Types */
 
@@ -94,7 +106,12 @@ typedef struct moeblas_device moeblas_device;
 
 typedef struct moeblas_device_options {
     size_t struct_size;
-    int32_t threads; /* host threads for packing and for CPU calls; 0 takes OpenMP's default */
+    /* Host threads for packing and for CPU calls. 0 takes the default count: OMP_NUM_THREADS, or else one for each
+     * processor that the thread's affinity and the cgroups' quotas allow. */
+    int32_t threads;
+    /* The kernels to use, named as in moeblas_device_info. NULL or "" takes those that the back end's environment
+     * variable names, or else the best that the device has. */
+    const char* kernels;
 } moeblas_device_options;
 
 typedef struct moeblas_device_info {
@@ -110,6 +127,15 @@ typedef struct moeblas_device_info {
 MOEBLAS_API moeblas_status moeblas_device_count(int32_t* count);
 MOEBLAS_API moeblas_status moeblas_device_at(int32_t index, moeblas_device_info* info);
 
+/* The devices that are present but cannot be opened, such as a card that is too old for this build. */
+typedef struct moeblas_unusable_device_info {
+    size_t struct_size;
+    char name[32];
+    char reason[256];
+} moeblas_unusable_device_info;
+MOEBLAS_API moeblas_status moeblas_unusable_device_count(int32_t* count);
+MOEBLAS_API moeblas_status moeblas_unusable_device_at(int32_t index, moeblas_unusable_device_info* info);
+
 /* `name` is "cpu", "cuda", "vulkan" or "opencl". Each may end in ":N"; of the last two, 0 is a GPU if there is one.
  * CUDA uses the card's primary context, which the CUDA runtime and PyTorch use too. `options` may be NULL. Weights,
  * plans and layers keep their device alive, so close in any order. */
@@ -118,8 +144,9 @@ MOEBLAS_API moeblas_status moeblas_device_open(const char* name, const moeblas_d
 MOEBLAS_API void moeblas_device_close(moeblas_device* device);
 MOEBLAS_API moeblas_status moeblas_device_describe(const moeblas_device* device, moeblas_device_info* info);
 
-/* Where a hot call runs: a cudaStream_t on CUDA, a `const moeblas_threads*` on the CPU. NULL is CUDA's default
- * stream, or OpenMP with the device's thread count. interop.h has Vulkan's and OpenCL's streams and buffers. */
+/* Where a hot call runs: a cudaStream_t on CUDA, a pointer to a moeblas_threads on the CPU. NULL is CUDA's default
+ * stream, or the library's own threads, as many as the device has. interop.h has Vulkan's and OpenCL's streams and
+ * buffers. */
 typedef void* moeblas_stream;
 
 /* The caller's own thread pool. */
@@ -131,6 +158,9 @@ typedef struct moeblas_threads {
      * Tasks never wait for one another, so running them one after the other is correct too. */
     void (*parallel_for)(void* pool, int32_t tasks, void (*task)(void* data, int32_t index), void* data);
 } moeblas_threads;
+
+/* The same pointer as a stream, for a caller whose pool is const. The library only reads the struct. */
+MOEBLAS_API moeblas_stream moeblas_threads_stream(const moeblas_threads* threads);
 
 /* ---- Memory */
 

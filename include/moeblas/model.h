@@ -91,7 +91,7 @@ typedef struct moeblas_load_options {
     const int32_t* experts;
     int32_t expert_count;
     moeblas_type quantize; /* not 0: the routed experts, which must be floats, are quantized as by moeblas_quantize */
-    int32_t threads;       /* 0 takes OpenMP's default */
+    int32_t threads;       /* 0 takes the default count */
     int32_t outline;       /* nonzero: only sizes, types and routing. No expert is read, and their `data` is NULL */
 } moeblas_load_options;
 

@@ -59,6 +59,13 @@ Result receive(Function function, Args... args) {
     return result;
 }
 
+template <class Info>
+std::vector<Info> list(int32_t count, moeblas_status (*at)(int32_t, Info*)) {
+    std::vector<Info> all(static_cast<size_t>(count));
+    for (int32_t index = 0; Info & info : all) info = receive<Info>(at, index++);
+    return all;
+}
+
 template <Array Range>
 int64_t size_bytes(const Range& range) {
     return static_cast<int64_t>(std::ranges::size(range) * sizeof(std::ranges::range_value_t<Range>));
@@ -86,17 +93,18 @@ inline int64_t row_bytes(const moeblas_type_info& type, int64_t columns) {
 }
 
 inline std::vector<moeblas_type_info> weight_types() {
-    std::vector<moeblas_type_info> all(static_cast<size_t>(moeblas_type_count()));
-    for (int32_t index = 0; auto& info : all) info = detail::receive<moeblas_type_info>(moeblas_type_at, index++);
-    return all;
+    return detail::list<moeblas_type_info>(moeblas_type_count(), moeblas_type_at);
 }
 
 // ---- Devices and memory
 
 inline std::vector<moeblas_device_info> devices() {
-    std::vector<moeblas_device_info> all(static_cast<size_t>(detail::receive<int32_t>(moeblas_device_count)));
-    for (int32_t index = 0; auto& info : all) info = detail::receive<moeblas_device_info>(moeblas_device_at, index++);
-    return all;
+    return detail::list<moeblas_device_info>(detail::receive<int32_t>(moeblas_device_count), moeblas_device_at);
+}
+
+inline std::vector<moeblas_unusable_device_info> unusable_devices() {
+    return detail::list<moeblas_unusable_device_info>(detail::receive<int32_t>(moeblas_unusable_device_count),
+                                                      moeblas_unusable_device_at);
 }
 
 // Copies share one device.

@@ -7,7 +7,7 @@
 
 typedef struct moeblas_quantize_options {
     size_t struct_size;
-    int64_t threads; /* 0 takes OpenMP's default. The result does not depend on it */
+    int64_t threads; /* 0 takes the default count. The result does not depend on it */
 } moeblas_quantize_options;
 
 /* Writes an f32, f16 or bf16 tensor as `type`, with no gaps, to host memory. `bytes` must be the result's size.

@@ -1,6 +1,6 @@
 /* The oracle: the calls of ops.h and layer.h in plain f64, on a tensor's own bytes, sharing no code with any device.
  *
- * Everything is dense and in host memory. These calls allocate, and use OpenMP's default thread count. They are for
+ * Everything is dense and in host memory. These calls allocate, and use the default thread count. They are for
  * checking results, not for speed. */
 #ifndef MOEBLAS_REFERENCE_H
 #define MOEBLAS_REFERENCE_H

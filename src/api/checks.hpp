@@ -10,13 +10,13 @@
 #include "backend/operands.hpp"
 #include "formats/stored.hpp"
 #include "moeblas/layer.h"
+#include "os/processors.hpp"
 
 namespace moeblas::impl {
 
 // With these, no product of sizes that a back end forms can overflow an int64_t.
 inline constexpr int64_t kMaxWidth = MOEBLAS_MAX_WIDTH;
 inline constexpr int64_t kMaxBytes = int64_t{1} << 48;
-inline constexpr int64_t kMaxThreads = 4096;
 
 // first + (count - 1) * stride: the reach of `count` strided things. Above kMaxBytes if that overflows.
 inline int64_t reach(int64_t first, int64_t count, int64_t stride) {

@@ -2,34 +2,57 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstdlib>
 
 #include "api/checks.hpp"
 #include "api/guard.hpp"
 #include "api/handles.hpp"
 #include "backend/registry.hpp"
 #include "moeblas/measure.h"
+#include "os/parallel.hpp"
+#include "os/processors.hpp"
 
 namespace moeblas::impl {
 namespace {
 
 struct Family {
     std::string_view name;
+    const char* kernels_variable;
     Backend (*backend)();  // null where it was not built
 };
 
 constexpr auto kFamilies = std::to_array<Family>({
-    {"cpu", cpu_backend},
-    {"cuda", MOEBLAS_WITH_CUDA ? cuda_backend : nullptr},
-    {"vulkan", MOEBLAS_WITH_VULKAN ? vulkan_backend : nullptr},
-    {"opencl", MOEBLAS_WITH_OPENCL ? opencl_backend : nullptr},
+    {"cpu", "MOEBLAS_ISA", cpu_backend},
+    {"cuda", "MOEBLAS_CUDA_KERNELS", MOEBLAS_WITH_CUDA ? cuda_backend : nullptr},
+    {"vulkan", "MOEBLAS_VULKAN_KERNELS", MOEBLAS_WITH_VULKAN ? vulkan_backend : nullptr},
+    {"opencl", "MOEBLAS_OPENCL_KERNELS", MOEBLAS_WITH_OPENCL ? opencl_backend : nullptr},
 });
 
-std::vector<DeviceInfo> list_devices() {
+const Family* find_family(std::string_view name) { return std::ranges::find(kFamilies, name, &Family::name); }
+
+DeviceOptions read_options(const Family& family, const moeblas_device_options* options) {
+    const moeblas_device_options given = read_optional_struct(options, "options");
+    check_range(given.threads, 0, kMaxThreads, "threads");
+    const int threads = given.threads > 0 ? given.threads : default_threads();
+    if (given.kernels != nullptr && *given.kernels != '\0') return {threads, {given.kernels, "kernels"}};
+    const char* variable = std::getenv(family.kernels_variable);
+    return {threads, {variable != nullptr ? variable : "", family.kernels_variable}};
+}
+
+std::vector<DeviceInfo> list_devices(bool usable) {
     std::vector<DeviceInfo> all;
     for (const Family& family : kFamilies) {
-        if (family.backend != nullptr) std::ranges::move(family.backend().list(), std::back_inserter(all));
+        if (family.backend == nullptr) continue;
+        for (DeviceInfo& info : family.backend().list(read_options(family, nullptr)))
+            if (info.problem.empty() == usable) all.push_back(std::move(info));
     }
     return all;
+}
+
+DeviceInfo listed_device(bool usable, int32_t index) {
+    const std::vector<DeviceInfo> all = list_devices(usable);
+    check_range(index, 0, std::ssize(all) - 1, "index");
+    return all[index];
 }
 
 [[noreturn]] void fail_unbuilt(std::string_view family) {
@@ -38,22 +61,13 @@ std::vector<DeviceInfo> list_devices() {
     fail(MOEBLAS_NO_DEVICE, "this build has no {} back end (configure with -DMOEBLAS_{}=ON)", family, option);
 }
 
-OpenDevice opened(std::unique_ptr<Device> device) {
+moeblas_device* make_handle(std::unique_ptr<Device> device) {
     const DeviceInfo info = device->info();
-    return {std::move(device), info};
+    return new moeblas_device{std::make_shared<OpenDevice>(OpenDevice{std::move(device), info})};
 }
 
-// `open` takes the number of threads, and returns an OpenDevice.
-template <class Open>
-void make_handle(const moeblas_device_options* options, moeblas_device** device, const Open& open) {
-    deref(device, "device") = nullptr;
-    const int threads = read_optional_struct(options, "options").threads;
-    check_range(threads, 0, kMaxThreads, "threads");
-    *device = new moeblas_device{std::make_shared<OpenDevice>(open(threads))};
-}
-
-OpenDevice open_device(std::string_view name, int threads) {
-    const auto* family = std::ranges::find(kFamilies, name.substr(0, name.find(':')), &Family::name);
+std::unique_ptr<Device> open_device(std::string_view name, const moeblas_device_options* options) {
+    const Family* family = find_family(name.substr(0, name.find(':')));
     int index = 0;
     bool well_formed = family != kFamilies.end();
     if (well_formed && family->name != name) {
@@ -66,8 +80,9 @@ OpenDevice open_device(std::string_view name, int threads) {
         for (const Family& known : kFamilies) names.append(known.name).append(", ");
         fail(MOEBLAS_INVALID_ARGUMENT, "the device must be {}or one of those and :N, but is {:?}", names, name);
     }
+    const DeviceOptions chosen = read_options(*family, options);
     if (family->backend == nullptr) fail_unbuilt(family->name);
-    return opened(family->backend().open(index, threads));
+    return family->backend().open(index, chosen);
 }
 
 void write_info(const DeviceInfo& from, moeblas_device_info* to) {
@@ -101,53 +116,68 @@ CheckedStream::CheckedStream(const OpenDevice& device, moeblas_stream stream) : 
 
 using namespace moeblas::impl;
 
+void moeblas_set_interrupt_check(moeblas_interrupt_check check, void* data) { set_interrupt_check(check, data); }
+
+moeblas_stream moeblas_threads_stream(const moeblas_threads* threads) { return const_cast<moeblas_threads*>(threads); }
+
 moeblas_status moeblas_device_count(int32_t* count) {
-    return guard(__func__, [&] { deref(count, "count") = static_cast<int32_t>(list_devices().size()); });
+    return guard(__func__, [&] { deref(count, "count") = static_cast<int32_t>(list_devices(true).size()); });
 }
 
 moeblas_status moeblas_device_at(int32_t index, moeblas_device_info* info) {
+    return guard(__func__, [&] { write_info(listed_device(true, index), info); });
+}
+
+moeblas_status moeblas_unusable_device_count(int32_t* count) {
+    return guard(__func__, [&] { deref(count, "count") = static_cast<int32_t>(list_devices(false).size()); });
+}
+
+moeblas_status moeblas_unusable_device_at(int32_t index, moeblas_unusable_device_info* info) {
     return guard(__func__, [&] {
-        const std::vector<DeviceInfo> all = list_devices();
-        check_range(index, 0, std::ssize(all) - 1, "index");
-        write_info(all[index], info);
+        const DeviceInfo found = listed_device(false, index);
+        moeblas_unusable_device_info written{};
+        found.name.copy(written.name, sizeof(written.name) - 1);
+        found.problem.copy(written.reason, sizeof(written.reason) - 1);
+        write_struct(info, written, "info");
     });
 }
 
 moeblas_status moeblas_device_open(const char* name, const moeblas_device_options* options, moeblas_device** device) {
     return guard(__func__, [&] {
-        make_handle(options, device, [&](int threads) { return open_device(&deref(name, "name"), threads); });
+        deref(device, "device") = nullptr;
+        *device = make_handle(open_device(&deref(name, "name"), options));
     });
 }
 
 moeblas_status moeblas_device_adopt_vulkan(const moeblas_vulkan_context* context, const moeblas_device_options* options,
                                            moeblas_device** device) {
     return guard(__func__, [&] {
-        make_handle(options, device, [&]([[maybe_unused]] int threads) -> OpenDevice {
-            const moeblas_vulkan_context given = read_struct(context, "context");
-            require(given.instance != nullptr && given.physical_device != nullptr && given.device != nullptr &&
-                        given.queue != nullptr,
-                    "instance, physical_device, device and queue must not be NULL");
-            check_range(given.tier, MOEBLAS_VULKAN_PLAIN, MOEBLAS_VULKAN_MATRIX, "tier");
+        deref(device, "device") = nullptr;
+        [[maybe_unused]] const DeviceOptions chosen = read_options(*find_family("vulkan"), options);
+        const moeblas_vulkan_context given = read_struct(context, "context");
+        require(given.instance != nullptr && given.physical_device != nullptr && given.device != nullptr &&
+                    given.queue != nullptr,
+                "instance, physical_device, device and queue must not be NULL");
+        check_range(given.tier, MOEBLAS_VULKAN_PLAIN, MOEBLAS_VULKAN_MATRIX, "tier");
 #if MOEBLAS_WITH_VULKAN
-            return opened(adopt_vulkan(given, threads));
+        *device = make_handle(adopt_vulkan(given, chosen));
 #else
-            fail_unbuilt("vulkan");
+        fail_unbuilt("vulkan");
 #endif
-        });
     });
 }
 
 moeblas_status moeblas_device_adopt_opencl(void* queue, const moeblas_device_options* options,
                                            moeblas_device** device) {
     return guard(__func__, [&] {
-        make_handle(options, device, [&]([[maybe_unused]] int threads) -> OpenDevice {
-            require(queue != nullptr, "queue must not be NULL");
+        deref(device, "device") = nullptr;
+        [[maybe_unused]] const DeviceOptions chosen = read_options(*find_family("opencl"), options);
+        require(queue != nullptr, "queue must not be NULL");
 #if MOEBLAS_WITH_OPENCL
-            return opened(adopt_opencl(queue, threads));
+        *device = make_handle(adopt_opencl(queue, chosen));
 #else
-            fail_unbuilt("opencl");
+        fail_unbuilt("opencl");
 #endif
-        });
     });
 }
 

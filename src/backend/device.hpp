@@ -45,6 +45,7 @@ struct DeviceInfo {
     int64_t memory_bytes;
     int threads;
     Addresses addresses;
+    std::string problem;  // why a listed device cannot be opened. Only its name is known then
 };
 
 struct PackOptions {

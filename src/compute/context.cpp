@@ -64,7 +64,7 @@ void set_fragment(Constants& constants, const Fragment& fragment) {
 
 Context::Context(std::unique_ptr<Driver> driver, int threads)
     : driver_(std::move(driver)),
-      threads_(describe(driver_->capabilities(), threads).threads),
+      threads_(threads),
       largest_piece_(limit_from("MOEBLAS_GPU_PIECE_BYTES", capabilities().largest_image != 0
                                                                ? capabilities().largest_image
                                                                : capabilities().largest_allocation)) {}

@@ -1,6 +1,4 @@
 // The Device of both Vulkan and OpenCL.
-#include <omp.h>
-
 #include <algorithm>
 #include <cstdlib>
 
@@ -88,12 +86,8 @@ std::unique_ptr<Device> make_device(std::unique_ptr<Driver> driver, int threads)
 }
 
 DeviceInfo describe(const Capabilities& capabilities, int threads) {
-    return {capabilities.name,
-            capabilities.description,
-            capabilities.tier,
-            capabilities.memory_bytes,
-            threads > 0 ? threads : omp_get_max_threads(),
-            Addresses::kHandles};
+    return {capabilities.name, capabilities.description, capabilities.tier, capabilities.memory_bytes,
+            threads,           Addresses::kHandles};
 }
 
 int64_t limit_from(const char* variable, int64_t most) {
@@ -105,18 +99,17 @@ int64_t limit_from(const char* variable, int64_t most) {
     return std::min(limit, most);
 }
 
-Tier choose_tier(std::span<const Tier> tiers, const char* variable, std::string_view device) {
-    const char* given = std::getenv(variable);
-    const std::string_view forced = given != nullptr ? given : "";
+Tier choose_tier(std::span<const Tier> tiers, const KernelChoice& wanted, std::string_view device) {
+    const auto [forced, source] = wanted;
     std::string names;
     for (const Tier& tier : tiers) {
         if (forced.empty() && tier.possible && tier.preferred) return tier;
         if (forced == tier.name && tier.possible) return tier;
         if (forced == tier.name)
-            fail(MOEBLAS_UNSUPPORTED, "{} is {}, which {} or this build lacks", variable, forced, device);
+            fail(MOEBLAS_UNSUPPORTED, "{} is {}, which {} or this build lacks", source, forced, device);
         names += fmt::format("{}{}", names.empty() ? "" : ", ", tier.name);
     }
-    fail(MOEBLAS_INVALID_ARGUMENT, "{} must be one of {}, but is {:?}", variable, names, forced);
+    fail(MOEBLAS_INVALID_ARGUMENT, "{} must be one of {}, but is {:?}", source, names, forced);
 }
 
 }  // namespace moeblas::impl::compute

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "backend/device.hpp"
+#include "backend/options.hpp"
 
 namespace moeblas::impl::compute {
 
@@ -123,19 +124,19 @@ public:
     virtual std::unique_ptr<Kernel> compile(const Program& program, std::string& binary) = 0;
 };
 
-// The whole back end, over a driver. `threads` is 0 for OpenMP's default.
+// The whole back end, over a driver.
 std::unique_ptr<Device> make_device(std::unique_ptr<Driver> driver, int threads);
 DeviceInfo describe(const Capabilities& capabilities, int threads);
 
 // `most`, or the smaller number in the environment's `variable`.
 int64_t limit_from(const char* variable, int64_t most);
 
-// The first of `tiers`, which are the best first, that the device has; or the one that the environment names.
+// The first of `tiers`, which are the best first, that the device has; or the one that is named.
 struct Tier {
     const char* name;
     Engine engine;
     bool possible, preferred;
 };
-Tier choose_tier(std::span<const Tier> tiers, const char* variable, std::string_view device);
+Tier choose_tier(std::span<const Tier> tiers, const KernelChoice& wanted, std::string_view device);
 
 }  // namespace moeblas::impl::compute

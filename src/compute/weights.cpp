@@ -1,8 +1,8 @@
 #include "compute/weights.hpp"
 
-#include <omp.h>
-
 #include <algorithm>
+
+#include "os/parallel.hpp"
 
 namespace moeblas::impl::compute {
 namespace {
@@ -36,13 +36,12 @@ void PackedWeights::for_rows(int64_t first, int64_t strips, uint32_t* staging, c
     // Columns past the matrix's edge are never written, and so stay zero.
     const PlaneRows blank(records_.layout, 1, round_up(shape_.columns, kBlockValues * records_.period));
     std::vector<PlaneRows> scratches(context_.threads(), blank);
-#pragma omp parallel for num_threads(context_.threads()) schedule(dynamic) if (strips > 1)
-    for (int64_t i = 0; i < strips; ++i) {
+    for_each_index(strips, context_.threads(), [&](int64_t i, int thread) {
         const int64_t expert = (first + i) / expert_strips_;
         const int64_t row = (first + i) % expert_strips_ * kStripChannels;
         for (int channel = 0; channel < kStripChannels && row + channel < shape_.rows; ++channel)
-            body(expert, row + channel, scratches[omp_get_thread_num()][0], channel, staging + i * strip_bytes_ / 4);
-    }
+            body(expert, row + channel, scratches[thread][0], channel, staging + i * strip_bytes_ / 4);
+    });
 }
 
 PackedWeights::PackedWeights(Context& context, const HostTensor& tensor)

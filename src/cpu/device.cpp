@@ -1,12 +1,7 @@
-#include <omp.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <map>
 #include <mutex>
 
@@ -15,19 +10,11 @@
 #include "cpu/compat.hpp"
 #include "cpu/plans.hpp"
 #include "cpu/weights.hpp"
+#include "os/processors.hpp"
 
 namespace moeblas::impl {
 namespace cpu {
 namespace {
-
-std::string processor_name() {
-    std::ifstream file("/proc/cpuinfo");
-    for (std::string line; std::getline(file, line);) {
-        const size_t colon = line.find(": ");
-        if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
-    }
-    return "unnamed processor";
-}
 
 template <class Work>
 double seconds_of(Work work) {
@@ -46,13 +33,12 @@ double best_seconds_of(Work work) {
 
 class CpuDevice final : public Device {
 public:
-    explicit CpuDevice(int threads)
-        : engine_{choose_instruction_set(), threads > 0 ? threads : omp_get_max_threads()} {}
+    explicit CpuDevice(const DeviceOptions& options)
+        : engine_{choose_instruction_set(options.kernels), options.threads} {}
 
     DeviceInfo info() const override {
-        return {
-            "cpu",           processor_name(),        engine_.set.name, sysconf(_SC_PHYS_PAGES) * Pages::page_bytes(),
-            engine_.threads, Addresses::kHostPointers};
+        return {"cpu",           processor_name(),        engine_.set.name, main_memory_bytes(),
+                engine_.threads, Addresses::kHostPointers};
     }
 
     void* allocate(int64_t bytes) override { return allocate_buffer(bytes); }
@@ -100,13 +86,14 @@ public:
     }
 
 private:
-    // Found once for each format, in about a millisecond.
+    // Found once for each format, in about a millisecond. The lock is not held meanwhile, since a child that another
+    // thread forks would inherit it.
     const Transpositions& transpositions(const HostTensor& tensor) {
-        const std::lock_guard lock(mutex_);
         const std::pair format{layout_index(tensor.layout), reinterpret_cast<uintptr_t>(tensor.codec.split)};
-        if (!transpositions_.contains(format))
-            transpositions_[format] = find_transpositions(tensor.layout, tensor.codec);
-        return transpositions_[format];
+        if (const std::lock_guard lock(mutex_); transpositions_.contains(format)) return transpositions_[format];
+        Transpositions found = find_transpositions(tensor.layout, tensor.codec);
+        const std::lock_guard lock(mutex_);
+        return transpositions_.try_emplace(format, std::move(found)).first->second;
     }
 
     Engine engine_;
@@ -119,10 +106,10 @@ private:
 }  // namespace cpu
 
 Backend cpu_backend() {
-    return {[] { return std::vector{cpu::CpuDevice(0).info()}; },
-            [](int index, int threads) -> std::unique_ptr<Device> {
+    return {[](const DeviceOptions& options) { return std::vector{cpu::CpuDevice(options).info()}; },
+            [](int index, const DeviceOptions& options) -> std::unique_ptr<Device> {
                 if (index != 0) fail(MOEBLAS_NO_DEVICE, "there is one CPU device, so there is no cpu:{}", index);
-                return std::make_unique<cpu::CpuDevice>(threads);
+                return std::make_unique<cpu::CpuDevice>(options);
             }};
 }
 

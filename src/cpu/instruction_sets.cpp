@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cstdlib>
 #include <string_view>
 
 #include "base/error.hpp"
@@ -57,16 +56,14 @@ std::vector<InstructionSet> instruction_sets() {
     };
 }
 
-InstructionSet choose_instruction_set() {
-    const char* variable = std::getenv("MOEBLAS_ISA");
-    const std::string_view wanted = variable != nullptr ? variable : "";
+InstructionSet choose_instruction_set(const KernelChoice& wanted) {
     std::vector<std::string_view> available;
     for (const InstructionSet& set : instruction_sets()) {
         if (!set.available) continue;
-        if (wanted.empty() || wanted == set.name) return set;
+        if (wanted.name.empty() || wanted.name == set.name) return set;
         available.emplace_back(set.name);
     }
-    fail(MOEBLAS_UNSUPPORTED, "MOEBLAS_ISA is {:?}, but this processor and build have only {}", wanted,
+    fail(MOEBLAS_UNSUPPORTED, "{} is {:?}, but this processor and build have only {}", wanted.source, wanted.name,
          fmt::join(available, ", "));
 }
 

@@ -9,6 +9,7 @@
 
 #include "backend/foreign.hpp"
 #include "backend/operands.hpp"
+#include "backend/options.hpp"
 #include "cpu/panel.hpp"
 #include "cpu/transposition.hpp"
 
@@ -192,7 +193,7 @@ struct InstructionSet {
 
 // Those of this build, best first.
 std::vector<InstructionSet> instruction_sets();
-// The one that MOEBLAS_ISA names, or else the best available.
-InstructionSet choose_instruction_set();
+// The one that is named, or else the best available.
+InstructionSet choose_instruction_set(const KernelChoice& wanted = {});
 
 }  // namespace moeblas::impl::cpu

@@ -10,7 +10,7 @@ namespace moeblas::impl::cpu {
 
 struct Engine {
     InstructionSet set;
-    int threads;  // of OpenMP, for calls that bring no pool
+    int threads;  // for calls that bring no pool
 };
 
 // About five microseconds of preparing: less is not worth another thread.

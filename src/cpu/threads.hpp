@@ -1,4 +1,4 @@
-// The threads of one call: the caller's pool, or else OpenMP's.
+// The threads of one call: the caller's pool, or else the library's.
 #pragma once
 
 #include <atomic>
@@ -11,8 +11,8 @@ namespace moeblas::impl::cpu {
 
 class Team {
 public:
-    Team(Stream stream, int openmp_threads)
-        : pool_(static_cast<const moeblas_threads*>(stream)), size_(pool_ != nullptr ? pool_->count : openmp_threads) {}
+    Team(Stream stream, int own_threads)
+        : pool_(static_cast<const moeblas_threads*>(stream)), size_(pool_ != nullptr ? pool_->count : own_threads) {}
 
     int size() const { return size_; }
 

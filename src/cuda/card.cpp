@@ -1,7 +1,6 @@
 #include "cuda/card.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <iterator>
 #include <string_view>
 #include <vector>
@@ -16,7 +15,7 @@ namespace {
     fail(MOEBLAS_UNSUPPORTED, "this build has no code for {}: add it to MOEBLAS_CUDA_ARCHITECTURES", card);
 }
 
-Engine choose_engine(const cudaDeviceProp& card) {
+Engine choose_engine(const cudaDeviceProp& card, const KernelChoice& wanted) {
     std::vector<Engine> engines;
 #ifdef MOEBLAS_WITH_WGMMA
     if (card.major == 9)
@@ -31,12 +30,10 @@ Engine choose_engine(const cudaDeviceProp& card) {
              card.minor);
     }
     if (engines.empty()) fail_for_lack_of_code(card.name);
-    const char* variable = std::getenv("MOEBLAS_CUDA_KERNELS");  // NOLINT(concurrency-mt-unsafe): we never set any
-    const std::string_view wanted = variable != nullptr ? variable : "";
     for (const Engine& engine : engines) {
-        if (wanted.empty() || wanted == engine.name) return engine;
+        if (wanted.name.empty() || wanted.name == engine.name) return engine;
     }
-    fail(MOEBLAS_UNSUPPORTED, "MOEBLAS_CUDA_KERNELS is '{}', but this build offers {} on {}", wanted,
+    fail(MOEBLAS_UNSUPPORTED, "{} is '{}', but this build offers {} on {}", wanted.source, wanted.name,
          engines.size() > 1 ? "wgmma and mma" : engines[0].name, card.name);
 }
 
@@ -76,14 +73,14 @@ CurrentCard::~CurrentCard() {
     if (previous_ != index_) cudaSetDevice(previous_);
 }
 
-Card::Card(int card_index) : index(card_index) {
+Card::Card(int card_index, const KernelChoice& wanted) : index(card_index) {
     cudaDeviceProp card{};
     check(cudaGetDeviceProperties(&card, index), "describing the device");
     description = card.name;
     memory_bytes = static_cast<int64_t>(card.totalGlobalMem);
     multiprocessors = card.multiProcessorCount;
     shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin);
-    engine = choose_engine(card);
+    engine = choose_engine(card, wanted);
 }
 
 void Card::open() {

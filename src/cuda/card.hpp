@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "backend/options.hpp"
 #include "cuda/kernels.hpp"
 
 namespace moeblas::impl::cuda {
@@ -60,7 +61,7 @@ struct Card {
     bool overlaps = false;  // kernels wait for their predecessors themselves, so they may start early
 
     // Only asks the driver. Throws if the card is too old.
-    explicit Card(int card_index);
+    Card(int card_index, const KernelChoice& wanted);
     // Creates the context, and loads the codebooks and the small kernels, which a first launch would otherwise wait
     // for.
     void open();

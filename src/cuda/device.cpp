@@ -1,7 +1,5 @@
 // The CUDA back end's entry point. The runtime is linked statically and loads the driver on first use, so the library
 // starts on a machine that has none.
-#include <omp.h>
-
 #include "backend/registry.hpp"
 #include "base/error.hpp"
 #include "cuda/compat.hpp"
@@ -19,7 +17,7 @@ DeviceInfo describe(const Card& card, int threads) {
 
 class CudaDevice final : public Device {
 public:
-    CudaDevice(int index, int threads) : card_(index), threads_(threads > 0 ? threads : omp_get_max_threads()) {
+    CudaDevice(int index, const DeviceOptions& options) : card_(index, options.kernels), threads_(options.threads) {
         card_.open();
         compat_ = make_compat_kernels(card_);
     }
@@ -66,21 +64,21 @@ private:
     std::unique_ptr<CompatKernels> compat_;
 };
 
-std::vector<DeviceInfo> list_cards() {
+std::vector<DeviceInfo> list_cards(const DeviceOptions& options) {
     int count = 0;
     if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
     std::vector<DeviceInfo> cards;
     for (int index = 0; index < count; ++index) {
         try {
-            cards.push_back(describe(Card(index), omp_get_max_threads()));
-        } catch (const Error&) {
-            continue;  // opening it tells why it cannot be used
+            cards.push_back(describe(Card(index, options.kernels), options.threads));
+        } catch (const Error& error) {
+            cards.push_back({.name = fmt::format("cuda:{}", index), .problem = error.what()});
         }
     }
     return cards;
 }
 
-std::unique_ptr<Device> open_card(int index, int threads) {
+std::unique_ptr<Device> open_card(int index, const DeviceOptions& options) {
     int count = 0;
     const cudaError_t result = cudaGetDeviceCount(&count);
     if (result == cudaErrorInsufficientDriver) {
@@ -89,7 +87,7 @@ std::unique_ptr<Device> open_card(int index, int threads) {
     }
     if (result != cudaSuccess) fail(MOEBLAS_NO_DEVICE, "no CUDA device: {}", cudaGetErrorString(result));
     if (index >= count) fail(MOEBLAS_NO_DEVICE, "there is no cuda:{}: this machine has {} CUDA devices", index, count);
-    return std::make_unique<CudaDevice>(index, threads);
+    return std::make_unique<CudaDevice>(index, options);
 }
 
 }  // namespace

@@ -1,12 +1,12 @@
 #include "cuda/weights.hpp"
 
-#include <omp.h>
-
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <vector>
 
 #include "cuda/strips.hpp"
+#include "os/parallel.hpp"
 
 namespace moeblas::impl::cuda {
 namespace {
@@ -54,17 +54,16 @@ PackedWeights::PackedWeights(const Card& card, const HostTensor& tensor, int thr
       memory_(card.allocate(strips_ * strip_bytes_)) {
     std::vector<Scratch> scratches(threads_, Scratch(tensor.layout, tensor.shape.columns));
     for_batches([&](int64_t first, int64_t count, uint8_t* staging) {
-        bool extreme = false;
-#pragma omp parallel for num_threads(threads_) schedule(dynamic) reduction(|| : extreme) if (count > 1)
-        for (int64_t i = 0; i < count; ++i) {
-            Scratch& scratch = scratches[omp_get_thread_num()];
+        std::atomic<bool> extreme = false;
+        for_each_index(count, threads_, [&](int64_t i, int thread) {
+            Scratch& scratch = scratches[thread];
             const StripRows rows(tensor.shape, first + i);
             for (int64_t row = 0; row < rows.count; ++row) {
                 tensor.codec.split(tensor.row(rows.expert, rows.first + row), tensor.shape.columns, scratch.rows[row]);
-                extreme = extreme || is_extreme(tensor.layout, scratch.rows[row], tensor.shape.columns);
+                if (!extreme && is_extreme(tensor.layout, scratch.rows[row], tensor.shape.columns)) extreme = true;
             }
             pack_strip(tensor.layout, scratch.rows, scratch.chunks, staging + i * strip_bytes_);
-        }
+        });
         extreme_ = extreme_ || extreme;
         check(cudaMemcpy(memory_.get() + first * strip_bytes_, staging, count * strip_bytes_, cudaMemcpyHostToDevice),
               "uploading weights");
@@ -79,15 +78,14 @@ void PackedWeights::unpack(const MutableHostTensor& to) const {
     for_batches([&](int64_t first, int64_t count, uint8_t* staging) {
         check(cudaMemcpy(staging, memory_.get() + first * strip_bytes_, count * strip_bytes_, cudaMemcpyDeviceToHost),
               "downloading weights");
-#pragma omp parallel for num_threads(threads_) schedule(dynamic) if (count > 1)
-        for (int64_t i = 0; i < count; ++i) {
-            Scratch& scratch = scratches[omp_get_thread_num()];
+        for_each_index(count, threads_, [&](int64_t i, int thread) {
+            Scratch& scratch = scratches[thread];
             unpack_strip(to.layout, staging + i * strip_bytes_, scratch.chunks, scratch.rows);
             const StripRows rows(to.shape, first + i);
             for (int64_t row = 0; row < rows.count; ++row) {
                 to.codec.join(scratch.rows[row], to.shape.columns, to.row(rows.expert, rows.first + row));
             }
-        }
+        });
     });
 }
 

@@ -22,13 +22,14 @@ namespace moeblas::impl {
 MOEBLAS_FAMILIES(MOEBLAS_DECLARE)
 
 std::span<const Format> formats() {
-    static const std::vector<Format> table = [] {
+    // Never destroyed, since other threads may still be inside a call when the program exits.
+    static const auto& table = *new std::vector<Format>([] {
         std::vector<Format> all;
         for (const std::vector<Format>& family : {MOEBLAS_FAMILIES(MOEBLAS_CALL)}) {
             for (const Format& format : family) all.push_back(format);
         }
         return all;
-    }();
+    }());
     return table;
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "os/parallel.hpp"
+
 namespace moeblas::impl {
 namespace {
 
@@ -29,8 +31,8 @@ void for_each_block(const Shape& shape, const Visit& visit) {
     constexpr int64_t kBand = 32;
     const int64_t bands = ceil_div(shape.rows, kBand);
     const int64_t blocks = shape.columns / kBlockValues;
-#pragma omp parallel for if (shape.experts * shape.rows * blocks > (1 << 16))
-    for (int64_t index = 0; index < shape.experts * bands; ++index) {
+    const bool large = shape.experts * shape.rows * blocks > (1 << 16);
+    for_each_index(shape.experts * bands, large ? 0 : 1, [&](int64_t index) {
         const int64_t expert = index / bands;
         const int64_t first = index % bands * kBand;
         for (int64_t block = 0; block < blocks; ++block) {
@@ -38,7 +40,7 @@ void for_each_block(const Shape& shape, const Visit& visit) {
             for (int64_t row = first; row < std::min(first + kBand, shape.rows); ++row)
                 visit(expert, row, block, line + row, 4 * line + row);
         }
-    }
+    });
 }
 
 }  // namespace

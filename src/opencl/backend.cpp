@@ -39,7 +39,7 @@ int64_t largest_image(cl_device_id device, bool prefers_images, std::string_view
     return std::min<int64_t>(Images::kPixelBytes * pixels, ask<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE));
 }
 
-compute::Capabilities inspect(cl_device_id device, std::string name) {
+compute::Capabilities inspect(cl_device_id device, std::string name, const KernelChoice& wanted) {
     const auto model = ask<std::string>(device, CL_DEVICE_NAME);
     const std::string label = fmt::format("{} ({})", name, model);
     const auto version = ask<std::string>(device, CL_DEVICE_VERSION);
@@ -56,7 +56,7 @@ compute::Capabilities inspect(cl_device_id device, std::string name) {
         {{"ptx", Engine::kMatrix, ptx, true},
          {"dot", Engine::kDot, version >= "OpenCL 3" && has("cl_khr_integer_dot_product"), true},
          {"portable", Engine::kDot, true, true}}};
-    const compute::Tier tier = compute::choose_tier(tiers, "MOEBLAS_OPENCL_KERNELS", label);
+    const compute::Tier tier = compute::choose_tier(tiers, wanted, label);
 
     const auto shared_bytes = static_cast<uint32_t>(ask<cl_ulong>(device, CL_DEVICE_LOCAL_MEM_SIZE));
     // Kernels that are tuned for Qualcomm's GPUs read their weights through the texture cache.
@@ -98,7 +98,7 @@ std::vector<cl_device_id> all_devices() {
     return devices;
 }
 
-std::vector<DeviceInfo> list_devices() {
+std::vector<DeviceInfo> list_devices(const DeviceOptions& options) {
     std::vector<DeviceInfo> infos;
     std::vector<cl_device_id> devices;
     try {
@@ -107,21 +107,22 @@ std::vector<DeviceInfo> list_devices() {
         return infos;
     }
     for (int index = 0; cl_device_id device : devices) {
+        const std::string name = fmt::format("opencl:{}", index++);
         try {
-            infos.push_back(compute::describe(inspect(device, fmt::format("opencl:{}", index++)), 0));
-        } catch (const Error&) {
-            continue;  // opening it tells why it cannot be used
+            infos.push_back(compute::describe(inspect(device, name, options.kernels), options.threads));
+        } catch (const Error& error) {
+            infos.push_back({.name = name, .problem = error.what()});
         }
     }
     return infos;
 }
 
-std::unique_ptr<Device> open_device(int index, int threads) {
+std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
     const std::vector<cl_device_id> devices = all_devices();
     if (index >= std::ssize(devices))
         fail(MOEBLAS_NO_DEVICE, "there is no opencl:{}: this machine has {} OpenCL devices", index, devices.size());
     cl_device_id device = devices[index];
-    compute::Capabilities capabilities = inspect(device, fmt::format("opencl:{}", index));
+    compute::Capabilities capabilities = inspect(device, fmt::format("opencl:{}", index), options.kernels);
     const std::array<cl_context_properties, 3> properties = {
         CL_CONTEXT_PLATFORM, reinterpret_cast<cl_context_properties>(ask<cl_platform_id>(device, CL_DEVICE_PLATFORM))};
     cl_int result = CL_SUCCESS;
@@ -130,7 +131,8 @@ std::unique_ptr<Device> open_device(int index, int threads) {
     check(result, "opening the device");
     Owned<cl_command_queue> queue(cl().CreateCommandQueue(context.get(), device, 0, &result), cl().ReleaseCommandQueue);
     check(result, "creating a queue");
-    return compute::make_device(make_driver(std::move(context), std::move(queue), std::move(capabilities)), threads);
+    return compute::make_device(make_driver(std::move(context), std::move(queue), std::move(capabilities)),
+                                options.threads);
 }
 
 }  // namespace
@@ -140,7 +142,7 @@ namespace moeblas::impl {
 
 Backend opencl_backend() { return {opencl::list_devices, opencl::open_device}; }
 
-std::unique_ptr<Device> adopt_opencl(void* queue, int threads) {
+std::unique_ptr<Device> adopt_opencl(void* queue, const DeviceOptions& options) {
     using namespace opencl;
     auto* handle = static_cast<cl_command_queue>(queue);
     check(cl().RetainCommandQueue(handle), "keeping the queue");
@@ -149,9 +151,9 @@ std::unique_ptr<Device> adopt_opencl(void* queue, int threads) {
     check(cl().RetainContext(context), "keeping the context");
     Owned<cl_context> kept_context(context, cl().ReleaseContext);
     compute::Capabilities capabilities =
-        inspect(query<cl_device_id>(cl().GetCommandQueueInfo, handle, CL_QUEUE_DEVICE), "opencl");
+        inspect(query<cl_device_id>(cl().GetCommandQueueInfo, handle, CL_QUEUE_DEVICE), "opencl", options.kernels);
     return compute::make_device(make_driver(std::move(kept_context), std::move(kept_queue), std::move(capabilities)),
-                                threads);
+                                options.threads);
 }
 
 }  // namespace moeblas::impl

@@ -56,6 +56,8 @@ void Pages::prefer_node(int64_t offset, int64_t bytes, int node) const {
     fail(MOEBLAS_UNSUPPORTED, "cannot place pages on NUMA node {}: {}", node, std::strerror(error));
 }
 
+int64_t main_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * Pages::page_bytes(); }
+
 void* allocate_buffer(int64_t bytes) {
     void* buffer = nullptr;
     const int64_t alignment = bytes >= kHugePage ? kHugePage : Arena::kAlignment;

@@ -26,6 +26,8 @@ private:
     int64_t mapped_ = 0, bytes_;
 };
 
+int64_t main_memory_bytes();
+
 // Aligned to a cache line, and released with std::free.
 void* allocate_buffer(int64_t bytes);
 

@@ -185,8 +185,8 @@ void grouped_gemm(const moeblas_grouped_gemm_desc& desc, const moeblas_grouped_g
         const int64_t expert = at<uint16_t>(args.tables.experts, row / 32);
         if (position < pairs && expert < desc.experts) named[position] = {row, expert};
     }
-#pragma omp parallel for if (static_cast <double>(pairs * desc.n) * desc.k > kWorthThreads)
-    for (int64_t i = 0; i < pairs * desc.n; ++i) {
+    const bool large = static_cast<double>(pairs * desc.n) * desc.k > kWorthThreads;
+    for_each_index(pairs * desc.n, large ? 0 : 1, [&](int64_t i) {
         const PairRow pair = named[i / desc.n];
         const int64_t n = i % desc.n;
         result[i] = pair.row < 0 ? at<float>(args.y, i) : 0;
@@ -201,7 +201,7 @@ void grouped_gemm(const moeblas_grouped_gemm_desc& desc, const moeblas_grouped_g
             const double sum = f16_to_float(at<uint16_t>(args.planes.sums, pair.row * blocks + b));
             result[i] += dw * (scale * static_cast<double>(dot) - 8 * sum);
         }
-    }
+    });
 }
 
 void scaled_gemm(const moeblas_scaled_gemm_desc& desc, const moeblas_scaled_gemm_args& args, double* result) {

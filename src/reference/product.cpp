@@ -1,8 +1,8 @@
-#include <omp.h>
-
 #include <array>
 #include <numeric>
 
+#include "os/parallel.hpp"
+#include "os/processors.hpp"
 #include "reference/reference.hpp"
 
 namespace moeblas::impl::reference {
@@ -26,26 +26,24 @@ void dequantize(const StoredTensor& tensor, float* values) {
     const int64_t rows = tensor.shape.rows;
     const int64_t columns = tensor.shape.columns;
     const int64_t all_rows = tensor.shape.experts * rows;
-#pragma omp parallel for if (static_cast <double>(all_rows * columns) > kWorthThreads)
-    for (int64_t row = 0; row < all_rows; ++row) {
+    for_each_index(all_rows, static_cast<double>(all_rows * columns) > kWorthThreads ? 0 : 1, [&](int64_t row) {
         tensor.format->decode(tensor.row(row / rows, row % rows), columns, values + row * columns);
-    }
+    });
 }
 
 std::vector<double> product(const StoredTensor& tensor, int64_t expert, std::span<const double> x, const float* bias) {
     const int64_t rows = tensor.shape.rows;
     const int64_t columns = tensor.shape.columns;
     const int64_t tokens = std::ssize(x) / columns;
-    const int threads = static_cast<double>(x.size()) * rows > kWorthThreads ? omp_get_max_threads() : 1;
+    const int threads = static_cast<double>(x.size()) * rows > kWorthThreads ? default_threads() : 1;
     std::vector<double> y(static_cast<size_t>(tokens * rows));
     std::vector<float> decoded(static_cast<size_t>(threads * columns));
-#pragma omp parallel for num_threads(threads)
-    for (int64_t n = 0; n < rows; ++n) {
-        float* w = decoded.data() + omp_get_thread_num() * columns;
+    for_each_index(rows, threads, [&](int64_t n, int thread) {
+        float* w = decoded.data() + thread * columns;
         tensor.format->decode(tensor.row(expert, n), columns, w);
         const double offset = bias != nullptr ? bias[expert * rows + n] : 0.0;
         for (int64_t t = 0; t < tokens; ++t) y[t * rows + n] = dot(w, &x[t * columns], columns) + offset;
-    }
+    });
     return y;
 }
 

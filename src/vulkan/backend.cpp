@@ -46,7 +46,7 @@ std::vector<VkPhysicalDevice> physical_devices(const Api& api) {
     return devices;
 }
 
-std::vector<DeviceInfo> list_devices() {
+std::vector<DeviceInfo> list_devices(const DeviceOptions& options) {
     std::vector<DeviceInfo> infos;
     std::shared_ptr<const Api> api;
     std::vector<VkPhysicalDevice> devices;
@@ -57,22 +57,23 @@ std::vector<DeviceInfo> list_devices() {
         return infos;
     }
     for (int index = 0; VkPhysicalDevice device : devices) {
+        const std::string name = fmt::format("vulkan:{}", index++);
         try {
             infos.push_back(
-                compute::describe(inspect(*api, device, fmt::format("vulkan:{}", index++)).capabilities, 0));
-        } catch (const Error&) {
-            continue;  // opening it tells why it cannot be used
+                compute::describe(inspect(*api, device, name, options.kernels).capabilities, options.threads));
+        } catch (const Error& error) {
+            infos.push_back({.name = name, .problem = error.what()});
         }
     }
     return infos;
 }
 
-std::unique_ptr<Device> open_device(int index, int threads) {
+std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
     const std::shared_ptr<const Api> api = own_instance();
     const std::vector<VkPhysicalDevice> devices = physical_devices(*api);
     if (index >= std::ssize(devices))
         fail(MOEBLAS_NO_DEVICE, "there is no vulkan:{}: this machine has {} Vulkan devices", index, devices.size());
-    Offer offer = inspect(*api, devices[index], fmt::format("vulkan:{}", index));
+    Offer offer = inspect(*api, devices[index], fmt::format("vulkan:{}", index), options.kernels);
 
     const float priority = 1;
     const VkDeviceQueueCreateInfo queue{
@@ -88,7 +89,7 @@ std::unique_ptr<Device> open_device(int index, int threads) {
     check(api->CreateDevice(devices[index], &info, nullptr, &handles.device), "opening the device");
     handles.keep = {handles.device, [api](VkDevice old) { api->DestroyDevice(old, nullptr); }};
     api->GetDeviceQueue(handles.device, offer.queue_family, 0, &handles.queue);
-    return compute::make_device(make_driver(std::move(handles), std::move(offer)), threads);
+    return compute::make_device(make_driver(std::move(handles), std::move(offer)), options.threads);
 }
 
 }  // namespace
@@ -98,7 +99,7 @@ namespace moeblas::impl {
 
 Backend vulkan_backend() { return {vulkan::list_devices, vulkan::open_device}; }
 
-std::unique_ptr<Device> adopt_vulkan(const moeblas_vulkan_context& context, int threads) {
+std::unique_ptr<Device> adopt_vulkan(const moeblas_vulkan_context& context, const DeviceOptions& options) {
     using namespace vulkan;
     const auto loader = context.get_instance_proc_addr != nullptr
                             ? reinterpret_cast<PFN_vkGetInstanceProcAddr>(context.get_instance_proc_addr)
@@ -114,9 +115,9 @@ std::unique_ptr<Device> adopt_vulkan(const moeblas_vulkan_context& context, int 
             "queue_family must be one of the device's that can compute, but is {}", context.queue_family);
     static_assert(MOEBLAS_VULKAN_DOT == static_cast<int>(Engine::kDot) &&
                   MOEBLAS_VULKAN_MATRIX == static_cast<int>(Engine::kMatrix));
-    Offer offer = inspect(*handles.api, handles.physical_device, "vulkan", static_cast<Engine>(context.tier),
-                          context.queue_family);
-    return compute::make_device(make_driver(handles, std::move(offer)), threads);
+    Offer offer = inspect(*handles.api, handles.physical_device, "vulkan", options.kernels,
+                          static_cast<Engine>(context.tier), context.queue_family);
+    return compute::make_device(make_driver(handles, std::move(offer)), options.threads);
 }
 
 }  // namespace moeblas::impl

@@ -77,7 +77,7 @@ public:
         if (capabilities_.engine != Engine::kMatrix) return;
         const std::string obstacle = probe(capabilities_.fragment);
         if (obstacle.empty()) return;
-        if (const char* forced = std::getenv("MOEBLAS_VULKAN_KERNELS"); forced != nullptr && *forced != '\0')
+        if (offer.tier_is_forced)
             fail(MOEBLAS_UNSUPPORTED, "{} cannot run the matrix tier: {}", capabilities_.name, obstacle);
         capabilities_.engine = Engine::kDot;
         capabilities_.tier = "dot";

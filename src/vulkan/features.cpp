@@ -118,7 +118,7 @@ std::vector<VkQueueFamilyProperties> queue_families(const Api& api, VkPhysicalDe
     return families;
 }
 
-Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine most,
+Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const KernelChoice& wanted, Engine most,
               std::optional<uint32_t> given_family) {
     VkPhysicalDeviceVulkan13Properties of_1_3{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES};
     VkPhysicalDeviceVulkan12Properties of_1_2{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
@@ -157,7 +157,7 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine 
     const std::array<compute::Tier, 3> tiers = {{{"matrix", Engine::kMatrix, fragment.has_value(), matrices_pay(gpu)},
                                                  {"dot", Engine::kDot, has_1_3, fast_dot},
                                                  {"plain", Engine::kFloat, true, true}}};
-    const compute::Tier tier = compute::choose_tier(tiers, "MOEBLAS_VULKAN_KERNELS", label);
+    const compute::Tier tier = compute::choose_tier(tiers, wanted, label);
 
     const std::string description = fmt::format("{}, {} {}", core.deviceName, of_1_2.driverName, of_1_2.driverInfo);
     const std::string_view cache_id(reinterpret_cast<const char*>(core.pipelineCacheUUID), VK_UUID_SIZE);
@@ -177,7 +177,8 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, Engine 
          .is_software = gpu.type == VK_PHYSICAL_DEVICE_TYPE_CPU,
          .keeps_f16_subnormals = gpu.driver == VK_DRIVER_ID_NVIDIA_PROPRIETARY},
         family,
-        compute::limit_from("MOEBLAS_VULKAN_SUBMISSION_OPERATIONS", submission_operations(gpu, tier.engine))};
+        compute::limit_from("MOEBLAS_VULKAN_SUBMISSION_OPERATIONS", submission_operations(gpu, tier.engine)),
+        !wanted.name.empty()};
 }
 
 }  // namespace moeblas::impl::vulkan

@@ -35,6 +35,7 @@ struct Offer {
     compute::Capabilities capabilities;
     uint32_t queue_family;
     int64_t submission_operations;  // the most work to submit at once
+    bool tier_is_forced;
 };
 
 // What tells one family of GPUs, with its driver, from another.
@@ -52,7 +53,7 @@ bool matrices_pay(const GpuModel& gpu);
 int64_t submission_operations(const GpuModel& gpu, compute::Engine engine);
 
 // `most` is the best engine whose features may be used. Throws if no tier can run.
-Offer inspect(const Api& api, VkPhysicalDevice device, std::string name,
+Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const KernelChoice& wanted,
               compute::Engine most = compute::Engine::kMatrix, std::optional<uint32_t> given_family = {});
 
 std::vector<VkQueueFamilyProperties> queue_families(const Api& api, VkPhysicalDevice device);

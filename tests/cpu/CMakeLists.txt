@@ -1,4 +1,5 @@
-add_executable(moeblas_cpu_tests balance_test.cpp example_format.cpp kernels_test.cpp stack_test.cpp threads_test.cpp)
+add_executable(moeblas_cpu_tests balance_test.cpp example_format.cpp kernels_test.cpp stack_test.cpp
+                                 thread_pool_test.cpp threads_test.cpp)
 target_link_libraries(moeblas_cpu_tests PRIVATE moeblas_cpu moeblas_formats moeblas_layout GTest::gtest_main)
 target_compile_options(moeblas_cpu_tests PRIVATE -O1)
 add_test(NAME cpu_internals COMMAND moeblas_cpu_tests --gtest_brief=1)

@@ -13,7 +13,7 @@
 namespace moeblas::impl::cpu {
 namespace {
 
-// A thread for each task, whose synchronization ThreadSanitizer can see. OpenMP's it cannot.
+// A thread for each task, so that every task runs, however few cores there are.
 struct Pool {
     explicit Pool(int32_t count, bool in_turn = false) : threads{sizeof(threads), count, this, run}, in_turn(in_turn) {}
 

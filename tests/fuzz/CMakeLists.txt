@@ -4,7 +4,7 @@ if(NOT MOEBLAS_SANITIZE)
 endif()
 
 add_library(moeblas_fuzz_support STATIC models.cpp support.cpp)
-target_link_libraries(moeblas_fuzz_support PUBLIC moeblas moeblas_fmt PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(moeblas_fuzz_support PUBLIC moeblas moeblas_fmt)
 # The fuzzers' own code only has to be quick.
 set_source_files_properties(caller.cpp config.cpp descriptors.cpp models.cpp support.cpp PROPERTIES COMPILE_OPTIONS
                             -fno-sanitize=undefined)

@@ -1,7 +1,6 @@
 #include "support.hpp"
 
 #include <fmt/format.h>
-#include <omp.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -72,6 +71,6 @@ std::string Scratch::write(std::string_view name, std::string_view bytes) {
 }  // namespace moeblas::fuzz
 
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
-    omp_set_num_threads(1);
+    setenv("OMP_NUM_THREADS", "1", 1);
     return 0;
 }
