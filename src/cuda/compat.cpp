@@ -203,7 +203,8 @@ public:
     }
 
     void run(const ReadTable& step, Stream stream) const override {
-        const int64_t blocks = ceil_div(int64_t{step.table.tokens} * step.table.top_k, kReadTablePairs);
+        const int64_t pairs = int64_t{step.table.tokens} * step.table.top_k;
+        const int64_t blocks = std::min<int64_t>(ceil_div(pairs, kReadTablePairs), kReadTableBlocks);
         Queue(card_, stream).launch(read_table_kernel(), {dim3(static_cast<unsigned>(blocks)), kSortThreads}, step);
     }
 

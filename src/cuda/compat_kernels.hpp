@@ -77,7 +77,9 @@ Kernel<Q81Product> q8_1_kernel(bool packed);
 
 // ---- Steps
 
-inline constexpr int kReadTablePairs = 8192;  // a block, of kSortThreads
+// A block of kSortThreads owns a slice of the pairs, in shared memory if it has at most this many. Every block reads
+// the whole table, so their number is bounded, or the time would grow with the square of the pairs.
+inline constexpr int kReadTablePairs = 8192, kReadTableBlocks = 32;
 inline constexpr int kWidenThreads = 128;
 
 struct WidenSource {

@@ -244,7 +244,9 @@ TEST_P(CompatTables, QuantizerGivesTheSpecifiedBits) {
 TEST_P(CompatTables, GroupedGemmUsesPlanesAndTablesAsGiven) {
     constexpr int32_t kTopK = 3, kExperts = 5;
     Random random;
-    for (const std::array<int, 3>& shape : {std::array{1, 32, 32}, {9, 33, 96}, {90, 160, 1056}}) {
+    // The last shape has more pairs than a GPU's blocks hold in shared memory.
+    const int many = on("cuda") ? 88000 : option("BRIEF") ? 100 : 11000;
+    for (const std::array<int, 3>& shape : {std::array{1, 32, 32}, {9, 33, 96}, {90, 160, 1056}, {many, 1, 32}}) {
         const int tokens = shape[0], n = shape[1], k = shape[2];
         const Tensor tensor = Tensor(MOEBLAS_Q4_0, kExperts, n, k).randomize(random);
         const Q40Planes weight_planes = to_planes(tensor.get());

@@ -64,13 +64,15 @@ __global__ __launch_bounds__(kRowThreads) void write_table(const __grid_constant
 
 __global__ __launch_bounds__(kSortThreads) void read_table(const __grid_constant__ ReadTable step) {
     constexpr int kInFlight = 4;
-    __shared__ int32_t last_rows[kReadTablePairs];
+    __shared__ int32_t shared_rows[kReadTablePairs];
     const RowTable& table = step.table;
-    const int first = blockIdx.x * kReadTablePairs, pairs = min(table.tokens * table.top_k - first, kReadTablePairs);
-    for (int i = threadIdx.x; i < pairs; i += kSortThreads) last_rows[i] = -1;
-    __syncthreads();
+    const int all_pairs = table.tokens * table.top_k, slice = ceil_div<uint32_t>(all_pairs, gridDim.x);
+    const int first = blockIdx.x * slice, pairs = min(all_pairs - first, slice);
+    int32_t* last_rows = slice <= kReadTablePairs ? shared_rows : step.sorted_rows.row<int32_t>(0) + first;
     let_next_kernel_start();
     wait_for_previous_kernel();
+    for (int i = threadIdx.x; i < pairs; i += kSortThreads) last_rows[i] = -1;
+    __syncthreads();
 
     const uint32_t rows = rows_in_use(table);
 #pragma unroll 1
