@@ -6,6 +6,8 @@ PYTHON := .deps/venv/bin/python
 # The package is built for the interpreter that has PyTorch, if tools/deps.sh could get one.
 PACKAGE_PYTHON = $(CURDIR)/$$([ -f .deps/torch/installed ] && echo .deps/torch/bin/python || echo $(PYTHON))
 WITH_PACKAGE = -DMOEBLAS_PYTHON=ON -DPython_EXECUTABLE=$(PACKAGE_PYTHON)
+# The demo and the tests run here alone, and CUDA takes minutes to compile for each generation of card.
+FOR_THIS_MACHINE = -DMOEBLAS_CUDA_NATIVE=ON
 
 .PHONY: build configure deps test test-arm test-sanitizers demo lint format clean
 .NOTPARALLEL:
@@ -21,7 +23,7 @@ deps:
 
 test: deps
 	@tools/deps.sh clang drivers torch
-	cmake --preset default $(WITH_PACKAGE) $(CMAKE_ARGS)
+	cmake --preset default $(FOR_THIS_MACHINE) $(WITH_PACKAGE) $(CMAKE_ARGS)
 	cmake --build --preset default
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $$(nproc)
 	$(PYTHON) -m pytest
@@ -43,8 +45,9 @@ test-sanitizers:
 	cmake --build --preset threads
 	build-threads/bin/moeblas_cpu_tests --gtest_filter='Threads.*'
 
-demo: deps configure
-	cmake --build --preset default --target moeblas_cli
+demo: deps
+	cmake --preset default $(FOR_THIS_MACHINE) $(CMAKE_ARGS)
+	cmake --build --preset default --target moeblas_cli ggml-moeblas
 	@$(PYTHON) tools/demo.py build/bin/moeblas build/demo
 
 lint:

@@ -78,8 +78,8 @@ MOEBLAS_API moeblas_status moeblas_gemm(const moeblas_plan* plan, const moeblas_
  *
  * Experts are ranked by score plus `selection_bias`, best first; with neither that bias nor groups, by logit, which is
  * the same order without rounding. Ties go to the lowest index. The weights are the unbiased scores: renormalized, then
- * times `scale`, then times `expert_scale`. A NaN logit ranks as minus infinity, so its token's ids are still valid, but
- * it makes all of that token's weights NaN. */
+ * times `scale`, then times `expert_scale`. A NaN logit ranks as minus infinity, so its token's ids are still valid,
+ * but it makes all of that token's weights NaN. */
 
 typedef int32_t moeblas_scoring;
 enum { MOEBLAS_SOFTMAX = 0, MOEBLAS_SIGMOID = 1, MOEBLAS_SQRT_SOFTPLUS = 2 };

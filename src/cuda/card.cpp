@@ -49,6 +49,29 @@ cudaFuncAttributes load(Kernel<Arguments> kernel, const std::string& card) {
     return attributes;
 }
 
+// The library links no driver, so that it starts without one.
+template <class Function>
+Function* driver_function(const char* name) {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+          "finding the driver's functions");
+#else
+    check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "finding the driver's functions");
+#endif
+    return reinterpret_cast<Function*>(function);
+}
+
+struct ContextFunctions {
+    decltype(cuCtxGetCurrent)* get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    decltype(cuCtxSetCurrent)* set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
+const ContextFunctions& contexts() {
+    static const ContextFunctions functions;
+    return functions;
+}
+
 }  // namespace
 
 void check(cudaError_t result, const char* doing) {
@@ -64,13 +87,28 @@ int32_t built_layout_index(const Layout& layout) {
     return static_cast<int32_t>(index);
 }
 
-CurrentCard::CurrentCard(int index) : index_(index) {
-    check(cudaGetDevice(&previous_), "asking for the current device");
-    if (previous_ != index_) check(cudaSetDevice(index_), "selecting the device");
+CurrentCard::CurrentCard(int index) {
+    int current = -1;
+    if (contexts().get(&previous_) == CUDA_SUCCESS && previous_ != nullptr) {
+        check(cudaGetDevice(&current), "asking for the current device");
+    }
+    if (current == index) return;
+    check(cudaSetDevice(index), "selecting the device");
+    switched_ = true;
 }
 
+// Not cudaSetDevice: a thread with no context reads as being on card 0, and going back there would create one.
 CurrentCard::~CurrentCard() {
-    if (previous_ != index_) cudaSetDevice(previous_);
+    if (switched_) contexts().set(previous_);
+}
+
+void FreeMemory::operator()(void* memory) const noexcept {
+    try {
+        const CurrentCard current(card);
+        cudaFree(memory);
+    } catch (const std::exception&) {
+        // The driver is shutting down, and takes the memory with it.
+    }
 }
 
 Card::Card(int card_index, const KernelChoice& wanted) : index(card_index) {
@@ -113,7 +151,7 @@ Memory Card::allocate(int64_t bytes) const {
     const CurrentCard current(index);
     void* memory = nullptr;
     check(cudaMalloc(&memory, static_cast<size_t>(bytes)), fmt::format("allocating {} bytes", bytes).c_str());
-    return Memory(static_cast<uint8_t*>(memory));
+    return {static_cast<uint8_t*>(memory), FreeMemory{index}};
 }
 
 void Card::launch_untyped(const void* entry, const Grid& grid, const void* arguments, cudaStream_t stream) const {

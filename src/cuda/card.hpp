@@ -1,6 +1,7 @@
 // One card as the host code needs it: its limits, its engine, and launching on it.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <memory>
@@ -17,7 +18,7 @@ void check(cudaError_t result, const char* doing);
 // The position in kLayouts. Throws if the build has no kernels for it.
 int32_t built_layout_index(const Layout& layout);
 
-// Makes a card the thread's current one, and restores the caller's.
+// Makes a card the thread's current one, and then restores the caller's context, or the lack of one.
 class CurrentCard {
 public:
     explicit CurrentCard(int index);
@@ -26,11 +27,13 @@ public:
     CurrentCard& operator=(const CurrentCard&) = delete;
 
 private:
-    int index_, previous_ = 0;
+    CUcontext previous_ = nullptr;
+    bool switched_ = false;
 };
 
 struct FreeMemory {
-    void operator()(void* memory) const { cudaFree(memory); }
+    int card;
+    void operator()(void* memory) const noexcept;
 };
 using Memory = std::unique_ptr<uint8_t, FreeMemory>;
 

@@ -25,7 +25,7 @@ public:
     DeviceInfo info() const override { return describe(card_, threads_); }
 
     void* allocate(int64_t bytes) override { return card_.allocate(bytes).release(); }
-    void free(void* base) noexcept override { FreeMemory()(base); }
+    void free(void* base) noexcept override { FreeMemory{card_.index}(base); }
     void write(Address to, const void* from, int64_t bytes) override { copy(to.pointer(), from, bytes); }
     void read(Address from, void* to, int64_t bytes) override { copy(to, from.pointer(), bytes); }
 
