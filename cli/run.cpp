@@ -56,8 +56,10 @@ std::vector<T> per_slot(NpyArray<T> array, const std::string& path, const Input&
     return std::move(array.values);
 }
 
-void compute_into(const OutputFile& output, const Operation& operation, const Target& target, const Input& input) {
-    const std::vector<float> y = operation.compute(target, input.batch);
+void compute_into(const OutputFile& output, const Operation& operation, const Target& target, const Input& input,
+                  float scale = 1) {
+    std::vector<float> y = operation.compute(target, input.batch);
+    for (float& value : y) value *= scale;
     output.write({npy_float_header(input.shape(operation.outputs())),
                   {reinterpret_cast<const char*>(y.data()), y.size() * sizeof(float)}});
 }
@@ -94,7 +96,8 @@ void run_gemm(const GemmOptions& options, const DeviceOptions& on) {
     const Operation product(matrix);
     const Target target(on);
     const OutputFile output = open_output(options.output);
-    compute_into(output, product, target, read_input(options.input, product));
+    compute_into(output, product, target, read_input(options.input, product),
+                 model.matrix(options.tensor, expert).scale);
 }
 
 }  // namespace moeblas::cli

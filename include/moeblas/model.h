@@ -32,9 +32,14 @@ MOEBLAS_API moeblas_status moeblas_model_describe(const moeblas_model* model, mo
 MOEBLAS_API moeblas_status moeblas_model_file_at(const moeblas_model* model, int64_t index, const char** path);
 
 /* A number or truth value, and a string, of GGUF's metadata or of config.json, where nested keys are joined by dots.
- * A missing key is MOEBLAS_INVALID_ARGUMENT. */
+ * A key that is missing, or has a value of another kind, is MOEBLAS_INVALID_ARGUMENT. */
 MOEBLAS_API moeblas_status moeblas_model_number(const moeblas_model* model, const char* key, double* value);
 MOEBLAS_API moeblas_status moeblas_model_text(const moeblas_model* model, const char* key, const char** value);
+/* The same for an array of numbers, and of strings. A single value counts as an array of one. */
+MOEBLAS_API moeblas_status moeblas_model_numbers(const moeblas_model* model, const char* key, const double** values,
+                                                 int64_t* count);
+MOEBLAS_API moeblas_status moeblas_model_texts(const moeblas_model* model, const char* key, const char* const** values,
+                                               int64_t* count);
 
 /* ---- Tensors */
 
@@ -44,16 +49,29 @@ typedef struct moeblas_model_tensor_info {
     const char* type; /* in lower case; also for types that the library cannot compute with */
     int64_t rank;
     const int64_t* shape; /* the outermost axis first */
+    int64_t expert_layer; /* the layer whose recipe takes it as part of its routed experts, or -1 */
 } moeblas_model_tensor_info;
 
 MOEBLAS_API moeblas_status moeblas_model_tensor_at(const moeblas_model* model, int64_t index,
                                                    moeblas_model_tensor_info* info);
-/* A tensor of up to three axes, as [experts][rows][columns]. */
+/* A tensor of up to three axes, as [experts][rows][columns]. It is as stored, without the `scale` below. */
 MOEBLAS_API moeblas_status moeblas_model_tensor(const moeblas_model* model, const char* name, moeblas_tensor* tensor);
 /* Any tensor's values; `count` must be their number. "NAME.weight" is the linear layer NAME as [N][K], in natural order
  * and with its scales applied, whichever tensors a quantized checkpoint stores it as. */
 MOEBLAS_API moeblas_status moeblas_model_values(const moeblas_model* model, const char* name, float* values,
                                                 int64_t count);
+
+/* One matrix of those values. */
+typedef struct moeblas_model_matrix_info {
+    size_t struct_size;
+    int64_t rows, columns;
+    moeblas_type type; /* that holds its weights exactly; a float type unless it is quantized */
+    float scale;       /* on all of its weights, which the file stores apart from them; or 1 */
+} moeblas_model_matrix_info;
+
+/* `expert` is 0 unless the tensor is a stack. */
+MOEBLAS_API moeblas_status moeblas_model_matrix(const moeblas_model* model, const char* name, int64_t expert,
+                                                moeblas_model_matrix_info* info);
 
 /* ---- Layers */
 

@@ -46,6 +46,10 @@ public:
     const char* text(const std::string& key) const {
         return detail::receive<const char*>(moeblas_model_text, get(), key.c_str());
     }
+    std::span<const double> numbers(const std::string& key) const { return array<double>(moeblas_model_numbers, key); }
+    std::span<const char* const> texts(const std::string& key) const {
+        return array<const char*>(moeblas_model_texts, key);
+    }
 
     moeblas_model_tensor_info tensor_at(int64_t index) const {
         return detail::receive<moeblas_model_tensor_info>(moeblas_model_tensor_at, get(), index);
@@ -55,6 +59,9 @@ public:
     }
     void values(const std::string& name, std::span<float> to) const {
         check(moeblas_model_values(get(), name.c_str(), to.data(), std::ssize(to)));
+    }
+    moeblas_model_matrix_info matrix(const std::string& name, int64_t expert = 0) const {
+        return detail::receive<moeblas_model_matrix_info>(moeblas_model_matrix, get(), name.c_str(), expert);
     }
 
     moeblas_model_layer_info layer_at(int32_t index) const {
@@ -69,6 +76,13 @@ public:
     }
 
 private:
+    template <class T>
+    std::span<const T> array(auto function, const std::string& key) const {
+        const T* values = nullptr;
+        const auto count = detail::receive<int64_t>(function, get(), key.c_str(), &values);
+        return {values, static_cast<size_t>(count)};
+    }
+
     std::unique_ptr<moeblas_model, detail::Destroy<moeblas_model_close>> handle_;
 };
 

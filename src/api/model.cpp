@@ -2,11 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <mutex>
 #include <set>
 
 #include "api/checks.hpp"
 #include "api/guard.hpp"
+#include "checkpoint/limits.hpp"
 #include "checkpoint/recipe.hpp"
 #include "moeblas/model.h"
 
@@ -18,6 +20,8 @@ struct moeblas_model {
     mutable std::mutex mutex;
     mutable std::map<int32_t, Recipe> recipes;
     mutable std::set<std::string> texts;
+    mutable std::map<std::string, std::vector<double>> number_arrays;
+    mutable std::map<std::string, std::vector<const char*>> text_arrays;
 };
 
 struct moeblas_recipe {
@@ -33,6 +37,11 @@ const Model& contents(const moeblas_model* model) { return *deref(model, "model"
 const Model& unchanged(const moeblas_model* model) {
     contents(model).require_unchanged();
     return contents(model);
+}
+
+const Model& with_weights(const moeblas_model* model) {
+    if (const std::optional<Error>& obstacle = contents(model).obstacle) throw Error(*obstacle);
+    return unchanged(model);
 }
 
 const char* lack_of_experts(moeblas_layer_kind kind) {
@@ -51,10 +60,51 @@ Block read_block(const Model& model, int32_t index) {
     return layer.read();
 }
 
-template <class Value>
-Value required(const std::optional<Value>& value, std::string_view key) {
-    if (!value) fail(MOEBLAS_INVALID_ARGUMENT, "the model has no key {:?}", key);
-    return *value;
+Keys::Value find_key(const moeblas_model* model, const char* key) {
+    const Keys::Value value = unchanged(model).keys->find(&deref(key, "key")).value_or(Keys::Null{});
+    require(!std::holds_alternative<Keys::Null>(value), "the model has no key {:?}", key);
+    return value;
+}
+
+// A value as the C interface hands it out. The caller holds the model's mutex.
+template <class T>
+T handed_out(const moeblas_model& model, const Keys::Value& value, const char* key) {
+    constexpr bool kIsNumber = std::is_same_v<T, double>;
+    constexpr std::array kKinds = {"null", "a number", "a string", "an array", "an object"};
+    const auto* held = std::get_if<std::conditional_t<kIsNumber, double, std::string_view>>(&value);
+    require(held != nullptr, "key {:?} holds {}, not {}", key, kKinds[value.index()], kKinds[kIsNumber ? 1 : 2]);
+    if constexpr (kIsNumber) {
+        return *held;
+    } else {
+        return model.texts.emplace(*held).first->c_str();
+    }
+}
+
+template <class T>
+void read_key(const moeblas_model* model, const char* key, T* to) {
+    const Keys::Value value = find_key(model, key);
+    const std::scoped_lock lock(model->mutex);
+    deref(to, "value") = handed_out<T>(*model, value, key);
+}
+
+template <class T>
+void read_array(const moeblas_model* model, const char* key, std::map<std::string, std::vector<T>>& kept,
+                const T** values, int64_t* count) {
+    const Keys::Value value = find_key(model, key);
+    const std::scoped_lock lock(model->mutex);
+    if (!kept.contains(key)) {
+        const auto* list = std::get_if<Keys::List>(&value);
+        if (list != nullptr && list->length > kLongestArray)
+            fail(MOEBLAS_UNSUPPORTED, "key {:?} has {} elements, and the limit is {}", key, list->length,
+                 kLongestArray);
+        std::vector<T> all;
+        for (const Keys::Value& element :
+             list != nullptr ? model->contents->keys->elements(key, list->length) : std::vector{value})
+            all.push_back(handed_out<T>(*model, element, key));
+        kept[key] = std::move(all);
+    }
+    deref(values, "values") = kept[key].data();
+    deref(count, "count") = std::ssize(kept[key]);
 }
 
 }  // namespace
@@ -105,14 +155,16 @@ moeblas_status moeblas_model_tensor_at(const moeblas_model* model, int64_t index
                      {.name = tensor.name.c_str(),
                       .type = tensor.type_name.c_str(),
                       .rank = std::ssize(tensor.shape),
-                      .shape = tensor.shape.data()},
+                      .shape = tensor.shape.data(),
+                      .expert_layer = tensor.expert_layer},
                      "info");
     });
 }
 
 moeblas_status moeblas_model_tensor(const moeblas_model* model, const char* name, moeblas_tensor* tensor) {
-    return guard(__func__,
-                 [&] { write_struct(tensor, unchanged(model).tensor(&deref(name, "name")).as_weights(), "tensor"); });
+    return guard(__func__, [&] {
+        write_struct(tensor, with_weights(model).tensor(&deref(name, "name")).as_weights(), "tensor");
+    });
 }
 
 moeblas_status moeblas_model_layer_at(const moeblas_model* model, int32_t index, moeblas_model_layer_info* info) {
@@ -128,24 +180,47 @@ moeblas_status moeblas_model_layer_at(const moeblas_model* model, int32_t index,
 }
 
 moeblas_status moeblas_model_number(const moeblas_model* model, const char* key, double* value) {
-    return guard(__func__, [&] {
-        const std::string_view name = &deref(key, "key");
-        deref(value, "value") = required(unchanged(model).keys->number(name), name);
-    });
+    return guard(__func__, [&] { read_key(model, key, value); });
 }
 
 moeblas_status moeblas_model_text(const moeblas_model* model, const char* key, const char** value) {
+    return guard(__func__, [&] { read_key(model, key, value); });
+}
+
+moeblas_status moeblas_model_numbers(const moeblas_model* model, const char* key, const double** values,
+                                     int64_t* count) {
+    return guard(__func__, [&] { read_array(model, key, deref(model, "model").number_arrays, values, count); });
+}
+
+moeblas_status moeblas_model_texts(const moeblas_model* model, const char* key, const char* const** values,
+                                   int64_t* count) {
+    return guard(__func__, [&] { read_array(model, key, deref(model, "model").text_arrays, values, count); });
+}
+
+moeblas_status moeblas_model_matrix(const moeblas_model* model, const char* name, int64_t expert,
+                                    moeblas_model_matrix_info* info) {
     return guard(__func__, [&] {
-        const std::string_view name = &deref(key, "key");
-        const std::string_view text = required(unchanged(model).keys->text(name), name);
-        const std::scoped_lock lock(model->mutex);
-        deref(value, "value") = model->texts.emplace(text).first->c_str();
+        const std::vector<Matrix> parts = with_weights(model).matrices(&deref(name, "name"));
+        if (parts.empty()) {
+            const moeblas_tensor plain = contents(model).tensor(name).as_weights();
+            check_range(expert, 0, plain.experts - 1, "expert");
+            return write_struct(info, {.rows = plain.rows, .columns = plain.columns, .type = plain.type, .scale = 1},
+                                "info");
+        }
+        check_range(expert, 0, std::ssize(parts) - 1, "expert");
+        const Matrix& matrix = parts[expert];
+        write_struct(info,
+                     {.rows = matrix.rows,
+                      .columns = matrix.columns,
+                      .type = matrix.format->type,
+                      .scale = matrix.conversion().scale},
+                     "info");
     });
 }
 
 moeblas_status moeblas_model_values(const moeblas_model* model, const char* name, float* values, int64_t count) {
     return guard(__func__, [&] {
-        unchanged(model).read_values(&deref(name, "name"), &deref(values, "values"), count);
+        with_weights(model).read_values(&deref(name, "name"), &deref(values, "values"), count);
         contents(model).require_unchanged();
     });
 }

@@ -4,38 +4,163 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <limits>
-#include <vector>
+#include <set>
 
 #include "base/error.hpp"
 
 namespace moeblas::impl {
+namespace {
 
-const Architecture& find_architecture(std::span<const Architecture> known, std::string_view name) {
-    std::vector<std::string_view> names;
-    for (const Architecture& architecture : known) {
-        if (architecture.name == name) return architecture;
-        names.push_back(architecture.name);
-    }
+using enum Need;
+
+constexpr GgufKeys kAllKeys{.scoring = true, .weights = true};
+constexpr ConfigKeys::Names kExperts{"num_experts"}, kLocalExperts{"num_local_experts"};
+constexpr ConfigKeys::Names kRoutedExperts{"num_local_experts", "n_routed_experts"};
+
+constexpr ConfigKeys like_mixtral(int32_t top_k, ConfigKeys::Names experts_key = ConfigKeys{}.experts_key,
+                                  int32_t shared = 0) {
+    return {.top_k = top_k,
+            .shared = shared,
+            .experts_key = experts_key,
+            .width_key = {"intermediate_size"},
+            .shared_key = "shared_intermediate_size"};
+}
+
+constexpr Architecture like_qwen2(std::string_view model_type, std::string_view gguf, bool renormalize,
+                                  ConfigKeys config) {
+    config.experts_key = kExperts;
+    return {.model_type = model_type,
+            .gguf = gguf,
+            .renormalize = renormalize,
+            .shared = kAlways,
+            .shared_gate = true,
+            .config = config};
+}
+
+constexpr Architecture like_deepseek(std::string_view model_type, std::string_view gguf, int32_t top_k, float scale,
+                                     int32_t groups = 1, int32_t groups_used = 1) {
+    return {.model_type = model_type,
+            .gguf = gguf,
+            .scoring = MOEBLAS_SIGMOID,
+            .selection_bias = kAlways,
+            .shared = kOptional,
+            .gguf_keys = kAllKeys,
+            .config = {top_k, true, scale, groups, groups_used, 1, kRoutedExperts}};
+}
+
+// For a multimodal model, model_type is that of its text_config.
+constexpr auto kArchitectures = std::to_array<Architecture>({
+    // One name in GGUF stands for DeepSeek V2 and V3, Kimi K2 and GLM-4.7-Flash.
+    {.gguf = "deepseek2", .selection_bias = kOptional, .shared = kOptional, .gguf_keys = kAllKeys},
+    {.model_type = "deepseek_v2",
+     .shared = kOptional,
+     .config = {.scale = 1, .shared = 2, .experts_key = {"num_experts", "n_routed_experts"}}},
+    like_deepseek("deepseek_v3", "", 8, 2.5F, 8, 4),
+    like_deepseek("deepseek_v32", "", 8, 2.5F, 8, 4),
+    {.model_type = "deepseek_v4",
+     .gguf = "deepseek4",
+     .scoring = MOEBLAS_SQRT_SOFTPLUS,
+     .renormalize = true,
+     .selection_bias = kAlways,
+     .activation = MOEBLAS_SILU_CLAMP_BEFORE,
+     .shared = kAlways,
+     .gguf_keys = kAllKeys,
+     .config = {.top_k = 6,
+                .scale = 1.5F,
+                .experts_key = kRoutedExperts,
+                .width_key = {"intermediate_size", "moe_intermediate_size"},
+                .scoring_key = "scoring_func"}},
+    {.model_type = "gemma4_text",
+     .gguf = "gemma4",
+     .renormalize = true,
+     .activation = MOEBLAS_GELU_TANH,
+     .own_norms = true,
+     .config = {.experts_key = kExperts, .top_k_key = {"top_k_experts"}, .activation_key = "hidden_activation"}},
+    like_deepseek("glm4_moe", "glm4moe", 8, 1),
+    like_deepseek("glm4_moe_lite", "", 4, 1.8F),
+    like_deepseek("glm_moe_dsa", "", 8, 2.5F),
+    // A softmax over the chosen logits is a softmax over all of them, renormalized.
+    {.model_type = "gpt_oss",
+     .gguf = "gpt-oss",
+     .renormalize = true,
+     .biases = true,
+     .activation = MOEBLAS_SWIGLU_OAI,
+     .config = {.top_k = 4, .width_key = {"intermediate_size"}, .activation_key = ""}},
+    {.model_type = "granitemoe", .renormalize = true, .config = like_mixtral(2, kLocalExperts)},
+    {.model_type = "granitemoehybrid",
+     .renormalize = true,
+     .shared = kOptional,
+     .config = like_mixtral(2, kLocalExperts, 1024)},
+    {.model_type = "granitemoeshared",
+     .gguf = "granitemoe",
+     .renormalize = true,
+     .shared = kOptional,
+     .config = like_mixtral(2, kLocalExperts)},
+    like_deepseek("kimi_k2", "", 8, 2.5F, 8, 4),
+    {.model_type = "llama4_text",
+     .gguf = "llama4",
+     .scoring = MOEBLAS_SIGMOID,
+     .weight_on_input = true,
+     .shared = kAlways,
+     .config = like_mixtral(1, kLocalExperts)},
+    {.model_type = "minimax_m2",
+     .scoring = MOEBLAS_SIGMOID,
+     .renormalize = true,
+     .selection_bias = kAlways,
+     .config = like_mixtral(8)},
+    {.model_type = "mixtral", .gguf = "llama", .renormalize = true, .config = like_mixtral(2)},
+    {.model_type = "nemotron_h",
+     .gguf = "nemotron_h_moe",
+     .scoring = MOEBLAS_SIGMOID,
+     .selection_bias = kAlways,
+     .activation = MOEBLAS_RELU_SQUARED,
+     .gated = false,
+     .shared = kAlways,
+     .gguf_keys = {.weights = true},
+     .config = {.top_k = 2,
+                .renormalize = true,
+                .scale = 1,
+                .groups = 1,
+                .groups_used = 1,
+                .experts_key = kRoutedExperts,
+                .activation_key = "mlp_hidden_act"}},
+    {.model_type = "olmoe",
+     .gguf = "olmoe",
+     .config = {.top_k = 8, .renormalize = false, .width_key = {"intermediate_size"}}},
+    like_qwen2("qwen2_moe", "qwen2moe", false, {.top_k = 4, .renormalize = false}),
+    like_qwen2("qwen3_5_moe_text", "qwen35moe", true, {.top_k = 8}),
+    {.model_type = "qwen3_moe", .gguf = "qwen3moe", .renormalize = true, .config = {.top_k = 8, .renormalize = false}},
+    like_qwen2("qwen3_next", "", true, {.top_k = 10, .renormalize = true}),
+    {.model_type = "qwen3_vl_moe_text", .renormalize = true, .config = {.top_k = 4}},
+    {.model_type = "step3p5",
+     .gguf = "step35",
+     .scoring = MOEBLAS_SIGMOID,
+     .renormalize = true,
+     .selection_bias = kOptional,
+     .activation = MOEBLAS_SILU_CLAMP_AFTER,
+     .shared = kAlways,
+     .gguf_keys = kAllKeys,
+     .config = {.top_k = 8,
+                .scale = 1,
+                .experts_key = {"moe_num_experts", "n_routed_experts"},
+                .top_k_key = {"moe_top_k", "num_experts_per_tok"},
+                .scale_key = "moe_router_scaling_factor",
+                .activation_key = ""}},
+});
+
+}  // namespace
+
+const Architecture* find_architecture(ArchitectureName format, std::string_view name) {
+    const auto* found = std::ranges::find(kArchitectures, name, format);
+    return name.empty() || found == kArchitectures.end() ? nullptr : found;
+}
+
+const Architecture& require_architecture(ArchitectureName format, std::string_view name) {
+    if (const Architecture* found = find_architecture(format, name)) return *found;
+    std::set<std::string_view> names;
+    for (const Architecture& architecture : kArchitectures) names.insert(architecture.*format);
+    names.erase("");
     fail(MOEBLAS_UNSUPPORTED, "architecture {:?} is not supported (these are: {})", name, fmt::join(names, ", "));
-}
-
-int32_t count_up_to(const Keys& keys, const std::string& key, int64_t most, int32_t otherwise) {
-    const std::optional<int64_t> stated = keys.integer(key);
-    if (!stated && otherwise == 0) fail(MOEBLAS_BAD_FILE, "key {} is missing", key);
-    const int64_t count = stated.value_or(otherwise);
-    if (count < 1 || count > most) fail(MOEBLAS_BAD_FILE, "{} is {}, where 1 to {} was expected", key, count, most);
-    return static_cast<int32_t>(count);
-}
-
-float finite_number(const std::string& key, double value, double least) {
-    if (!(value >= least && value <= std::numeric_limits<float>::max())) fail(MOEBLAS_BAD_FILE, "{} is {}", key, value);
-    return static_cast<float>(value);
-}
-
-void require_agreement(const Keys& keys, const std::string& key, int64_t from_tensors) {
-    if (const int64_t stated = keys.integer(key).value_or(from_tensors); stated != from_tensors)
-        fail(MOEBLAS_BAD_FILE, "{} is {}, but the experts' tensors have {}", key, stated, from_tensors);
 }
 
 void read_choice(const Keys& keys, const RoutingKeys& names, int64_t experts, moeblas_route_desc& routing) {
@@ -45,15 +170,15 @@ void read_choice(const Keys& keys, const RoutingKeys& names, int64_t experts, mo
     routing.experts = static_cast<int32_t>(experts);
     int64_t candidates = experts;
     if (keys.integer(names.groups).value_or(routing.groups) > 1) {
-        routing.groups = count_up_to(keys, names.groups, experts / 2, routing.groups);
+        routing.groups = keys.count_up_to(names.groups, experts / 2, routing.groups);
         if (experts % routing.groups != 0)
             fail(MOEBLAS_BAD_FILE, "{} is {}, which does not divide {} experts", names.groups, routing.groups, experts);
-        routing.groups_used = count_up_to(keys, names.groups_used, routing.groups, routing.groups_used);
+        routing.groups_used = keys.count_up_to(names.groups_used, routing.groups, routing.groups_used);
         candidates = experts / routing.groups * routing.groups_used;
     } else {
         routing.groups = routing.groups_used = 0;
     }
-    routing.top_k = count_up_to(keys, names.top_k, std::min<int64_t>(candidates, MOEBLAS_MAX_TOP_K));
+    routing.top_k = keys.count_up_to(names.top_k, std::min<int64_t>(candidates, MOEBLAS_MAX_TOP_K), routing.top_k);
 }
 
 }  // namespace moeblas::impl

@@ -1,7 +1,13 @@
-// What a model's architecture and keys say about its MoE block, whatever its files are like.
+// A model's files say little about its MoE block: the rest follows from the name of its architecture. One table, in
+// architecture.cpp, holds that knowledge for both file formats.
+//
+// A row first describes the block as it is where no key says otherwise. It then lists the keys that may say otherwise,
+// for each format apart, because a GGUF file means what it means to llama.cpp and a folder what it means to
+// transformers. The two read different keys and have different defaults, and a key that they do not read for an
+// architecture must change nothing here either.
 #pragma once
 
-#include <span>
+#include <array>
 #include <string>
 
 #include "checkpoint/keys.hpp"
@@ -13,35 +19,60 @@ enum class Need : uint8_t { kNever, kOptional, kAlways };
 
 inline bool wanted(Need need, bool present) { return need == Need::kAlways || (need == Need::kOptional && present); }
 
-// A model says little about its MoE block: the rest follows from its architecture's name.
+// The routing keys that llama.cpp reads. Without them, it neither renormalizes nor scales.
+struct GgufKeys {
+    bool scoring = false;  // expert_gating_func
+    bool weights = false;  // expert_weights_norm and expert_weights_scale
+};
+
+// The keys that transformers reads. Those with a value here are read, and that value is their default.
+struct ConfigKeys {
+    using Names = std::array<std::string_view, 2>;  // where both are given, the first counts
+
+    int32_t top_k = 0;
+    std::optional<bool> renormalize{};  // norm_topk_prob
+    std::optional<float> scale{};
+    int32_t groups = 0, groups_used = 0;  // n_group and topk_group
+    int32_t shared = 0;                   // an optional shared expert is there unless this is 0
+
+    // An empty name is not read.
+    Names experts_key{"num_experts", "num_local_experts"};
+    Names top_k_key{"num_experts_per_tok"};
+    Names width_key{"moe_intermediate_size"};
+    std::string_view scale_key = "routed_scaling_factor";
+    std::string_view shared_key = "n_shared_experts";
+    std::string_view activation_key = "hidden_act";
+    std::string_view scoring_key{};
+};
+
 struct Architecture {
-    std::string_view name;
+    // Its name in config.json, and in GGUF. One of them may be empty.
+    std::string_view model_type{}, gguf{};
+
     moeblas_scoring scoring = MOEBLAS_SOFTMAX;
     bool renormalize = false;
-    bool routing_keys = false;  // the model may override those two, and these three
-    float scale = 0;
-    int32_t groups = 0, groups_used = 0;
-    Need selection_bias = Need::kNever;
-    bool biases = false;  // on the router and every projection
+    Need selection_bias = Need::kNever;  // only GGUF files may leave an optional one out
+    bool biases = false;                 // on the router and every projection
     moeblas_activation activation = MOEBLAS_SILU;
     bool gated = true;
     bool weight_on_input = false;
     Need shared = Need::kNever;
     bool shared_gate = false;
     bool own_norms = false;  // see Block::norms; the layer's dense block is no part of the MoE block
+
+    GgufKeys gguf_keys{};
+    ConfigKeys config{};
 };
 
-const Architecture& find_architecture(std::span<const Architecture> known, std::string_view name);
-
-// Reading keys, with the key's name in every message.
-int32_t count_up_to(const Keys& keys, const std::string& key, int64_t most, int32_t otherwise = 0);
-float finite_number(const std::string& key, double value, double least);
-void require_agreement(const Keys& keys, const std::string& key, int64_t from_tensors);
+using ArchitectureName = std::string_view Architecture::*;
+// Null if there is none.
+const Architecture* find_architecture(ArchitectureName format, std::string_view name);
+const Architecture& require_architecture(ArchitectureName format, std::string_view name);
 
 struct RoutingKeys {
     std::string top_k, groups, groups_used;
 };
-// Fills in what all architectures have. The groups are defaults until then.
+// Fills in what all architectures have. Until then, top_k and the groups are the defaults, or 0.
 void read_choice(const Keys& keys, const RoutingKeys& names, int64_t experts, moeblas_route_desc& routing);
 
 }  // namespace moeblas::impl

@@ -19,8 +19,9 @@ struct FileTensor {
     std::string name;
     moeblas_type type = kNoType;
     std::string type_name;
-    std::vector<int64_t> shape;  // the outermost axis first
-    std::string_view bytes;      // with no data if the type is unknown
+    std::vector<int64_t> shape;         // the outermost axis first
+    std::string_view bytes;             // with no data if the type is unknown
+    mutable int64_t expert_layer = -1;  // whose routed experts it is part of; set while the model opens
 
     // Fails for a type that the library lacks, or more than three axes.
     moeblas_tensor as_weights() const;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <utility>
 
 #include "checkpoint/limits.hpp"
 
@@ -90,7 +91,7 @@ const FileTensor* BlockTensors::peek(std::string_view name) const {
 std::optional<Array> BlockTensors::take_if_there(std::string_view name) {
     const auto found = entries_.find(name);
     if (found == entries_.end()) return {};
-    found->second.taken = true;
+    if (!std::exchange(found->second.taken, true)) taken_.push_back(found->second.tensor);
     return Array(*found->second.tensor);
 }
 
@@ -100,16 +101,14 @@ Array BlockTensors::take(std::string_view name) {
 }
 
 std::vector<const FileTensor*> BlockTensors::finish(std::string_view architecture) const {
-    std::vector<const FileTensor*> all;
     for (const auto& [name, entry] : entries_) {
         if (!entry.taken) {
             fail(MOEBLAS_UNSUPPORTED,
                  "tensor {:?} has no place in a {} block, and ignoring it would give wrong results", entry.tensor->name,
                  architecture);
         }
-        all.push_back(entry.tensor);
     }
-    return all;
+    return taken_;
 }
 
 std::optional<LayerName> split_name(const FileTensor& tensor, std::string_view prefix) {

@@ -60,7 +60,7 @@ struct Block {
     };
     std::optional<Norms> norms;
     bool weight_on_input = false;
-    std::vector<const FileTensor*> tensors;
+    std::vector<const FileTensor*> tensors, routed_tensors;
 };
 
 // A layer's feed-forward tensors, by short names. It notes which have been taken, so that none is ignored.
@@ -76,6 +76,8 @@ public:
     std::optional<Array> take_if_there(std::string_view name);
     Array take(std::string_view name);
     Array take_floats(std::string_view name, Array::Shape shape) { return take(name).of_shape(shape).of_floats(); }
+    // In the order in which they were first taken.
+    const std::vector<const FileTensor*>& taken() const { return taken_; }
     // Fails if any has not been taken.
     std::vector<const FileTensor*> finish(std::string_view architecture) const;
 
@@ -85,6 +87,7 @@ private:
         bool taken = false;
     };
     std::map<std::string_view, Entry> entries_;
+    std::vector<const FileTensor*> taken_;
 };
 
 // The layer of a tensor named PREFIX N.REST.

@@ -1,33 +1,35 @@
 #pragma once
 
+#include <deque>
 #include <map>
-#include <string>
-#include <variant>
-#include <vector>
 
 #include "checkpoint/keys.hpp"
 
 namespace moeblas::impl::safetensors {
 
-// config.json, with nested keys joined by dots: "quantization_config.bits", "swiglu_limits.3". A null is missing.
+// config.json, with nested keys joined by dots: "quantization_config.bits", "swiglu_limits.3".
 class Config : public Keys {
 public:
-    using Value = std::variant<double, std::string>;
-
     // Empty if the folder has none.
     explicit Config(const std::string& folder);
+    Config(const Config&) = delete;
+    Config& operator=(const Config&) = delete;
 
-    std::optional<int64_t> integer(std::string_view key) const override;
-    std::optional<double> number(std::string_view key) const override;
-    std::optional<std::string_view> text(std::string_view key) const override;
-    std::optional<double> of_layer(std::string_view key, int64_t layer) const override;
+    std::optional<Value> find(std::string_view key) const override;
+    std::vector<Value> elements(std::string_view key, int64_t count) const override;
 
     bool any_starts_with(std::string_view start) const;
-    // The keys that start so, in order.
+    // The keys of numbers and strings that start so, in order.
     std::vector<std::string_view> under(std::string_view start) const;
+    // That it was read from.
+    const std::vector<std::string>& files() const { return files_; }
 
-    std::map<std::string, Value, std::less<>> values;
-    std::vector<std::string> files;  // that it was read from
+private:
+    void add_file(const std::string& path, std::string_view prefix);
+
+    std::map<std::string, Value, std::less<>> values_;
+    std::deque<std::string> texts_;  // that the values point into
+    std::vector<std::string> files_;
 };
 
 }  // namespace moeblas::impl::safetensors

@@ -7,7 +7,6 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <limits>
 #include <vector>
 
 #include "base/sizes.hpp"
@@ -236,74 +235,51 @@ Metadata read_parts(const std::string& path, Header& given, int64_t parts, Model
     return first;
 }
 
-[[noreturn]] void refuse_kind(std::string_view key, const char* expected) {
-    fail(MOEBLAS_BAD_FILE, "metadata key {:?} must be {}", key, expected);
+// The header has been checked, so the value lies within `bytes`.
+Keys::Value decode_value(uint32_t type, std::string_view bytes) {
+    const auto number = [&]<class T>(T /*kind*/) { return static_cast<double>(load<T>(bytes)); };
+    // clang-format off
+    switch (type) {
+        case kString: return bytes.substr(sizeof(uint64_t), load<uint64_t>(bytes));
+        case kArray: return Keys::List{load<int64_t>(bytes.substr(sizeof(uint32_t)))};
+        case kI8: return number(int8_t{});
+        case kU16: return number(uint16_t{});
+        case kI16: return number(int16_t{});
+        case kU32: return number(uint32_t{});
+        case kI32: return number(int32_t{});
+        case kU64: return number(uint64_t{});
+        case kI64: return number(int64_t{});
+        case kF32: return number(float{});
+        case kF64: return number(double{});
+        default: return number(uint8_t{});
+    }
+    // clang-format on
 }
 
 }  // namespace
 
-const Metadata::Value* Metadata::find(std::string_view key) const {
+std::optional<Keys::Value> Metadata::find(std::string_view key) const {
     const auto found = values_.find(key);
-    return found != values_.end() ? &found->second : nullptr;
+    if (found == values_.end()) return {};
+    return decode_value(found->second.type, found->second.bytes);
 }
 
-std::optional<int64_t> Metadata::integer(std::string_view key) const {
-    const Value* value = find(key);
-    if (value == nullptr) return {};
-    switch (value->type) {
-        case kU8:
-        case kBool:
-            return load<uint8_t>(value->bytes);
-        case kI8:
-            return load<int8_t>(value->bytes);
-        case kU16:
-            return load<uint16_t>(value->bytes);
-        case kI16:
-            return load<int16_t>(value->bytes);
-        case kU32:
-            return load<uint32_t>(value->bytes);
-        case kI32:
-            return load<int32_t>(value->bytes);
-        case kU64:
-            return std::min<uint64_t>(load<uint64_t>(value->bytes), std::numeric_limits<int64_t>::max());
-        case kI64:
-            return load<int64_t>(value->bytes);
-        default:
-            refuse_kind(key, "an integer");
+std::vector<Keys::Value> Metadata::elements(std::string_view key, int64_t count) const {
+    std::string_view bytes = values_.at(key).bytes;
+    const auto type = load<uint32_t>(bytes);
+    bytes.remove_prefix(sizeof(uint32_t) + sizeof(uint64_t));
+    // Nothing reads an array within an array, so those stay empty.
+    std::vector<Value> all(count, List{});
+    for (int64_t index = 0; type != kArray && index < count; ++index) {
+        all[index] = decode_value(type, bytes);
+        bytes.remove_prefix(type == kString ? sizeof(uint64_t) + load<uint64_t>(bytes) : kValueBytes[type]);
     }
+    return all;
 }
 
-std::optional<double> Metadata::number(std::string_view key) const {
-    const Value* value = find(key);
-    if (value == nullptr) return {};
-    if (value->type == kString || value->type == kArray) refuse_kind(key, "a number");
-    if (value->type == kF32) return load<float>(value->bytes);
-    return value->type == kF64 ? load<double>(value->bytes) : static_cast<double>(*integer(key));
-}
-
-std::optional<std::string_view> Metadata::text(std::string_view key) const {
-    const Value* value = find(key);
-    if (value == nullptr) return {};
-    if (value->type != kString) refuse_kind(key, "a string");
-    return value->bytes.substr(sizeof(uint64_t));
-}
-
-std::optional<double> Metadata::of_layer(std::string_view key, int64_t layer) const {
-    const Value* value = find(key);
-    if (value == nullptr || value->type != kArray) return number(key);
-    const auto type = load<uint32_t>(value->bytes);
-    if (type == kString || type == kArray || layer >= array_length(key))
-        refuse_kind(key, "an array with a number for each layer");
-    Metadata element;
-    element.add(key, {type, value->bytes.substr(sizeof(uint32_t) + sizeof(uint64_t) + layer * kValueBytes[type])});
-    return element.number(key);
-}
-
-std::optional<int64_t> Metadata::array_length(std::string_view key) const {
-    const Value* value = find(key);
-    if (value == nullptr) return {};
-    if (value->type != kArray) refuse_kind(key, "an array");
-    return load<int64_t>(value->bytes.substr(sizeof(uint32_t)));
+std::string_view Metadata::first_starting_with(std::string_view start) const {
+    const auto found = values_.lower_bound(start);
+    return found != values_.end() && found->first.starts_with(start) ? found->first : "";
 }
 
 const Metadata& read(const std::string& path, Model& model) {
@@ -316,6 +292,8 @@ const Metadata& read(const std::string& path, Model& model) {
     model.format = "gguf";
     model.architecture = metadata.text("general.architecture").value_or("").substr(0, kLongestName);
     model.name = metadata.text("general.name").value_or("").substr(0, kLongestName);
+    if (const std::string_view key = metadata.first_starting_with("prism.hadamard."); !key.empty())
+        model.refuse_weights(fmt::format("key {:?} says that its weights are stored rotated", key));
     return metadata;
 }
 

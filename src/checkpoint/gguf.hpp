@@ -3,9 +3,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
-#include <string>
-#include <string_view>
 
 #include "checkpoint/model.hpp"
 
@@ -13,24 +10,21 @@ namespace moeblas::impl::gguf {
 
 class Metadata : public Keys {
 public:
-    struct Value {
+    struct Stored {
         uint32_t type;
         std::string_view bytes;  // in the mapped file
     };
 
     // False if the key is there already.
-    bool add(std::string_view key, Value value) { return values_.emplace(key, value).second; }
+    bool add(std::string_view key, Stored value) { return values_.emplace(key, value).second; }
 
-    std::optional<int64_t> integer(std::string_view key) const override;
-    std::optional<double> number(std::string_view key) const override;
-    std::optional<std::string_view> text(std::string_view key) const override;
-    std::optional<double> of_layer(std::string_view key, int64_t layer) const override;
-    std::optional<int64_t> array_length(std::string_view key) const;
+    std::optional<Value> find(std::string_view key) const override;
+    std::vector<Value> elements(std::string_view key, int64_t count) const override;
+    // The first key that starts so, or "".
+    std::string_view first_starting_with(std::string_view start) const;
 
 private:
-    const Value* find(std::string_view key) const;
-
-    std::map<std::string_view, Value> values_;
+    std::map<std::string_view, Stored> values_;
 };
 
 // Maps the file, and the other parts of a split model, and fills in all of `model` but its layers. The model owns

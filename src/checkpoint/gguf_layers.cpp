@@ -11,49 +11,9 @@
 namespace moeblas::impl::gguf {
 namespace {
 
-using enum Need;
-
-constexpr auto kArchitectures = std::to_array<Architecture>({
-    {.name = "deepseek2", .routing_keys = true, .selection_bias = kOptional, .shared = kOptional},
-    {.name = "deepseek4",
-     .scoring = MOEBLAS_SQRT_SOFTPLUS,
-     .routing_keys = true,
-     .selection_bias = kAlways,
-     .activation = MOEBLAS_SILU_CLAMP_BEFORE,
-     .shared = kAlways},
-    {.name = "gemma4", .renormalize = true, .activation = MOEBLAS_GELU_TANH, .own_norms = true},
-    {.name = "glm4moe",
-     .scoring = MOEBLAS_SIGMOID,
-     .routing_keys = true,
-     .selection_bias = kAlways,
-     .shared = kOptional},
-    // A softmax over the chosen logits is a softmax over all of them, renormalized.
-    {.name = "gpt-oss", .renormalize = true, .biases = true, .activation = MOEBLAS_SWIGLU_OAI},
-    {.name = "granitemoe", .renormalize = true, .shared = kOptional},
-    {.name = "llama", .renormalize = true},
-    {.name = "llama4", .scoring = MOEBLAS_SIGMOID, .weight_on_input = true, .shared = kAlways},
-    {.name = "nemotron_h_moe",
-     .scoring = MOEBLAS_SIGMOID,
-     .routing_keys = true,
-     .selection_bias = kAlways,
-     .activation = MOEBLAS_RELU_SQUARED,
-     .gated = false,
-     .shared = kAlways},
-    {.name = "olmoe"},
-    {.name = "qwen2moe", .shared = kAlways, .shared_gate = true},
-    {.name = "qwen35moe", .renormalize = true, .shared = kAlways, .shared_gate = true},
-    {.name = "qwen3moe", .renormalize = true},
-    {.name = "step35",
-     .scoring = MOEBLAS_SIGMOID,
-     .routing_keys = true,
-     .selection_bias = kOptional,
-     .activation = MOEBLAS_SILU_CLAMP_AFTER,
-     .shared = kAlways},
-});
-
 const Architecture& architecture_of(std::string_view name) {
     if (name.empty()) fail(MOEBLAS_BAD_FILE, "the file has no general.architecture key, so its router is unknown");
-    return find_architecture(kArchitectures, name);
+    return require_architecture(&Architecture::gguf, name);
 }
 
 // Of a tensor's name after "blk.N.".
@@ -115,28 +75,29 @@ public:
         const std::span sizes = tensors_.take("ffn_down_exps.weight").of_rank(3, "experts, hidden, width").shape();
         const int64_t experts = sizes[0];
         hidden_ = sizes[1];
-        require_agreement(metadata_, key("expert_count"), experts);
-        require_agreement(metadata_, key("embedding_length"), hidden_);
+        metadata_.require_agreement(key("expert_count"), experts);
+        metadata_.require_agreement(key("embedding_length"), hidden_);
 
         Block block{.routing = read_routing(experts), .weight_on_input = architecture_.weight_on_input};
         block.routed = read_experts("exps", experts, sizes[2]);
+        block.routed_tensors = tensors_.taken();
         block.routed.limit = read_limit("swiglu_clamp_exp", 0);
         read_router(block);
         if (wanted(architecture_.shared, shared_expert_announced())) {
             block.shared =
                 read_experts("shexp", 1, tensors_.take("ffn_down_shexp.weight").tensor().as_weights().columns);
             block.shared->limit =
-                read_limit("swiglu_clamp_shexp", architecture_.name == "deepseek4" ? block.routed.limit : 0);
+                read_limit("swiglu_clamp_shexp", architecture_.gguf == "deepseek4" ? block.routed.limit : 0);
         }
         if (architecture_.shared_gate)
             block.shared_gate =
                 Matrix::as_stored(tensors_.take("ffn_gate_inp_shexp.weight").of_shape({hidden_}), 1, hidden_);
-        block.tensors = tensors_.finish(architecture_.name);
+        block.tensors = tensors_.finish(architecture_.gguf);
         return block;
     }
 
 private:
-    std::string key(std::string_view name) const { return fmt::format("{}.{}", architecture_.name, name); }
+    std::string key(std::string_view name) const { return fmt::format("{}.{}", architecture_.gguf, name); }
     int64_t integer(std::string_view name, int64_t otherwise) const {
         return metadata_.integer(key(name)).value_or(otherwise);
     }
@@ -145,7 +106,7 @@ private:
         const int64_t experts = block.routing.experts;
         const Array router = tensors_.take("ffn_gate_inp.weight").of_shape({experts, hidden_});
         // DeepSeek-V4's first layers look their experts up by the token's id.
-        if (architecture_.name == "deepseek4" && tensors_.take_if_there("ffn_gate_tid2eid.weight")) return;
+        if (architecture_.gguf == "deepseek4" && tensors_.take_if_there("ffn_gate_tid2eid.weight")) return;
         block.router = Matrix::as_stored(router, experts, hidden_);
         block.router->require_sizes(experts, hidden_);
         if (architecture_.biases) block.router_bias = tensors_.take_floats("ffn_gate_inp.bias", {experts});
@@ -207,11 +168,12 @@ private:
     // The first files of GLM-4.7-Flash lack the key that says "sigmoid". llama.cpp knows them by these sizes.
     bool is_early_glm_flash() const {
         const int64_t layers = integer("block_count", 0);
-        const int64_t vocabulary = metadata_.array_length("tokenizer.ggml.tokens").value_or(integer("vocab_size", 0));
-        return (layers == 47 || layers == 48) && vocabulary == 154880;
+        const Keys::Value tokens = metadata_.find("tokenizer.ggml.tokens").value_or(Keys::Null{});
+        const auto* vocabulary = std::get_if<Keys::List>(&tokens);
+        return (layers == 47 || layers == 48) && (vocabulary ? vocabulary->length : integer("vocab_size", 0)) == 154880;
     }
 
-    void read_routing_keys(moeblas_route_desc& routing) const {
+    void read_scoring(moeblas_route_desc& routing) const {
         const int64_t function = integer("expert_gating_func", 0);
         if (function < 0 || function == 3 || function > 4) {
             fail(MOEBLAS_UNSUPPORTED, "{} is {}, where 1 (softmax), 2 (sigmoid) or 4 (sqrt-softplus) was expected",
@@ -220,14 +182,17 @@ private:
         if (function == 1) routing.scoring = MOEBLAS_SOFTMAX;
         if (function == 2 || (function == 0 && is_early_glm_flash())) routing.scoring = MOEBLAS_SIGMOID;
         if (function == 4) routing.scoring = MOEBLAS_SQRT_SOFTPLUS;
-        routing.renormalize = integer("expert_weights_norm", routing.renormalize) != 0;
-        const std::string scale = key("expert_weights_scale");
-        routing.scale = finite_number(scale, metadata_.number(scale).value_or(0), std::numeric_limits<float>::lowest());
     }
 
     moeblas_route_desc read_routing(int64_t experts) const {
         moeblas_route_desc routing{.scoring = architecture_.scoring, .renormalize = architecture_.renormalize};
-        if (architecture_.routing_keys) read_routing_keys(routing);
+        if (architecture_.gguf_keys.scoring) read_scoring(routing);
+        if (architecture_.gguf_keys.weights) {
+            routing.renormalize = integer("expert_weights_norm", 0) != 0;
+            const std::string scale = key("expert_weights_scale");
+            routing.scale =
+                finite_number(scale, metadata_.number(scale).value_or(0), std::numeric_limits<float>::lowest());
+        }
         read_choice(metadata_, {key("expert_used_count"), key("expert_group_count"), key("expert_group_used_count")},
                     experts, routing);
         return routing;
@@ -243,12 +208,14 @@ private:
 std::vector<Matrix> find_matrices(const Model& model, std::string_view name) {
     const FileTensor& tensor = model.tensor(name);
     const Format* format = find_format(tensor.type);
-    if (format == nullptr || format->layout.is_float()) return {};
+    // As in llama.cpp, NAME.scale multiplies NAME.weight. Beside a router, it is the weight of Gemma's norm.
+    const std::string stem(name.substr(0, name.rfind('.')));
+    const FileTensor* beside =
+        name.ends_with(".weight") && !stem.ends_with(".ffn_gate_inp") ? model.find(stem + ".scale") : nullptr;
+    if (format == nullptr || (format->layout.is_float() && beside == nullptr)) return {};
     const moeblas_tensor sizes = tensor.as_weights();
     std::optional<Array> scales;
-    const FileTensor* beside = model.find(std::string(name.substr(0, name.rfind('.'))) + ".scale");
-    if (beside != nullptr && tensor.type == MOEBLAS_NVFP4)
-        scales = Array(*beside).of_shape({sizes.experts}).of_floats();
+    if (beside != nullptr) scales = Array(*beside).of_shape({sizes.experts}).of_floats();
     return split_stack(Array(tensor), sizes.experts, sizes.rows, sizes.columns, scales);
 }
 
@@ -269,7 +236,7 @@ void find_layers(const Metadata& metadata, Model& model) {
         if (!has_experts(tensors)) continue;
         tensors.prefix = fmt::format("blk.{}.", index);
         describe_experts(tensors, model.layers[index].info);
-        model.layers[index].set_reader([&metadata, &model, index = index, tensors = std::move(tensors)] {
+        model.set_reader(index, [&metadata, &model, index = index, tensors = std::move(tensors)] {
             return BlockReader(metadata, model.architecture, static_cast<int64_t>(index), tensors).read();
         });
     }

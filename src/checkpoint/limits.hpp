@@ -13,6 +13,7 @@ inline constexpr uint64_t kMostTensors = 1 << 20;
 inline constexpr uint64_t kMostAxes = 8;
 inline constexpr uint64_t kMostValues = uint64_t{1} << 48;  // of a tensor
 inline constexpr uint64_t kLongestName = 1 << 12;
+inline constexpr int64_t kLongestArray = 1 << 22;  // of those that a caller reads
 
 inline constexpr uint64_t kLargestGgufHeader = 1 << 28;
 inline constexpr uint64_t kMostGgufKeys = 1 << 16;

@@ -27,7 +27,7 @@ void read_config_groups(const Config& config, const std::string& prefix, Quantiz
         const auto value = [&] { return config.integer(key).value_or(0); };
         if (is("num_bits")) bits.push_back(value());
         if (is("symmetric")) symmetric.push_back(value());
-        if (is("actorder") && std::holds_alternative<std::string>(config.values.find(key)->second) &&
+        if (is("actorder") && std::holds_alternative<std::string_view>(*config.find(key)) &&
             config.text(key) == "group")
             ++reordered;
         if (is("group_size") && std::ranges::count(to.groups, value()) == 0) to.groups.push_back(value());
@@ -40,8 +40,6 @@ void read_config_groups(const Config& config, const std::string& prefix, Quantiz
     to.asymmetric = !symmetric.empty() && std::ranges::count(symmetric, 0) == std::ssize(symmetric);
     to.reordered = reordered > 0 && reordered == bits.size();
     to.groups.push_back(-1);
-    if (config.any_starts_with(prefix + "transform_config."))
-        to.objection = "its transform_config rotates weights or activations";
 }
 
 template <class Bits>
@@ -149,6 +147,13 @@ Matrix read_nibble_pairs(const Module& module, const Array& codes) {
 
 }  // namespace
 
+std::string quantization_prefix(const Config& config) {
+    for (const char* prefix : {"quantization_config.", "text_config.quantization_config."}) {
+        if (config.any_starts_with(prefix)) return prefix;
+    }
+    return "compression_config.";
+}
+
 Quantization::Quantization(const Config& config) {
     try {
         read(config);
@@ -158,10 +163,7 @@ Quantization::Quantization(const Config& config) {
 }
 
 void Quantization::read(const Config& config) {
-    std::string prefix = "quantization_config.";
-    for (const char* other : {"text_config.quantization_config.", "compression_config."}) {
-        if (!config.any_starts_with(prefix)) prefix = other;
-    }
+    const std::string prefix = quantization_prefix(config);
     const auto text = [&](const char* key, std::string_view otherwise) {
         return lower_case(config.text(prefix + key).value_or(otherwise));
     };

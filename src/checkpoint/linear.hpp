@@ -7,6 +7,9 @@
 
 namespace moeblas::impl::safetensors {
 
+// Where config.json has its quantization_config.
+std::string quantization_prefix(const Config& config);
+
 // The quantization_config. Whatever is wrong with it becomes the objection.
 struct Quantization {
     explicit Quantization(const Config& config);

@@ -9,11 +9,17 @@
 
 namespace moeblas::impl {
 
-void ModelLayer::set_reader(std::function<Block()> reader) {
+void Model::set_reader(size_t index, std::function<Block()> reader) {
+    ModelLayer& layer = layers[index];
+    moeblas_model_layer_info& info = layer.info;
     info.kind = MOEBLAS_LAYER_MOE;
-    read = std::move(reader);
+    layer.read = std::move(reader);
+    layer.obstacle = obstacle;
+    if (obstacle) return;
     try {
-        const BlockExperts experts = read().routed;
+        const Block block = layer.read();
+        for (const FileTensor* tensor : block.routed_tensors) tensor->expert_layer = static_cast<int64_t>(index);
+        const BlockExperts& experts = block.routed;
         info.experts = static_cast<int32_t>(experts.up.size());
         info.hidden = experts.up[0].columns;
         info.width = experts.up[0].rows;
@@ -21,8 +27,13 @@ void ModelLayer::set_reader(std::function<Block()> reader) {
         info.up_type = experts.up[0].format->name;
         info.down_type = experts.down[0].format->name;
     } catch (const Error& error) {
-        obstacle = error;
+        layer.obstacle = error;
     }
+}
+
+void Model::refuse_weights(std::string_view announcement) {
+    obstacle.emplace(MOEBLAS_UNSUPPORTED,
+                     fmt::format("the model's {}, and ignoring that would give wrong results", announcement));
 }
 
 void Model::require_unchanged() const {
@@ -72,7 +83,7 @@ std::string Model::moe_layers_text() const {
 std::unique_ptr<Model> open_model(const std::string& path) {
     auto model = std::make_unique<Model>();
     if (safetensors::is_meant(path)) {
-        safetensors::find_layers(safetensors::read(path, *model), *model);
+        safetensors::read(path, *model);
     } else {
         gguf::find_layers(gguf::read(path, *model), *model);
     }

@@ -15,9 +15,6 @@ struct ModelLayer {
     moeblas_model_layer_info info{.gate_type = "", .up_type = "", .down_type = ""};  // but for its obstacle
     std::function<Block()> read;  // anew each time: a large model has tens of thousands of matrices
     std::optional<Error> obstacle;
-
-    // For a layer with experts. It reads the block once, to describe it or to find the obstacle.
-    void set_reader(std::function<Block()> reader);
 };
 
 struct Model {
@@ -29,9 +26,14 @@ struct Model {
     std::deque<FileTensor> tensors;  // in the files' order
     std::map<std::string_view, const FileTensor*> tensors_by_name;
     std::vector<ModelLayer> layers;
+    std::optional<Error> obstacle;  // why no weight may be used
     // The matrices that a name stands for, in order, or none if it is a plain array of numbers.
     std::function<std::vector<Matrix>(std::string_view name)> matrices;
 
+    // For a layer with experts. It reads the block once, to describe it or to find the obstacle.
+    void set_reader(size_t index, std::function<Block()> reader);
+    // For files that announce a transform of the weights, which the model's maker undoes at run time.
+    void refuse_weights(std::string_view announcement);
     void require_unchanged() const;
     // False if there is a tensor of its name already.
     bool add(FileTensor tensor);

@@ -5,17 +5,21 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cmath>
 #include <filesystem>
 #include <set>
 
 #include "checkpoint/json.hpp"
 #include "checkpoint/limits.hpp"
+#include "checkpoint/linear.hpp"
 
 namespace moeblas::impl::safetensors {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kIndexName = "model.safetensors.index.json";
 
 struct ElementType {
     std::string_view name;
@@ -151,41 +155,86 @@ void read_shard(const std::string& path, Model& model) {
     }
 }
 
-// By tensor, its shard's name. A name is checked as written: a model cache's shards are links to files elsewhere.
+// A name is checked as written: a model cache's shards are links to files elsewhere.
+bool stays_in_folder(std::string_view name) {
+    const fs::path path(name);
+    return !name.empty() && name.size() <= kLongestName && name.find('\0') == std::string::npos &&
+           !path.is_absolute() && std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+// By tensor, its shard's name.
 std::map<std::string, std::string> read_index(const fs::path& path) {
     std::map<std::string, std::string> shards;
     read_json(path, MappedFile(path).bytes(), [&](JsonKeys keys, const JsonValue& value) {
         if (keys.size() != 2 || keys[0] != "weight_map") return;
         require_short(path, keys[1]);
         require_short(path, value.text);
-        const fs::path shard(value.text);
-        if (shard.empty() || value.text.find('\0') != std::string::npos || shard.is_absolute() ||
-            std::find(shard.begin(), shard.end(), "..") != shard.end()) {
+        if (!stays_in_folder(value.text)) {
             refuse_file(path, "puts tensor {:?} in {:?}, which is not a file inside the model's folder", keys[1],
                         value.text);
         }
-        shards[keys[1]] = shard.lexically_normal();
+        shards[keys[1]] = fs::path(value.text).lexically_normal();
         if (shards.size() > kMostTensors) refuse_file(path, "is past the limit of {} tensors", kMostTensors);
     });
     if (shards.empty()) refuse_file(path, "is damaged: it has no weight_map");
     return shards;
 }
 
+// For STEM-00002-of-00005.safetensors, adds the names from 00001 to 00005.
+void add_series(const std::string& name, std::set<std::string>& shards) {
+    const size_t of = name.rfind("-of-");
+    if (of == std::string::npos || of == 0) return;
+    const size_t start = name.find_last_not_of("0123456789", of - 1) + 1;
+    uint64_t count = 0;
+    std::from_chars(&name[of + 4], &name[name.size()], count);
+    // A number that starts with 0 is padded, and so is one of five digits.
+    const size_t width = name[start] == '0' || of - start >= 5 ? of - start : 1;
+    for (uint64_t number = 1; start < of && number <= count && shards.size() <= kMostFiles; ++number)
+        shards.insert(fmt::format("{}{:0{}}{}", name.substr(0, start), number, width, name.substr(of)));
+}
+
 std::set<std::string> list_shards(const fs::path& folder) {
-    if (is_there(folder / "model.safetensors")) return {"model.safetensors"};
     std::set<std::string> shards;
     std::string hint;
     std::error_code error;
     for (fs::directory_iterator file(folder, error); !error && file != fs::directory_iterator();
          file.increment(error)) {
         const fs::path name = file->path().filename();
-        if (name.extension() == ".safetensors" && !name.native().starts_with('.')) shards.insert(name);
+        if (name.extension() == ".safetensors" && !name.native().starts_with('.') && shards.insert(name).second)
+            add_series(name, shards);
         if (name.extension() == ".gguf")
             hint = fmt::format(": for a GGUF model, name the file, such as {:?}", name.native());
     }
     if (error) refuse_file(folder, "cannot be listed: {}", error.message());
     if (shards.empty()) refuse_file(folder, "is a directory with no safetensors files{}", hint);
     return shards;
+}
+
+// The shard or index that transformers would start from, or "". Saving over an older model leaves that one's index or
+// single file behind, so the order matters.
+std::string main_file(const fs::path& folder, const Config& config) {
+    if (const std::optional<std::string_view> named = config.text("transformers_weights")) {
+        if (!stays_in_folder(*named))
+            refuse_file(folder, "has the transformers_weights {:?}, which is not a file inside the model's folder",
+                        named->substr(0, kLongestName));
+        return std::string(*named);
+    }
+    if (is_there(folder / "model.safetensors")) return "model.safetensors";
+    return is_there(folder / kIndexName) ? kIndexName : "";
+}
+
+void find_transforms(const fs::path& folder, const Config& config, Model& model) {
+    if (is_there(folder / "hadamard_packing.json"))
+        model.refuse_weights("hadamard_packing.json says that its weights are stored rotated");
+    if (is_there(folder / "adapter_config.json"))
+        model.refuse_weights("folder has a PEFT adapter (adapter_config.json), which belongs in a folder of its own");
+    for (const std::string_view key : config.under(quantization_prefix(config))) {
+        const auto has = [&](const char* word) { return key.find(word) != std::string_view::npos; };
+        const Keys::Value value = *config.find(key);
+        const bool off = std::holds_alternative<double>(value) && std::get<double>(value) == 0;
+        if (!off && (has(".transform_config.") || has("hadamard") || has("rotation")))
+            return model.refuse_weights(fmt::format("key {:?} says that it rotates weights or activations", key));
+    }
 }
 
 }  // namespace
@@ -196,23 +245,29 @@ bool is_meant(const std::string& path) {
            starts_like_shard(MappedFile(path).bytes());
 }
 
-const Config& read(const std::string& path, Model& model) {
+void read(const std::string& path, Model& model) {
     std::error_code error;
     const bool is_folder = fs::is_directory(path, error);
     if (!is_folder) MappedFile{path};  // so that a mistyped name does not open its neighbours
     const fs::path folder = is_folder ? fs::path(path) : fs::absolute(path).parent_path();
-    const std::string given = is_folder || path.ends_with(".json") ? "" : fs::path(path).filename();
+    auto keys = std::make_unique<const Config>(folder);
+    const Config& config = *keys;
+    model.keys = std::move(keys);
+    model.side_files = config.files();
 
-    const fs::path index_path = folder / "model.safetensors.index.json";
+    const bool names_weights = !is_folder && (path.ends_with(".index.json") || !path.ends_with(".json"));
+    const std::string first = names_weights ? fs::path(path).filename().string() : main_file(folder, config);
+    const bool is_index = first.ends_with(".json");
+    const fs::path index_path = folder / (is_index ? first : kIndexName);
     std::map<std::string, std::string> index;
-    if (is_there(index_path)) index = read_index(index_path);
+    if (is_index || (names_weights && is_there(index_path))) index = read_index(index_path);
+    if (is_there(index_path)) model.side_files.push_back(index_path);
     std::set<std::string> shards;
     for (const auto& [tensor, shard] : index) shards.insert(shard);
-    if (!given.empty() && !shards.contains(given)) {
-        shards = {given};
+    if (!is_index && !shards.contains(first)) {
+        shards = first.empty() ? list_shards(folder) : std::set{first};
         index.clear();
     }
-    if (shards.empty()) shards = list_shards(folder);
     if (shards.size() > kMostFiles)
         refuse_file(folder, "has {} shards, and the limit is {}", shards.size(), kMostFiles);
     for (const std::string& shard : shards) read_shard(folder / shard, model);
@@ -221,14 +276,17 @@ const Config& read(const std::string& path, Model& model) {
             refuse_file(index_path, "puts tensor {:?} in {:?}, which lacks it", tensor, shard);
     }
 
-    auto config = std::make_unique<const Config>(folder);
-    const Config& result = *config;
-    model.keys = std::move(config);
-    model.side_files = result.files;
-    if (is_there(index_path)) model.side_files.push_back(index_path);
     model.format = "safetensors";
-    model.architecture = result.text("model_type").value_or("").substr(0, kLongestName);
-    return result;
+    model.architecture = config.text("model_type").value_or("").substr(0, kLongestName);
+    find_transforms(folder, config, model);
+    find_layers(config, model);
+    // Nothing lists the shards of this folder, so only config.json can tell that some are missing.
+    const int64_t layers = first.empty() ? config.integer(text_prefix(config) + "num_hidden_layers").value_or(0) : 0;
+    for (int64_t layer = 0; layer < layers; ++layer) {
+        if (layer >= std::ssize(model.layers) || model.layers[layer].info.kind == MOEBLAS_LAYER_ABSENT)
+            refuse_file(folder, "has no index, and no shard with layer {} of {} (name a shard to open it alone)", layer,
+                        layers);
+    }
 }
 
 }  // namespace moeblas::impl::safetensors

@@ -9,8 +9,11 @@ namespace moeblas::impl::safetensors {
 // Whether the path is a folder, or a safetensors file.
 bool is_meant(const std::string& path);
 
-// Maps the shards, and fills in all of `model` but its layers. The model owns the result.
-const Config& read(const std::string& path, Model& model);
+// Maps the shards, and fills in all of `model`.
+void read(const std::string& path, Model& model);
+
+// Where config.json has the language model's keys: at its top, or in the text_config of a multimodal model.
+std::string text_prefix(const Config& config);
 
 // Fills in model.layers and model.matrices. A layer that cannot run gets an obstacle.
 void find_layers(const Config& config, Model& model);

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
+#include <limits>
 
 #include "checkpoint/architecture.hpp"
 #include "checkpoint/limits.hpp"
@@ -16,85 +16,26 @@ namespace {
 using enum Need;
 using Names = std::initializer_list<const char*>;
 
-constexpr Architecture like_deepseek(std::string_view name, float scale, int32_t groups = 0, int32_t groups_used = 0) {
-    return {.name = name,
-            .scoring = MOEBLAS_SIGMOID,
-            .renormalize = true,
-            .routing_keys = true,
-            .scale = scale,
-            .groups = groups,
-            .groups_used = groups_used,
-            .selection_bias = kAlways,
-            .shared = kOptional};
-}
-
-// By model_type, or for a model that also sees by its text_config's. Defaults are those of transformers.
-constexpr auto kArchitectures = std::to_array<Architecture>({
-    {.name = "deepseek_v2", .routing_keys = true, .shared = kOptional},
-    like_deepseek("deepseek_v3", 2.5F, 8, 4),
-    like_deepseek("deepseek_v32", 2.5F, 8, 4),
-    {.name = "deepseek_v4",
-     .scoring = MOEBLAS_SQRT_SOFTPLUS,
-     .renormalize = true,
-     .routing_keys = true,
-     .scale = 1.5F,
-     .selection_bias = kAlways,
-     .activation = MOEBLAS_SILU_CLAMP_BEFORE,
-     .shared = kAlways},
-    {.name = "gemma4_text", .renormalize = true, .activation = MOEBLAS_GELU_TANH, .own_norms = true},
-    like_deepseek("glm4_moe", 1),
-    like_deepseek("glm4_moe_lite", 1.8F),
-    like_deepseek("glm_moe_dsa", 2.5F),
-    {.name = "gpt_oss", .renormalize = true, .biases = true, .activation = MOEBLAS_SWIGLU_OAI},
-    {.name = "granitemoe", .renormalize = true},
-    {.name = "granitemoehybrid", .renormalize = true, .shared = kOptional},
-    {.name = "granitemoeshared", .renormalize = true, .shared = kOptional},
-    like_deepseek("kimi_k2", 2.5F, 8, 4),
-    {.name = "llama4_text", .scoring = MOEBLAS_SIGMOID, .weight_on_input = true, .shared = kAlways},
-    {.name = "minimax_m2", .scoring = MOEBLAS_SIGMOID, .renormalize = true, .selection_bias = kAlways},
-    {.name = "mixtral", .renormalize = true},
-    {.name = "nemotron_h",
-     .scoring = MOEBLAS_SIGMOID,
-     .renormalize = true,
-     .routing_keys = true,
-     .selection_bias = kAlways,
-     .activation = MOEBLAS_RELU_SQUARED,
-     .gated = false,
-     .shared = kAlways},
-    {.name = "olmoe", .routing_keys = true},
-    {.name = "qwen2_moe", .routing_keys = true, .shared = kAlways, .shared_gate = true},
-    {.name = "qwen3_5_moe_text", .renormalize = true, .shared = kAlways, .shared_gate = true},
-    {.name = "qwen3_moe", .routing_keys = true},
-    {.name = "qwen3_next", .renormalize = true, .routing_keys = true, .shared = kAlways, .shared_gate = true},
-    {.name = "qwen3_vl_moe_text", .renormalize = true},
-    {.name = "step3p5",
-     .scoring = MOEBLAS_SIGMOID,
-     .renormalize = true,
-     .routing_keys = true,
-     .selection_bias = kAlways,
-     .activation = MOEBLAS_SILU_CLAMP_AFTER,
-     .shared = kAlways},
-});
-
 std::string text_type(const Config& config) {
-    if (const auto inner = config.text("text_config.model_type")) return std::string(inner->substr(0, kLongestName));
+    const std::string prefix = text_prefix(config);
+    if (const auto own = config.text(prefix + "model_type")) return std::string(own->substr(0, kLongestName));
     const std::string outer(config.text("model_type").value_or("").substr(0, kLongestName));
-    if (outer == "step3p7") return "step3p5";
-    return config.any_starts_with("text_config.") ? outer + "_text" : outer;
+    return outer == "step3p7" ? "step3p5" : prefix.empty() ? "" : outer + "_text";
 }
 
 const Architecture& architecture_of(const Config& config) {
     if (text_type(config).empty())
         fail(MOEBLAS_BAD_FILE, "there is no config.json with a model_type, so the router is unknown");
-    return find_architecture(kArchitectures, text_type(config));
+    return require_architecture(&Architecture::model_type, text_type(config));
 }
 
 class BlockReader {
 public:
     BlockReader(const Config& config, const Quantization& quantization, int64_t index, BlockTensors tensors)
         : config_(config),
-          key_prefix_(config.any_starts_with("text_config.") ? "text_config." : ""),
+          key_prefix_(text_prefix(config)),
           architecture_(architecture_of(config)),
+          keys_(architecture_.config),
           quantization_(quantization),
           index_(index),
           tensors_(std::move(tensors)) {}
@@ -104,16 +45,18 @@ public:
         const Matrix router = read_linear(module({"gate", "router", "router.layer", "router.proj"}), quantization_);
         const int64_t experts = router.rows;
         const int64_t hidden = router.columns;
-        require_agreement(config_, key({"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"}),
-                          experts);
-        require_agreement(config_, key({"hidden_size"}), hidden);
+        config_.require_agreement(key(keys_.experts_key), experts);
+        config_.require_agreement(key({"hidden_size"}), hidden);
         block.routing = read_routing(experts);
+        const int64_t before = std::ssize(tensors_.taken());
         block.routed = read_routed(experts);
+        block.routed_tensors.assign(tensors_.taken().begin() + before, tensors_.taken().end());
         block.routed.check(hidden);
-        require_agreement(config_, key({"moe_intermediate_size"}), block.routed.up[0].rows);
+        config_.require_agreement(key(keys_.width_key), block.routed.up[0].rows);
         read_activation(block.routed, "swiglu_limits");
         read_router(router, block);
-        if (wanted(architecture_.shared, shared_expert_announced())) {
+        if (architecture_.shared == kOptional ? or_zero(keys_.shared_key, keys_.shared) > 0
+                                              : architecture_.shared == kAlways) {
             BlockExperts& shared = block.shared.emplace();
             add_expert(shared, start({"shared_experts.", "shared_expert.", "share_expert.", "shared_mlp."}), 0, 0);
             shared.check(hidden);
@@ -123,7 +66,7 @@ public:
             block.shared_gate = read_linear(module({"shared_expert_gate"}), quantization_);
             block.shared_gate->require_sizes(1, hidden);
         }
-        block.tensors = tensors_.finish(architecture_.name);
+        block.tensors = tensors_.finish(architecture_.model_type);
         return block;
     }
 
@@ -133,9 +76,17 @@ private:
         const auto* found = std::ranges::find_if(names, is_there);
         return found != names.end() ? *found : *names.begin();
     }
-    std::string key(Names names) const {
-        return key_prefix_ +
-               choose(names, [&](const char* name) { return config_.values.contains(key_prefix_ + name); });
+    std::string key(const ConfigKeys::Names& names) const {
+        for (const std::string_view name : names) {
+            // A layer's own value comes first. Its number is padded to the length of the largest.
+            for (int digits = 4; !name.empty() && digits >= 0; --digits) {
+                std::string full = digits == 0
+                                       ? key_prefix_ + std::string(name)
+                                       : fmt::format("{}per_layer_config.{:0{}}.{}", key_prefix_, index_, digits, name);
+                if (config_.find(full)) return full;
+            }
+        }
+        return key_prefix_ + std::string(names[names[1].empty() ? 0 : 1]);
     }
     std::string start(Names names) const {
         return choose(names, [&](const char* name) { return tensors_.any_starts_with(name); });
@@ -146,38 +97,42 @@ private:
         return {tensors_, stem + name, expert, experts};
     }
 
-    bool shared_expert_announced() const {
-        return tensors_.any_starts_with("share") ||
-               config_.integer(key({"n_shared_experts", "shared_intermediate_size"})).value_or(0) > 0;
+    // To transformers, null is not the default. It is false in a condition, and an error anywhere else.
+    int64_t or_zero(std::string_view name, int64_t if_missing) const {
+        return config_.find(key({name})) ? config_.integer(key({name})).value_or(0) : if_missing;
+    }
+    std::string not_null(const ConfigKeys::Names& names) const {
+        const std::optional<Keys::Value> value = config_.find(key(names));
+        if (value && std::holds_alternative<Keys::Null>(*value)) fail(MOEBLAS_BAD_FILE, "{} is null", key(names));
+        return key(names);
     }
 
     moeblas_route_desc read_routing(int64_t experts) const {
-        moeblas_route_desc routing{.scoring = architecture_.scoring,
+        moeblas_route_desc routing{.top_k = keys_.top_k,
                                    .renormalize = architecture_.renormalize,
-                                   .groups = architecture_.groups,
-                                   .groups_used = architecture_.groups_used};
-        RoutingKeys names{key({"num_experts_per_tok", "top_k_experts", "moe_top_k", "experts_per_token"}), "(none)",
-                          "(none)"};
-        if (architecture_.routing_keys) {
-            routing.renormalize =
-                config_.integer(key({"norm_topk_prob", "norm_expert_weight"})).value_or(routing.renormalize) != 0;
-            const std::string scale = key({"routed_scaling_factor", "moe_router_scaling_factor"});
-            routing.scale = finite_number(scale, config_.number(scale).value_or(architecture_.scale), 0);
-            routing.scoring = named(
-                key({"scoring_func"}),
-                {{"softmax", MOEBLAS_SOFTMAX}, {"sigmoid", MOEBLAS_SIGMOID}, {"sqrtsoftplus", MOEBLAS_SQRT_SOFTPLUS}},
-                routing.scoring);
-        }
-        if (architecture_.routing_keys && architecture_.selection_bias == kAlways) {
-            names.groups = key({"n_group"});
-            names.groups_used = key({"topk_group"});
-        }
+                                   .groups = keys_.groups,
+                                   .groups_used = keys_.groups_used};
+        routing.scoring =
+            named(keys_.scoring_key,
+                  {{"softmax", MOEBLAS_SOFTMAX}, {"sigmoid", MOEBLAS_SIGMOID}, {"sqrtsoftplus", MOEBLAS_SQRT_SOFTPLUS}},
+                  architecture_.scoring);
+        if (keys_.renormalize) routing.renormalize = or_zero("norm_topk_prob", *keys_.renormalize) != 0;
+        // In a moeblas_route_desc, a scale of 0 would mean 1.
+        if (keys_.scale) routing.scale = positive(not_null({keys_.scale_key}), *keys_.scale);
+        RoutingKeys names{not_null(keys_.top_k_key), "(none)", "(none)"};
+        if (keys_.groups != 0) names = {names.top_k, not_null({"n_group"}), not_null({"topk_group"})};
         read_choice(config_, names, experts, routing);
         return routing;
     }
 
-    int32_t named(const std::string& name, std::initializer_list<std::pair<std::string_view, int32_t>> known,
+    float positive(const std::string& name, double otherwise) const {
+        return finite_number(name, config_.number(name).value_or(otherwise), std::numeric_limits<float>::min());
+    }
+
+    int32_t named(std::string_view short_name, std::initializer_list<std::pair<std::string_view, int32_t>> known,
                   int32_t otherwise) const {
+        if (short_name.empty()) return otherwise;
+        const std::string name = not_null({short_name});
         const std::optional<std::string_view> text = config_.text(name);
         if (!text) return otherwise;
         for (const auto& [word, value] : known) {
@@ -190,14 +145,14 @@ private:
     void read_router(const Matrix& router, Block& block) {
         const int64_t experts = router.rows;
         // DeepSeek-V4's first layers look their experts up by the token's id.
-        if (architecture_.name == "deepseek_v4" && tensors_.take_if_there("gate.tid2eid")) return;
-        // DeepSeek-V2 ranks a group by its best expert, not its best two. And its makers' code scales or renormalizes.
-        if (architecture_.name == "deepseek_v2" && config_.text(key({"topk_method"})).value_or("greedy") != "greedy")
+        if (architecture_.model_type == "deepseek_v4" && tensors_.take_if_there("gate.tid2eid")) return;
+        // DeepSeek-V2 ranks a group by its best expert, not its best two.
+        if (architecture_.model_type == "deepseek_v2" &&
+            config_.text(not_null({"topk_method"})).value_or("greedy") != "greedy")
             return;
-        if (architecture_.name == "deepseek_v2" && block.routing.renormalize != 0) return;
         block.router = router;
         if (architecture_.biases) block.router_bias = tensors_.take_floats("router.bias", {experts});
-        if (architecture_.selection_bias == kAlways) {
+        if (architecture_.selection_bias != kNever) {
             const std::string name =
                 start({"gate.e_score_correction_bias", "e_score_correction_bias", "router_bias", "gate.bias"});
             block.selection_bias = tensors_.take_floats(name, {experts});
@@ -211,28 +166,22 @@ private:
 
     void read_activation(BlockExperts& experts, const char* limits) const {
         const moeblas_activation usual = architecture_.activation;
-        const auto positive = [&](const std::string& name, double otherwise) {
-            return finite_number(name, config_.of_layer(name, index_).value_or(otherwise), 0);
-        };
-        experts.activation = usual;
-        if (usual == MOEBLAS_SILU_CLAMP_AFTER) {
-            experts.limit = positive(key({limits}), 0);
-        } else if (usual == MOEBLAS_SILU_CLAMP_BEFORE) {
-            experts.limit = positive(key({"swiglu_limit"}), 10);
-        } else if (usual == MOEBLAS_SWIGLU_OAI) {
-            experts.limit = positive(key({"swiglu_limit"}), 0);
-            experts.alpha = positive(key({"swiglu_alpha"}), 0);
-        } else {
-            experts.activation = named(key({"mlp_hidden_act", "hidden_activation", "hidden_act"}),
-                                       {{"silu", MOEBLAS_SILU},
-                                        {"swish", MOEBLAS_SILU},
-                                        {"gelu", MOEBLAS_GELU},
-                                        {"gelu_pytorch_tanh", MOEBLAS_GELU_TANH},
-                                        {"gelu_new", MOEBLAS_GELU_TANH},
-                                        {"relu", MOEBLAS_RELU},
-                                        {"relu2", MOEBLAS_RELU_SQUARED}},
-                                       usual);
-        }
+        const bool clamps = usual == MOEBLAS_SILU_CLAMP_BEFORE;
+        experts.activation = clamps ? named(keys_.activation_key, {{"silu", usual}, {"swish", usual}}, usual)
+                                    : named(keys_.activation_key,
+                                            {{"silu", MOEBLAS_SILU},
+                                             {"swish", MOEBLAS_SILU},
+                                             {"gelu", MOEBLAS_GELU},
+                                             {"gelu_pytorch_tanh", MOEBLAS_GELU_TANH},
+                                             {"gelu_new", MOEBLAS_GELU_TANH},
+                                             {"relu", MOEBLAS_RELU},
+                                             {"relu2", MOEBLAS_RELU_SQUARED}},
+                                            usual);
+        if (usual == MOEBLAS_SILU_CLAMP_AFTER)
+            experts.limit = finite_number(key({limits}), config_.of_layer(key({limits}), index_).value_or(0), 0);
+        if (clamps || usual == MOEBLAS_SWIGLU_OAI)
+            experts.limit = positive(not_null({"swiglu_limit"}), clamps ? 10 : 7);
+        if (usual == MOEBLAS_SWIGLU_OAI) experts.alpha = positive(not_null({"swiglu_alpha"}), 1.702);
     }
 
     BlockExperts read_routed(int64_t experts) {
@@ -282,6 +231,7 @@ private:
     const Config& config_;
     std::string key_prefix_;
     const Architecture& architecture_;
+    const ConfigKeys& keys_;
     const Quantization& quantization_;
     int64_t index_;
     BlockTensors tensors_;
@@ -341,6 +291,11 @@ std::vector<Matrix> find_matrices(const Quantization& quantization, const Model&
 
 }  // namespace
 
+std::string text_prefix(const Config& config) {
+    const bool flat = find_architecture(&Architecture::model_type, config.text("model_type").value_or("")) != nullptr;
+    return !flat && config.any_starts_with("text_config.") ? "text_config." : "";
+}
+
 void find_layers(const Config& config, Model& model) {
     const std::string_view prefix = layers_prefix(model);
     const bool is_gemma = text_type(config) == "gemma4_text";
@@ -354,7 +309,7 @@ void find_layers(const Config& config, Model& model) {
         model.layers.resize(index + 1);
         model.layers[index].info.kind = MOEBLAS_LAYER_DENSE;
         if (!has_experts(tensors)) continue;
-        model.layers[index].set_reader([&config, quantization, index = index, tensors = std::move(tensors)] {
+        model.set_reader(index, [&config, quantization, index = index, tensors = std::move(tensors)] {
             return BlockReader(config, *quantization, static_cast<int64_t>(index), tensors).read();
         });
     }

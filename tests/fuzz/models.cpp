@@ -1,7 +1,6 @@
 #include "models.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "moeblas/model.h"
 #include "support.hpp"
@@ -21,16 +20,14 @@ void read_tensor(const moeblas_model* model, int64_t index) {
     int64_t count = 1;
     for (int64_t axis = 0; axis < info.rank; ++axis) count *= info.shape[axis];
     if (count > 1 << 14) return;
-    // A quantized linear layer has 1, 2 or 8 weights in each element of its codes.
     const std::string name = info.name;
     const bool holds_codes = name.ends_with("weight") || name.ends_with("packed");
     const std::string wanted = holds_codes ? name.substr(0, name.rfind('.')) + ".weight" : name;
-    const int64_t packing = !holds_codes                         ? 1
-                            : std::strcmp(info.type, "i32") == 0 ? 8
-                            : std::strcmp(info.type, "u8") == 0  ? 2
-                                                                 : 1;
-    std::vector<float> values(std::max<int64_t>(count * packing, 1));
-    accepted(moeblas_model_values(model, wanted.c_str(), values.data(), count * packing));
+    moeblas_model_matrix_info matrix{sizeof(matrix)};
+    if (accepted(moeblas_model_matrix(model, wanted.c_str(), 0, &matrix)))
+        count = std::max(count, matrix.rows * matrix.columns);
+    std::vector<float> values(std::max<int64_t>(count, 1));
+    accepted(moeblas_model_values(model, wanted.c_str(), values.data(), count));
 }
 
 void run_layer(const moeblas_layer_desc& desc) {
@@ -68,6 +65,13 @@ void use_model(const std::string& path) {
         double number = 0;
         const char* text = nullptr;
         if (!accepted(moeblas_model_number(model, key, &number))) accepted(moeblas_model_text(model, key, &text));
+    }
+    for (const char* key : {"step35.swiglu_clamp_exp", "tokenizer.ggml.tokens", "swiglu_limits"}) {
+        const double* numbers = nullptr;
+        const char* const* texts = nullptr;
+        int64_t count = 0;
+        if (!accepted(moeblas_model_numbers(model, key, &numbers, &count)))
+            accepted(moeblas_model_texts(model, key, &texts, &count));
     }
     for (int64_t index = 0; index < std::min<int64_t>(info.tensors, kMostVisited); ++index) read_tensor(model, index);
     for (int32_t index = 0; index < std::min(info.layers, kMostVisited); ++index) {

@@ -14,7 +14,7 @@ OWN_BLOCKS = {"fp8": (256, 128, 132), "int4_g32": (257, 32, 19), "int4_g128": (2
 
 
 class Refused(Exception):
-    pass
+    status = 0
 
 
 class Sized(ctypes.Structure):
@@ -81,8 +81,10 @@ def call(name, *args):
             return byref(value)
         return c_int64(value) if isinstance(value, int) else value.encode() if isinstance(value, str) else value
 
-    if getattr(library(), f"moeblas_{name}")(*map(passed, args)) != 0:
-        raise Refused(library().moeblas_last_error().decode())
+    if status := getattr(library(), f"moeblas_{name}")(*map(passed, args)):
+        error = Refused(library().moeblas_last_error().decode())
+        error.status = status
+        raise error
 
 
 def block(kind):
@@ -150,6 +152,11 @@ class Model:
         value = kind()
         call("model_text" if kind is c_char_p else "model_number", self.handle, name, byref(value))
         return value.value
+
+    def keys(self, name, kind=ctypes.c_double):
+        values, count = POINTER(kind)(), c_int64()
+        call("model_texts" if kind is c_char_p else "model_numbers", self.handle, name, byref(values), byref(count))
+        return values[: count.value]
 
     def files(self):
         info, path = ModelInfo(), c_char_p()

@@ -44,7 +44,7 @@ PAST = {
 
 @pytest.mark.parametrize(("name", "make", "words"), PAST.values(), ids=PAST)
 def test_a_folder_past_a_limit(tmp_path, name, make, words):
-    (tmp_path / "model.safetensors").write_bytes(shard([]))
+    (tmp_path / "other.safetensors").write_bytes(shard([]))
     (tmp_path / name).write_bytes(make())
     assert words in refusal("inspect", tmp_path, preexec_fn=capped)
     (tmp_path / name).unlink()

@@ -95,6 +95,16 @@ def test_defaults_of_missing_routing_keys(compare, make_model, tmp_path, archite
     compare(contents.save(tmp_path / "bare.gguf"), "Q8_0", architecture)
 
 
+@pytest.mark.parametrize("architecture", OUTPUT_NODES)
+def test_routing_keys_count_only_where_llama_cpp_reads_them(compare, make_model, tmp_path, architecture):
+    contents = Contents(make_model(architecture, "f16", layers=4, experts=16, used=4, embd=512))
+    routes_by_keys = f"{architecture}.expert_gating_func" in contents.keys
+    contents.set_key("expert_gating_func", 1 if routes_by_keys else 2)
+    contents.set_key("expert_weights_norm", None)
+    contents.set_key("expert_weights_scale", 0.5)
+    compare(contents.save(tmp_path / "other.gguf"), "COPY", architecture, layers=(1,))
+
+
 def test_granite_with_a_shared_expert(compare, make_model, tmp_path):
     contents = Contents(make_model("granitemoe", "f16"))
     donor = Contents(make_model("deepseek2", "f16"))

@@ -1,11 +1,13 @@
 """Reading models: the forms that files take, `inspect`, and layers that cannot run."""
 
+import ctypes
 import struct
 
 import gguf
 import numpy as np
 import pytest
 
+from library import Model, Refused
 from make_moe_gguf import BUILDERS
 from support import Contents, attempt, moeblas, normal, refusal, row_errors
 
@@ -140,6 +142,39 @@ def test_deepseek4(run, make_model, tmp_path):
     hashed = contents.save(tmp_path / "hashed.gguf")
     assert "`run` needs --ids" in moeblas("inspect", hashed)
     assert row_errors(run(hashed, x, "--ids", ids, "--weights", weights, "--activations", "f32"), expected).max() < 2e-5
+
+
+def test_arrays_of_metadata(make_model):
+    model, invalid_argument = Model(make_model("step35", layers=4)), 1
+    assert model.keys("step35.swiglu_clamp_exp") == [0, 0.5, 1, 1.5]
+    assert model.keys("step35.attention.sliding_window_pattern") == [1, 0, 1, 0]
+    assert model.keys("general.architecture", ctypes.c_char_p) == [b"step35"]
+    tokens = model.keys("tokenizer.ggml.tokens", ctypes.c_char_p)
+    assert (len(tokens), tokens[1], tokens[-1].decode()) == (512, b"<s>", "\u2581w252")
+    for read, words in (model.key, "an array, not a number"), (model.keys, "a string, not a number"):
+        with pytest.raises(Refused, match=words) as error:
+            read("tokenizer.ggml.tokens")
+        assert error.value.status == invalid_argument
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "q8_0", "f16"])
+def test_gemm_applies_the_scale_beside_a_tensor(compute, tmp_path, kind):
+    contents, x, scales = Contents(), normal(16, 256), np.float32([3, 1e-4])
+    blocks = np.random.default_rng(0).integers(0x30, 0x70, (2, 32, 4 * 36), np.uint8)
+    contents.set_tensor("t.weight", blocks if kind == "nvfp4" else normal(2, 32, 256), kind)
+    contents.set_tensor("t.scale", scales)
+    file, weights = contents.save(tmp_path / "scaled.gguf"), contents.values("t.weight") * scales[:, None, None]
+    y = compute("gemm", file, x, "--tensor", "t.weight", "--expert", 1, "--activations", "f32")
+    assert row_errors(y, x @ weights[1].T).max() < 2e-5
+    np.testing.assert_allclose(Model(file).values("t.weight", weights.shape), weights, rtol=2e-7)
+
+
+def test_weights_that_are_stored_rotated(obstacle, model, x_file, tmp_path):
+    contents = Contents(model)
+    contents.keys["prism.hadamard.version"] = (1, gguf.GGUFValueType.UINT32)
+    assert '"prism.hadamard.version"' in obstacle(contents)
+    files = ["--input", x_file, "--output", tmp_path / "y.npy"]
+    assert "rotated" in refusal("gemm", tmp_path / "changed.gguf", "--tensor", "blk.0.attn_q.weight", *files)
 
 
 def test_inspect(make_model):

@@ -195,6 +195,7 @@ def test_keys_and_plain_tensors(plain, make_model, tmp_path):
     np.testing.assert_array_equal(model.values("table", (2, 3)), plain.tensors["table"])
     with pytest.raises(Refused, match="count must be the 6 values"):
         model.values("table", 7)
+    assert (model.keys("nested.list"), model.keys("num_experts")) == ([1, 2.5], [3])
     with pytest.raises(Refused, match='no key "absent"'):
         model.key("absent")
     file, name = Model(make_model()), "blk.1.ffn_up_exps.weight"
@@ -214,6 +215,52 @@ def test_any_of_its_files_opens_a_model(plain, agrees, tmp_path):
     for file in plain.save(tmp_path / "model", shards=2).iterdir():
         agrees(file, plain.expected(X))
     (tmp_path / "model/model.safetensors.index.json").unlink()
+    agrees(tmp_path / "model", plain.expected(X))
+
+
+def test_the_files_that_transformers_would_take(plain, agrees, refused, tmp_path):
+    """Saving again leaves an older model's files beside the new ones."""
+    older = Checkpoint(floats(np.float32), width=96)
+    folder = plain.save(older.save(tmp_path / "model", shards=2))
+    for path in folder, folder / "config.json", folder / "model.safetensors":
+        agrees(path, plain.expected(X))
+    config = older.config | {"transformers_weights": "model.safetensors.index.json"}
+    (folder / "config.json").write_text(json.dumps(config))
+    agrees(folder, older.expected(X))
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": "../model/model.safetensors"}))
+    assert "not a file inside the model's folder" in refused(folder)
+
+    folder = plain.save(older.save(tmp_path / "shards", shards=2), shards=3)
+    agrees(folder, plain.expected(X))
+    (folder / "model.safetensors.index.json").unlink()
+    assert "another shard has it too" in refused(folder)
+
+
+@pytest.mark.parametrize("name", ["model-{:05}-of-00011.safetensors", "model-{}-of-11.safetensors"])
+@pytest.mark.parametrize("missing", [1, 9, 11])
+def test_a_missing_shard_without_an_index(plain, agrees, refused, tmp_path, name, missing):
+    folder = plain.save(tmp_path / "model", shards=11)
+    (folder / "model.safetensors.index.json").unlink()
+    for number, shard in enumerate(sorted(folder.glob("*.safetensors")), 1):
+        shard.rename(folder / name.format(number))
+    agrees(folder, plain.expected(X))
+    (folder / name.format(missing)).unlink()
+    assert name.format(missing) in refused(folder)
+
+
+def test_a_missing_layer_among_shards_without_numbers(plain, agrees, refused, tmp_path):
+    plain.config["num_hidden_layers"] = 3
+    shard = (plain.save(tmp_path / "model") / "model.safetensors").rename(tmp_path / "model/layers-1.safetensors")
+    assert "no shard with layer 2 of 3" in refused(tmp_path / "model")
+    agrees(shard, plain.expected(X))
+
+
+def test_which_keys_count(plain, agrees, tmp_path):
+    """A layer's own value, the last of two, and not the text_config of a model that has none."""
+    plain.config |= {"num_experts_per_tok": 1, "text_config": {"model_type": "mixtral"}}
+    plain.config["per_layer_config"] = {"1": {"num_experts_per_tok": 2, "norm_topk_prob": False}}
+    file = plain.save(tmp_path / "model") / "config.json"
+    file.write_text(file.read_text()[:-1] + ', "per_layer_config": {"01": {"num_experts_per_tok": 2}}}')
     agrees(tmp_path / "model", plain.expected(X))
 
 
@@ -353,6 +400,7 @@ def test_text_from_a_folder_cannot_steer_the_terminal(plain, tmp_path):
     plain.tensors |= {evil: normal(1), f"model.layers.2.mlp.experts.{evil}": normal(1)}
     folder = plain.save(tmp_path / evil)
     text = moeblas("inspect", folder, "--tensors")
+    (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {evil: evil}}))
     text += refusal("inspect", folder)
     assert text.count(r"\x1b[2J\n\x9b\u202e") == 6
@@ -422,7 +470,6 @@ def test_a_bad_tensor_is_named(refused, tmp_path, dialect, role, change, words):
         (awq(32), {"version": "gemv"}, '"gemv"'),
         (fp8(64, 64), {}, "every 64 columns"),
         (fp8(), {"weight_block_size": [0, 128]}, "0 by 128"),
-        (packed_int4(32), {"transform_config": {"type": "hadamard"}}, "rotates"),
     ],
 )
 def test_unsupported_settings(refused, tmp_path, dialect, settings, words):
@@ -443,13 +490,44 @@ def test_unsupported_settings(refused, tmp_path, dialect, settings, words):
         ("num_experts_per_tok", 4),
         ("num_experts_per_tok", 1.5),
         ("num_experts_per_tok", "2"),
-        ("routed_scaling_factor", float("nan")),
-        ("routed_scaling_factor", float("inf")),
         ("hidden_size", 256),
         ("moe_intermediate_size", 256),
         ("hidden_act", "mish"),
+        ("hidden_act", None),
     ],
 )
 def test_a_bad_key_is_named(plain, refused, tmp_path, key, value):
     plain.config[key] = value
     assert (value if key == "model_type" else key) in refused(plain.save(tmp_path / "model"))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 0, None])
+def test_a_bad_routing_scale(plain, refused, tmp_path, value):
+    plain.config |= {"model_type": "deepseek_v2", "n_shared_experts": 0, "routed_scaling_factor": value}
+    assert "routed_scaling_factor is" in refused(plain.save(tmp_path / "model")).replace('" must be', " is")
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "words"),
+    [
+        ("hadamard_packing.json", None, "hadamard_packing.json"),
+        ("adapter_config.json", None, "adapter_config.json"),
+        (None, {"transform_config": {"config_groups": {"v": {"type": "random-matrix"}}}}, "transform_config"),
+        (None, {"quant_method": "fp_quant", "hadamard_group_size": 32}, "hadamard_group_size"),
+        (None, {"quant_method": "gptq", "rotation": "random"}, "rotation"),
+    ],
+)
+def test_an_announced_transform_is_never_ignored(plain, refused, tmp_path, file, settings, words):
+    plain.config["quantization_config"] = settings
+    folder = plain.save(tmp_path / "model")
+    if file:
+        (folder / file).write_text("{}")
+    assert words in refused(folder)
+    assert words in moeblas("inspect", folder)
+    with pytest.raises(Refused, match=words):
+        Model(folder).values(UP + "weight", (320, 192))
+
+
+def test_transforms_that_are_off(plain, agrees, tmp_path):
+    plain.config["quantization_config"] = {"transform_config": {}, "rotation": None, "use_hadamard": False}
+    agrees(plain.save(tmp_path / "model"), plain.expected(X))
