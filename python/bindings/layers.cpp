@@ -189,7 +189,18 @@ nb::object model_setting(const Model& model, const nb::bytes& key) {
     const char* text = nullptr;
     if (moeblas_model_number(model.get(), key.c_str(), &number) == MOEBLAS_OK) return nb::float_(number);
     if (moeblas_model_text(model.get(), key.c_str(), &text) == MOEBLAS_OK) return nb::bytes(text);
-    return nb::none();
+    nb::list all;
+    try {
+        for (const double value : model.numbers(key.c_str())) all.append(value);
+        return all;
+    } catch (const Error& error) {
+        if (error.status() != MOEBLAS_INVALID_ARGUMENT) throw;
+    }
+    const char* const* texts = nullptr;
+    int64_t count = 0;
+    if (moeblas_model_texts(model.get(), key.c_str(), &texts, &count) != MOEBLAS_OK) return nb::none();
+    for (const char* value : std::span(texts, count)) all.append(nb::bytes(value));
+    return all;
 }
 
 void read_values(const Model& model, const nb::bytes& name, nb::handle object) {
@@ -200,13 +211,14 @@ void read_values(const Model& model, const nb::bytes& name, nb::handle object) {
     model.values(wanted, {values, static_cast<size_t>(count(to.shape()))});
 }
 
-nb::dict model_shapes(const Model& model) {
-    nb::dict shapes;
+nb::dict model_tensors(const Model& model) {
+    nb::dict all;
     for (int64_t index = 0, tensors = model.info().tensors; index < tensors; ++index) {
         const moeblas_model_tensor_info info = model.tensor_at(index);
-        shapes[nb::bytes(info.name)] = as_tuple({info.shape, info.shape + info.rank});
+        all[nb::bytes(info.name)] =
+            nb::make_tuple(info.type, as_tuple({info.shape, info.shape + info.rank}), info.expert_layer);
     }
-    return shapes;
+    return all;
 }
 
 }  // namespace
@@ -226,7 +238,12 @@ void bind_layers(nb::module_& module) {
                  new (self) Model(text);
              })
         .def("describe", describe_model)
-        .def("shapes", model_shapes)
+        .def("tensors", model_tensors)
+        .def("matrix_shape",
+             [](const Model& model, const nb::bytes& name) {
+                 const moeblas_model_matrix_info matrix = model.matrix(name.c_str());
+                 return nb::make_tuple(matrix.rows, matrix.columns);
+             })
         .def("load", load_recipe)
         .def("setting", model_setting)
         .def("values", read_values)

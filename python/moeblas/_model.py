@@ -3,7 +3,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,20 @@ def _encoded(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
+class _TensorInfo(NamedTuple):
+    type: str
+    shape: tuple[int, ...]
+    expert_layer: int  # whose routed experts it is part of, or -1
+
+
+def _decoded(value: bytes | float | list[Any]) -> Any:
+    if isinstance(value, list):
+        return [_decoded(element) for element in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return int(value) if value.is_integer() else value
+
+
 class Model:
     """A GGUF file, or a folder of safetensors files.
 
@@ -33,36 +47,45 @@ class Model:
         os.stat(path)  # for Python's own exceptions
         self._native = _core.Model(os.fsencode(path))
         self.format, architecture, layers = self._native.describe()
-        self.architecture = architecture.decode(errors="surrogateescape")
+        self.architecture = _decoded(architecture)
         self.moe_layers = tuple(layers)
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, _TensorInfo]:
+        return {_decoded(name): _TensorInfo(*fields) for name, fields in self._native.tensors().items()}
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of all tensors, by name."""
-        return {name.decode(errors="surrogateescape"): shape for name, shape in self._native.shapes().items()}
+        return {name: info.shape for name, info in self._tensors.items()}
 
     def tensor(self, name: str) -> Quantized:
-        """A tensor as it is stored, without a copy. A vector becomes one row."""
+        """A tensor as it is stored, without a copy, and without a scale that the file has beside it.
+
+        A vector becomes one row.
+        """
         type, blocks, columns = self._native.tensor(_encoded(name))
         return Quantized(type, blocks if len(self.shapes.get(name, ())) == 3 else blocks[0], columns)
 
     def values(self, name: str, shape: tuple[int, ...] | None = None) -> Array:
         """A copy of any tensor, in float32.
 
-        "NAME.weight" is the linear layer NAME, however a quantized checkpoint stores it. Such a one needs `shape`.
+        "NAME.weight" is the linear layer NAME, however a quantized checkpoint stores it, with its scales applied.
         """
-        if shape is None and name not in self.shapes:
+        stored = self.shapes.get(name)
+        is_linear = name.endswith(".weight") and (stored is None or len(stored) == 2)
+        if shape is None and is_linear and self.format == "safetensors":
+            shape = self._native.matrix_shape(_encoded(name))
+        if shape is None and stored is None:
             raise ValueError(f"the model has no tensor named {name!r}")
         values = np.empty(self.shapes[name] if shape is None else shape, np.float32)
         self._native.values(_encoded(name), values.reshape(-1))
         return values
 
     def setting(self, key: str, default: Any = None) -> Any:
-        """A number or a string of GGUF's metadata, or of config.json, where nested keys are joined by dots."""
+        """A number, a string or a list of either, of GGUF's metadata or config.json. Dots join nested keys."""
         value = self._native.setting(_encoded(key))
-        if isinstance(value, bytes):
-            return value.decode(errors="surrogateescape")
-        return default if value is None else int(value) if value.is_integer() else value
+        return default if value is None else _decoded(value)
 
     def recipe(self, layer: int, *, experts: Iterable[int] | None = None, type: str | None = None) -> Recipe:
         """The MoE block of a layer.

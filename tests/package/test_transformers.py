@@ -1,9 +1,12 @@
 """Whole models, by their logits against transformers' own on the dequantized weights, and against llama.cpp's."""
 
+import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -228,6 +231,129 @@ def test_gguf_files_that_are_another_model(make_model, tmp_path):
     )
     with pytest.raises(ValueError, match="no place for the file's tensor 'rope_freqs.weight'"):
         from_pretrained(path)
+
+
+@pytest.mark.parametrize(
+    "architecture, key, value",
+    [
+        ("llama", "rope.dimension_count", 32),
+        ("llama", "expert_group_count", 2),
+        ("qwen3moe", "rope.scaling.attn_factor", 1.5),
+        ("deepseek2", "attention.temperature_scale", 0.1),
+        ("granitemoe", "rope.scaling.finetuned", 0),
+    ],
+)
+def test_gguf_keys_that_transformers_cannot_follow(make_model, tmp_path, architecture, key, value):
+    def edit(contents):
+        contents.set_key("expert_group_used_count", 1)
+        contents.set_key(key, value)
+
+    with pytest.raises(ValueError, match=f"{architecture}.{key} is {value}"):
+        from_pretrained(change(make_model(architecture), edit, tmp_path / "m.gguf"))
+
+
+def test_only_a_real_drafting_layer_of_a_gguf_file_is_left_out(make_model, tmp_path):
+    path = change(make_model(), lambda file: file.set_key("nextn_predict_layers", 1), tmp_path / "a.gguf")
+    with pytest.raises(ValueError, match=r"1 layers, but it has the tensor 'blk\.1\."):
+        from_pretrained(path)
+    extra = np.ones((256, 512), "f")
+    path = change(path, lambda file: file.set_tensor("blk.1.nextn.eh_proj.weight", extra), tmp_path / "b.gguf")
+    assert len(from_pretrained(path).model.layers) == 1
+
+
+def test_a_scale_on_attention_in_a_gguf_file(make_model, tmp_path):
+    def edit(contents):
+        contents.set_tensor("blk.0.attn_v.weight", 4 * contents.values("blk.0.attn_v.weight").astype("f"))
+        contents.set_tensor("blk.0.attn_v.scale", np.float32([0.25]))
+
+    scaled = from_pretrained(change(make_model(), edit, tmp_path / "m.gguf"))
+    assert torch.equal(scaled(TOKENS).logits, from_pretrained(make_model())(TOKENS).logits)
+
+
+def saved(folder, model_type, edit):
+    """A small model, after `edit(tensors, config)`."""
+    random_model(model_type).save_pretrained(folder)
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    edit(tensors, config)
+    (folder / "model.safetensors").unlink()
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+EMBEDDING, QUERIES = "model.embed_tokens.weight", "model.layers.0.self_attn.q_proj."
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda tensors, _: tensors.update({"lm_head.weight": tensors[EMBEDDING].flip(0)}),
+        lambda tensors, _: tensors.update({"lm_head.weight": tensors[EMBEDDING].clone()}),
+        lambda tensors, _: tensors.update({"lm_head.weight": tensors.pop(EMBEDDING)}),
+        lambda tensors, _: tensors.update({"model.layers.2.eh_proj.weight": torch.ones(2, 2)}),
+        lambda tensors, _: tensors.update({"model.layers.0.self_attn.k_scale": torch.ones(1)}),
+    ],
+    ids=["own head", "equal head", "only a head", "drafting layer", "scale of a cache"],
+)
+def test_a_folder_means_what_it_means_to_transformers(tmp_path, edit):
+    model = from_pretrained(saved(tmp_path, "granitemoe", edit), precision="f32")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False)
+    check(model, stock)
+    ours, theirs = (each.lm_head.weight is each.model.embed_tokens.weight for each in (model, stock))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    "edit, words",
+    [
+        (lambda tensors, _: tensors.pop("model.norm.weight"), "no tensor model.norm.weight"),
+        (lambda tensors, _: tensors.update({QUERIES + "bias": torch.ones(128)}), f"no place .*{QUERIES}bias"),
+        (lambda tensors, _: tensors.update({QUERIES + "weight_scale": torch.ones(1)}), "no place .*weight_scale"),
+        (lambda tensors, _: tensors.update({EMBEDDING: tensors[EMBEDDING].T}), r"the file's has \(128, 300\)"),
+        (lambda _, config: config.update(num_hidden_layers=1), r"1 layers, but it has the tensor 'model\.layers\.1\."),
+        (lambda _, config: config.update(mlp_only_layers=[1]), r"model\.layers\.1\.mlp\."),
+    ],
+    ids=["missing", "bias", "scale", "transposed", "last layer", "dense layer"],
+)
+def test_no_tensor_is_made_up_or_dropped(tmp_path, edit, words):
+    with pytest.raises(ValueError, match=words):
+        from_pretrained(saved(tmp_path, "qwen3_moe", edit))
+
+
+def test_adapters(tmp_path):
+    peft = pytest.importorskip("peft")
+    random_model("qwen3_moe").save_pretrained(tmp_path / "model")
+
+    def load(package=moeblas.transformers, **options):
+        return package.from_pretrained(tmp_path / "model", **options)
+
+    def lora(*parameters):
+        return peft.LoraConfig(target_modules=["q_proj"], target_parameters=parameters, init_lora_weights=False)
+
+    stock = peft.get_peft_model(load(transformers.AutoModelForCausalLM, use_kernels=False), lora("gate.weight"))
+    stock.save_pretrained(tmp_path / "attention", save_embedding_layers=False)
+    model = peft.PeftModel.from_pretrained(load(precision="f32"), tmp_path / "attention")
+    assert error(model(TOKENS).logits, stock(TOKENS).logits) < 1e-4
+
+    stock = peft.get_peft_model(load(transformers.AutoModelForCausalLM), lora("experts.down_proj"))
+    stock.save_pretrained(tmp_path / "experts", save_embedding_layers=False)
+    for adapt in (
+        lambda model: peft.PeftModel.from_pretrained(model, tmp_path / "experts"),
+        lambda model: model.load_adapter(tmp_path / "experts"),
+        lambda model: peft.get_peft_model(model, lora("experts.down_proj"))(TOKENS),
+        lambda model: peft.get_peft_model(copy.deepcopy(model), lora("experts.down_proj"))(TOKENS),
+    ):
+        with pytest.raises(NotImplementedError, match=r"layers\.0\.mlp\.experts\..*take no adapters"):
+            adapt(load())
+
+
+def test_a_model_can_be_pickled_and_is_freed_at_once(make_model):
+    model = from_pretrained(make_model())
+    assert torch.equal(pickle.loads(pickle.dumps(model))(TOKENS).logits, model(TOKENS).logits)
+    model.load_state_dict(model.state_dict())
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None
 
 
 def test_split_models(device, make_model):

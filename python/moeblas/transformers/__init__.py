@@ -15,8 +15,11 @@ from .._model import FilePath, Model
 from .._recipe import Recipe
 from ..torch import MoELayer, SplitLayer
 from ..torch._layer import torch_device
+from ._adapters import refuse_adapters_on_experts
 from ._gguf import GgufSource
+from ._llama4 import Llama4Block
 from ._safetensors import SafetensorsSource
+from ._weights import load_weights
 
 __all__ = ["from_pretrained"]
 
@@ -38,40 +41,57 @@ def from_pretrained(
     (layers, experts), for a model that does not fit the card: the other experts run on the CPU.
     """
     device, files = torch_device(device), Model(path)
-    source = GgufSource(files) if files.format == "gguf" else SafetensorsSource(files, Path(path))
+    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    source = GgufSource(files) if files.format == "gguf" else SafetensorsSource(files, folder)
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = _auto_class(source.config).from_config(
             source.config, dtype=dtype, attn_implementation=attn_implementation
         )
     places = _expert_modules(model)
     if on_device is not None and len(on_device) <= max(places.values()):
         raise ValueError(f"on_device must have a row for each of {max(places.values()) + 1} layers")
-    for name in places:
+    replaced = []
+    for name, layer in places.items():
+        files._outline(layer)  # a layer that cannot run says why before anything is loaded
+        replaced += [full for full, _ in model.get_submodule(name).named_parameters(name)]
         model.set_submodule(name, nn.Identity())
 
     # These come first, since each passes through float32.
-    _load_other_weights(model, source, device)
+    load_weights(model, source.tensors(model, set(places.values())), source.needs_renaming, device, dtype)
     for name, layer in places.items():
         recipe = _routed_part(files.recipe(layer, type=type))
         if on_device is None:
             model.set_submodule(name, MoELayer(recipe, device, precision=precision))
         else:
             model.set_submodule(name, SplitLayer(recipe, on_device[layer], device, precision=precision))
+        if recipe.weight_on_input:
+            block = name.removesuffix(".experts")
+            model.set_submodule(block, Llama4Block(model.get_submodule(block)))
         del recipe
 
-    if files.format != "gguf" and (Path(path) / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(path)
+    if files.format != "gguf" and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     model.save_pretrained = _refuse_to_save
+    refuse_adapters_on_experts(model, replaced)
     return model.eval()
 
 
+def _auto_class(config: transformers.PreTrainedConfig) -> Any:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise ValueError(f"transformers has no model that generates text for the model_type {config.model_type!r}")
+
+
 def _expert_modules(model: nn.Module) -> dict[str, int]:
-    """The layer of each module that has transformers' common interface for experts."""
+    """The layer of each module that has transformers' common interface for experts, or Llama 4's."""
     places = {
         name: int(found[1])
         for name, module in model.named_modules()
-        if hasattr(module, "has_gate") and (found := re.search(r"\blayers\.(\d+)\..*experts$", name))
+        if (hasattr(module, "has_gate") or type(module).__name__ == "Llama4TextExperts")
+        and (found := re.search(r"\blayers\.(\d+)\..*experts$", name))
     }
     if not places:
         raise ValueError(f"{type(model).__name__} has no experts behind transformers' ExpertsInterface")
@@ -80,23 +100,7 @@ def _expert_modules(model: nn.Module) -> dict[str, int]:
 
 def _routed_part(recipe: Recipe) -> Recipe:
     """transformers keeps its own router and shared expert, so that adapters and auxiliary losses find them."""
-    return Recipe(recipe.experts, recipe.routing)
-
-
-def _load_other_weights(
-    model: transformers.PreTrainedModel, source: GgufSource | SafetensorsSource, device: torch.device
-) -> None:
-    wanted = model.state_dict()
-    if model.config.tie_word_embeddings:
-        del wanted["lm_head.weight"]
-    loaded = {name: source.read(name, tuple(like.shape)).to(device, like.dtype) for name, like in wanted.items()}
-    source.check_all_read()
-    model.load_state_dict(loaded, strict=False, assign=True)
-    model.tie_weights()
-    # What no file holds, such as rotary frequencies.
-    for module in model.modules():
-        if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
-            model._init_weights(module.to_empty(device=device, recurse=False))
+    return Recipe(recipe.experts, recipe.routing, weight_on_input=recipe.weight_on_input)
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:

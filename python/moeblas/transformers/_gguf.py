@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from .._model import Model
+from ._weights import LazyTensor, other_tensors, refuse_unused
 
 _OUTSIDE_LAYERS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 _INSIDE_LAYERS = {
@@ -38,9 +39,16 @@ _WHOLE_NAMES = {"self_attn.sinks": "attn_sinks.weight", "mlp.gate.e_score_correc
 _INTERLEAVED = ("llama", "granitemoe")
 
 
+# llama.cpp applies these keys, and transformers' models have nothing to match them but at these values.
+_NEUTRAL = {"attention.causal": 1, "attention.temperature_scale": 0, "rope.scaling.attn_factor": 1}
+
+
 class GgufSource:
+    needs_renaming = False
+
     def __init__(self, files: Model) -> None:
-        self.files, self.unread = files, set(files.shapes)
+        self.files = files
+        self.unread: set[str] = set()
         if files.architecture not in _ARCHITECTURES or not files.moe_layers:
             raise ValueError(
                 f"a GGUF file must have experts and one of the architectures {', '.join(_ARCHITECTURES)}, "
@@ -49,6 +57,16 @@ class GgufSource:
         model_type, particulars = _ARCHITECTURES[files.architecture]
         self.recipe = files.recipe(files.moe_layers[0])
         self.config = transformers.AutoConfig.for_model(model_type, **(self.common_settings() | particulars(self)))
+        neutral = _NEUTRAL | {"rope.dimension_count": self.config.head_dim}
+        if files.architecture == "granitemoe":
+            neutral["rope.scaling.finetuned"] = 1  # which there says whether it rotates at all
+        if self.recipe.routing.groups and not hasattr(self.config, "n_group"):
+            neutral["expert_group_count"] = 1
+        for key, value in neutral.items():
+            if (stated := self.number(key, value)) != value:
+                raise ValueError(
+                    f"{files.architecture}.{key} is {stated}, and transformers' {model_type} needs {value}"
+                )
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.files.setting(f"{self.files.architecture}.{key}", default)
@@ -90,7 +108,7 @@ class GgufSource:
 
     def rope_parameters(self) -> dict[str, Any]:
         kind = self.files.setting(f"{self.files.architecture}.rope.scaling.type", "linear")
-        factor = float(self.number("rope.scaling.factor", 0))
+        factor = float(self.number("rope.scaling.factor", self.number("rope.scale_linear", 0)))
         plain = {"rope_type": "default", "rope_theta": float(self.number("rope.freq_base", 10000))}
         if kind == "none" or factor in (0, 1):
             return plain
@@ -122,36 +140,40 @@ class GgufSource:
             stored = "post_attention_norm"
         return f"blk.{layer}.{stored}.{kind}"
 
-    def values(self, stored: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def tensors(self, model: transformers.PreTrainedModel, moe_layers: set[int]) -> dict[str, LazyTensor]:
+        """The configuration is inferred, so a tensor that is left over means that the model is another."""
+        self.unread = set(other_tensors(self.files, moe_layers, self.config.num_hidden_layers))
+        shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+        if self.config.tie_word_embeddings:
+            del shapes["lm_head.weight"]
+        tensors = {name: LazyTensor(self.reader(self.stored_name(name), shape)) for name, shape in shapes.items()}
+        refuse_unused(self.config, self.unread)
+        return tensors
+
+    def take(self, stored: str, shape: tuple[int, ...]) -> Callable[[], torch.Tensor]:
         if self.files.shapes.get(stored) != shape:
             found = self.files.shapes.get(stored, "none")
             raise ValueError(f"the file must have a tensor {stored} of shape {shape}, but has {found}")
         self.unread.discard(stored)
-        return torch.from_numpy(self.files.values(stored, shape))
+        module, _, kind = stored.rpartition(".")
+        if kind == "weight" and not module.endswith(".ffn_gate_inp"):
+            # The values include the first, and the second is for rounding activations.
+            self.unread -= {f"{module}.scale", f"{module}.input_scale"}
+        return lambda: torch.from_numpy(self.files.values(stored))
 
-    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        stored, config = self.stored_name(name), self.config
+    def reader(self, stored: str, shape: tuple[int, ...]) -> Callable[[], torch.Tensor]:
+        config = self.config
         if stored.endswith("attn_kv_b.weight") and self.has(keys := stored.replace("kv_b", "k_b")):
             # Newer files have keys and values apart, with the keys transposed.
             self.unread.discard(stored)
             heads, rank = config.num_attention_heads, config.kv_lora_rank
-            for_keys = self.values(keys, (heads, rank, config.qk_nope_head_dim)).mT
-            for_values = self.values(stored.replace("kv_b", "v_b"), (heads, config.v_head_dim, rank))
-            return torch.cat((for_keys, for_values), 1).view(shape)
-        values = self.values(stored, shape)
+            for_keys = self.take(keys, (heads, rank, config.qk_nope_head_dim))
+            for_values = self.take(stored.replace("kv_b", "v_b"), (heads, config.v_head_dim, rank))
+            return lambda: torch.cat((for_keys().mT, for_values()), 1).view(shape)
+        read = self.take(stored, shape)
         if self.files.architecture in _INTERLEAVED and re.search(r"\.attn_[qk]\.", stored):
-            return values.view(-1, config.head_dim // 2, 2, *shape[1:]).transpose(1, 2).reshape(shape)
-        return values
-
-    def check_all_read(self) -> None:
-        """The configuration is inferred, so a tensor that is left over means that the model is another."""
-
-        def matters(name: str) -> bool:
-            layer = re.match(r"blk\.(\d+)\.", name)
-            return "_exps." not in name and not (layer and int(layer[1]) >= self.config.num_hidden_layers)
-
-        if left := sorted(filter(matters, self.unread)):
-            raise ValueError(f"transformers' {self.config.model_type} has no place for the file's tensor {left[0]!r}")
+            return lambda: read().view(-1, config.head_dim // 2, 2, *shape[1:]).transpose(1, 2).reshape(shape)
+        return read
 
 
 def _qwen3(source: GgufSource) -> dict[str, Any]:

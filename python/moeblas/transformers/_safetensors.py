@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from pathlib import Path
 
 import torch
 import transformers
 
 from .._model import Model
+from ._weights import LazyTensor, other_tensors
 
-# From a parameter's name to what the published checkpoints call it.
-_OLDER_NAMES = ((".mlp.", ".block_sparse_moe."), (".router.weight", ".router.layer.weight"))
-# What stands for "weight" in a quantized linear layer.
-_CODES = ("qweight", "weight_packed")
+# These only say how the checkpoint's makers would round activations and the cache of keys and values.
+_ROUNDING = re.compile(r"\.([qkv]_scale|input_scale|input_global_scale|input_zero_point|activation_scale)$")
+_VISION = re.compile(r"(model\.)?(visual|vision_model|multi_modal_projector)\.")
 
 
 class SafetensorsSource:
+    # The tensors have the file's names, which transformers maps to its own.
+    needs_renaming = True
+
     def __init__(self, files: Model, folder: Path) -> None:
         self.files = files
-        self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        vars(self.config).pop("quantization_config", None)
+        if files.architecture == "kimi_k2":  # DeepSeek-V3 under a name that transformers lacks
+            settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+            self.config = transformers.DeepseekV3Config.from_dict(settings | {"model_type": "deepseek_v3"})
+        else:
+            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        for config in (self.config, self.config.get_text_config()):
+            vars(config).pop("quantization_config", None)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        for stored in (name, *(name.replace(*renaming) for renaming in _OLDER_NAMES)):
-            if stored in self.files.shapes or any(
-                stored.removesuffix("weight") + c in self.files.shapes for c in _CODES
-            ):
-                return torch.from_numpy(self.files.values(stored, shape))
-        raise ValueError(f"the checkpoint has no tensor {name}")
+    def tensors(self, model: transformers.PreTrainedModel, moe_layers: set[int]) -> dict[str, LazyTensor]:
+        names = other_tensors(self.files, moe_layers, model.config.get_text_config().num_hidden_layers)
+        if hasattr(self.config, "vision_config") and not hasattr(model.config, "vision_config"):
+            names = [name for name in names if not _VISION.match(name)]
+        # Reading NAME.weight of a quantized linear layer uses all of NAME's tensors but its bias, or fails.
+        quantized = {name.rpartition(".")[0] for name in names if self.holds_codes(name)}
+        plain = [name for name in names if name.rpartition(".")[0] not in quantized or name.endswith(".bias")]
+        return {
+            name: LazyTensor(functools.partial(self.read, name))
+            for name in (*plain, *(f"{module}.weight" for module in quantized))
+            if not _ROUNDING.search(name)
+        }
 
-    def check_all_read(self) -> None:
-        """config.json says what the model is, so other tensors, such as those of a drafting layer, do no harm."""
+    def holds_codes(self, name: str) -> bool:
+        if name.endswith(".weight"):
+            return len(self.files.shapes[name]) > 1 and self.files._tensors[name].type not in ("f32", "f16", "bf16")
+        return name.endswith((".qweight", ".weight_packed"))
+
+    def read(self, name: str) -> torch.Tensor:
+        return torch.from_numpy(self.files.values(name))

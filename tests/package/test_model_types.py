@@ -1,0 +1,142 @@
+"""Every model_type that the library knows, against transformers: whole models by their logits, and blocks under keys
+that are absent, null or another architecture's."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import moeblas
+from blocks import error
+from model_types import ARCHITECTURES, HEADS, SMALL, block_result
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from safetensors.numpy import save_file  # noqa: E402
+
+from moeblas.transformers import from_pretrained  # noqa: E402
+from support import ROOT  # noqa: E402
+
+TOKENS = torch.arange(3, 43).view(2, 20)
+LATENT = dict(q_lora_rank=32, kv_lora_rank=32, qk_rope_head_dim=32, qk_nope_head_dim=16, v_head_dim=16)
+INDEXED = LATENT | dict(index_head_dim=32, index_n_heads=2)
+LINEAR = dict(layer_types=["linear_attention", "full_attention"], linear_num_key_heads=1, linear_num_value_heads=2)
+ROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[6, 5, 5])
+# What a whole model needs beside the settings of its blocks. 16 experts leave room for every default number of them.
+ATTENTION = {
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
+    "deepseek_v32": INDEXED,
+    "deepseek_v4": dict(q_lora_rank=32, o_lora_rank=32, o_groups=2, num_key_value_heads=1, index_n_heads=2),
+    "glm4_moe_lite": LATENT,
+    "glm_moe_dsa": INDEXED,
+    "olmoe": dict(head_dim=64),
+    "qwen3_5_moe_text": LINEAR,
+    "qwen3_next": LINEAR,
+    "qwen3_vl_moe_text": dict(rope_parameters=ROPE),
+    "step3p5": dict(sliding_window=8),
+}
+TOWER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+QWEN_TOWER = dict(hidden_size=32, intermediate_size=32, depth=1, num_heads=2, out_hidden_size=128)
+LLAMA_TOWER = TOWER | dict(vision_output_dim=32, projector_input_dim=32, projector_output_dim=32)
+# By the model_type of a multimodal model: that of its language model, and its vision_config.
+MULTIMODAL = {
+    "gemma4": ("gemma4_text", None),
+    "llama4": ("llama4_text", LLAMA_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN_TOWER | dict(deepstack_visual_indexes=[0])),
+    "step3p7": ("step3p5", TOWER),
+}
+ONLY_WITHIN_ANOTHER = ("qwen3_vl_moe_text", "step3p5")
+WHOLE_MODELS = [name for name in ARCHITECTURES if name not in ONLY_WITHIN_ANOTHER] + [*MULTIMODAL]
+
+
+def settings_of(model_type):
+    settings = SMALL | HEADS | ARCHITECTURES[model_type] | ATTENTION.get(model_type, {})
+    counts = {key: 16 for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in settings}
+    return settings | counts
+
+
+def randomized(model):
+    torch.manual_seed(0)
+    for name, tensor in model.eval().requires_grad_(False).state_dict().items():
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), 16).argsort()[:, : tensor.shape[1]])
+        elif tensor.is_floating_point():
+            tensor.normal_(0, 0.1) if tensor.ndim > 1 else tensor.add_(torch.randn_like(tensor), alpha=0.1)
+    return model
+
+
+def save_model(model_type, folder):
+    """Returns transformers' class for loading it."""
+    if model_type in MULTIMODAL:
+        text, vision = MULTIMODAL[model_type]
+        config = transformers.AutoConfig.for_model(model_type, text_config=settings_of(text), vision_config=vision)
+        writer = transformers.AutoModelForImageTextToText
+    else:
+        config = transformers.AutoConfig.for_model(model_type, **settings_of(model_type))
+        writer = transformers.AutoModelForCausalLM
+    randomized(writer.from_config(config)).save_pretrained(folder)
+    return writer
+
+
+def test_these_are_all_that_the_library_and_the_manual_list(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "other"}')
+    save_file({"model.layers.0.mlp.gate.weight": np.ones((1, 1), "f")}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="these are") as refusal:
+        moeblas.Model(tmp_path).recipe(0)
+    known = re.search(r"these are: (.*)\)", str(refusal.value))[1].split(", ")
+    assert known == sorted([*ARCHITECTURES, "kimi_k2"])
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
+    assert [name for name in known if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("model_type", [*WHOLE_MODELS, "kimi_k2"])
+def test_logits(model_type, tmp_path):
+    reader = save_model("deepseek_v3" if model_type == "kimi_k2" else model_type, tmp_path)
+    stock = reader.from_pretrained(tmp_path, experts_implementation="eager", use_kernels=False)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
+    model = from_pretrained(tmp_path, precision="f32")
+    assert not any(name.endswith("experts.down_proj") for name, _ in model.named_parameters())
+    with torch.no_grad():
+        assert error(model(TOKENS, use_cache=False).logits, stock(TOKENS, use_cache=False).logits) < 1e-4
+
+
+def test_a_language_model_that_transformers_cannot_run_alone(tmp_path):
+    config = transformers.AutoConfig.for_model("step3p5", **settings_of("step3p5"))
+    transformers.Step3p7TextModel(config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no model that generates text for the model_type 'step3p5'"):
+        from_pretrained(tmp_path)
+
+
+# All the keys that bear on any architecture's block, at values that are nobody's default.
+UNUSUAL = dict(num_experts_per_tok=5, top_k_experts=7, moe_top_k=9, experts_per_token=1, n_group=2, topk_group=1)
+UNUSUAL |= dict(routed_scaling_factor=0.7, moe_router_scaling_factor=1.3, scoring_func="sigmoid", swiglu_limit=0.5)
+UNUSUAL |= dict(hidden_activation="relu", mlp_hidden_act="gelu", swiglu_alpha=1.1, norm_expert_weight=False)
+
+
+def variants(model_type):
+    settings = settings_of(model_type)
+    # These have no default.
+    needed = {"deepseek_v2": ["num_experts_per_tok"], "gemma4_text": ["top_k_experts"]}.get(model_type, [])
+    yield {key: value for key, value in settings.items() if key in needed or key not in [*UNUSUAL, "norm_topk_prob"]}
+    other = {"hidden_act": "silu" if model_type == "deepseek_v4" else "gelu_new"}
+    sizes = dict(moe_intermediate_size=32, moe_num_experts=16, n_shared_experts=1, shared_intermediate_size=32)
+    for renormalize in True, False:
+        yield sizes | settings | UNUSUAL | other | {"norm_topk_prob": renormalize}
+    if model_type in ("deepseek_v2", "deepseek_v3", "mixtral"):  # elsewhere transformers refuses it
+        yield settings | {"norm_topk_prob": None}
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_a_block_reads_the_keys_that_transformers_reads(model_type, tmp_path):
+    build = transformers.Step3p7TextModel if model_type == "step3p5" else transformers.AutoModel.from_config
+    for settings in variants(model_type):
+        model = randomized(build(transformers.AutoConfig.for_model(model_type, **settings)))
+        model.save_pretrained(tmp_path)
+        (tmp_path / "config.json").write_text(json.dumps(settings | {"model_type": model_type}))
+        x, expected = block_result(model.layers[1], torch.randn(16, 128))
+        assert error(moeblas.MoELayer.from_file(tmp_path, 1, precision="f32")(x), expected) < 2e-5, settings
