@@ -16,7 +16,6 @@
 namespace moeblas::cli {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr size_t kLongestHeader = 1 << 16;
 constexpr size_t kMostAxes = 64;
 constexpr int64_t kMostValues = int64_t{1} << 48;
@@ -26,9 +25,9 @@ class NpyFile {
 public:
     explicit NpyFile(const std::string& path) : path_(path), file_(std::fopen(path.c_str(), "rb")) {
         if (!file_) fail("cannot open {:?}: {}", path, std::strerror(errno));
-        const std::string start = read_up_to(kMagic.size());
+        const std::string start = read_up_to(kNpyMagic.size());
         if (start.starts_with("PK")) refuse("is an .npz archive, where one .npy array was expected");
-        if (start != kMagic) refuse(start.empty() ? "is empty" : "is not a NumPy .npy file");
+        if (start != kNpyMagic) refuse(start.empty() ? "is empty" : "is not a NumPy .npy file");
         const char version = read(2)[0];
         if (version < 1 || version > 3) refuse(fmt::format("is .npy version {}, and 1 to 3 are supported", +version));
         uint32_t length = 0;
@@ -158,6 +157,7 @@ NpyArray<float> read_npy_floats(const std::string& path) {
         const std::vector<double> wide = file.values<double>();
         return {file.shape(), std::vector<float>(wide.begin(), wide.end())};
     }
+    if (file.type() == "V2") file.refuse_type("a float type that .npy can name (convert bfloat16 to float32)");
     if (file.type() != "f2") file.refuse_type("float16, float32 or float64");
     const std::vector<uint16_t> bits = file.values<uint16_t>();
     if (bits.empty()) return {file.shape()};
@@ -183,10 +183,10 @@ std::string npy_float_header(const std::vector<int64_t>& shape) {
     std::string text =
         fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({},), }}", fmt::join(shape, ", "));
     // The magic, version 1.0 and a 16-bit length come first, and the values start at a multiple of 64 bytes.
-    const size_t prefix = kMagic.size() + 4;
+    const size_t prefix = kNpyMagic.size() + 4;
     text.append(63 - (prefix + text.size()) % 64, ' ');
     text += '\n';
-    return std::string(kMagic) + '\1' + '\0' + static_cast<char>(text.size() & 0xff) +
+    return std::string(kNpyMagic) + '\1' + '\0' + static_cast<char>(text.size() & 0xff) +
            static_cast<char>(text.size() >> 8) + text;
 }
 

@@ -3,9 +3,12 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace moeblas::cli {
+
+inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 // In C order.
 template <class T>

@@ -31,6 +31,21 @@ int write_and_close(int file, std::initializer_list<std::string_view> pieces) {
     return close(file) != 0 && error == 0 ? errno : error;
 }
 
+// /dev/stdout and /dev/fd lead here. Such a link stands for an open file, whatever name it shows.
+bool lists_descriptors(const fs::path& folder) {
+    return folder.filename() == "fd" && folder.native().starts_with("/proc/");
+}
+
+// Unlike fs::weakly_canonical, it follows a link to a file that does not exist yet, and stops at a descriptor.
+fs::path follow_links(fs::path path, std::error_code& error) {
+    for (;;) {
+        path = fs::canonical(fs::absolute(path).parent_path(), error) / path.filename();
+        if (std::error_code absent; error || lists_descriptors(path.parent_path()) || !fs::is_symlink(path, absent))
+            return path;
+        path = path.parent_path() / fs::read_symlink(path);
+    }
+}
+
 volatile std::sig_atomic_t held_signal = 0;
 
 // Makes an interrupt wait until the temporary file has been renamed or removed.
@@ -59,16 +74,24 @@ OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
     const fs::file_status status = fs::status(path_, error);
     if (error && (path_.empty() || error.value() != ENOENT)) refuse(error.value());
     if (fs::is_directory(status)) refuse(EISDIR);
-    if (fs::exists(status) && access(path_.c_str(), W_OK) != 0) refuse(errno);
-    if (fs::is_other(status)) return;
-    target_ = fs::weakly_canonical(fs::absolute(path_), error);
+    const fs::path target = follow_links(path_, error);
     if (error) refuse(error.value());
+    const bool is_open_file = lists_descriptors(target.parent_path());
+    if (is_open_file && !fs::exists(status)) refuse(EBADF);
+    if (is_open_file && *std::next(target.begin(), 2) == fs::read_symlink("/proc/self")) {
+        descriptor_ = std::stoi(target.filename());
+        if ((fcntl(descriptor_, F_GETFL) & O_ACCMODE) == O_RDONLY) refuse(EBADF);
+        return;
+    }
+    if (fs::exists(status) && access(path_.c_str(), W_OK) != 0) refuse(errno);
+    if (is_open_file || fs::is_other(status)) return;
+    target_ = target;
     if (access(target_.parent_path().c_str(), W_OK | X_OK) != 0) refuse(errno);
 }
 
 void OutputFile::write(std::initializer_list<std::string_view> pieces) const {
     if (target_.empty()) {
-        const int file = open(path_.c_str(), O_WRONLY);
+        const int file = descriptor_ >= 0 ? dup(descriptor_) : open(path_.c_str(), O_WRONLY | O_APPEND);
         if (const int error = file < 0 ? errno : write_and_close(file, pieces)) refuse(error);
         return;
     }

@@ -1,8 +1,10 @@
 // `moeblas run` and `moeblas gemm`: from one .npy file to another.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "loading.hpp"
 #include "npy.hpp"
@@ -13,14 +15,32 @@
 namespace moeblas::cli {
 namespace {
 
+namespace fs = std::filesystem;
+
+// A checkpoint's folder also holds files that the library does not read, such as the tokenizer.
+bool belongs_to(const Model& model, const fs::path& path) {
+    std::error_code error;
+    const auto is_path = [&](const fs::path& other) { return fs::equivalent(path, other, error); };
+    const std::vector<std::string> files = model.files();
+    if (std::ranges::any_of(files, is_path)) return true;
+    if (std::string_view(model.info().format) == "gguf") return false;
+    const fs::directory_iterator neighbours(fs::absolute(files.at(0)).parent_path(), error);
+    const std::set<fs::path> kinds = {".bin", ".jinja", ".json", ".md", ".model", ".pt", ".py", ".tiktoken", ".txt"};
+    return std::any_of(begin(neighbours), end(neighbours),
+                       [&](const fs::path& other) { return kinds.contains(other.extension()) && is_path(other); });
+}
+
 // One slip on the command line should not cost a download of many gigabytes.
-OutputFile open_output(const std::string& path) {
+OutputFile open_output(const std::string& path, const Model& model) {
+    std::error_code error;
+    if (!fs::is_regular_file(path, error) || fs::is_empty(path, error)) return OutputFile(path);
     std::string start(10, '\0');
-    if (std::error_code error; std::filesystem::is_regular_file(path, error))
-        std::ifstream(path).read(start.data(), std::ssize(start));
+    std::ifstream(path).read(start.data(), std::ssize(start));
     // Safetensors starts with its header's size in eight bytes, then the header.
     if (start.starts_with("GGUF") || start.substr(5) == std::string_view("\0\0\0{\"", 5))
         fail("--output {:?} is a model, and will not be overwritten", path);
+    if (!start.starts_with(kNpyMagic) && belongs_to(model, path))
+        fail("--output {:?} is a file of the model, and will not be overwritten", path);
     return OutputFile(path);
 }
 
@@ -74,7 +94,7 @@ void run_layer(const RunOptions& options, const DeviceOptions& on) {
     if (layer.needs_ids() && !options.ids)
         fail("layer {} chooses its experts in a way of its own: give them with --ids and --weights", options.layer);
     const Target target(on);
-    const OutputFile output = open_output(options.output);
+    const OutputFile output = open_output(options.output, model);
     Input input = read_input(options.input, layer);
     if (options.ids) {
         input.batch.ids = per_slot(read_npy_ids(*options.ids), *options.ids, input, layer.top_k());
@@ -95,7 +115,7 @@ void run_gemm(const GemmOptions& options, const DeviceOptions& on) {
     matrix.experts = 1;
     const Operation product(matrix);
     const Target target(on);
-    const OutputFile output = open_output(options.output);
+    const OutputFile output = open_output(options.output, model);
     compute_into(output, product, target, read_input(options.input, product),
                  model.matrix(options.tensor, expert).scale);
 }

@@ -6,7 +6,9 @@ import struct
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
+import checkpoints
 from support import attempt, entry, header, key, limit, moeblas, normal, refusal, text
 
 
@@ -186,3 +188,27 @@ def test_a_model_is_never_overwritten(refused, saved, model):
     copy = saved(model.read_bytes())
     assert "is a model" in refused(file=copy, output=copy)
     assert copy.read_bytes() == model.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json", "tokenizer.json"])
+def test_no_file_of_a_checkpoint_is_overwritten(refused, saved, tmp_path, name):
+    folder = checkpoints.Checkpoint(checkpoints.floats(np.float32), hidden=256).save(tmp_path / "model", shards=2)
+    # As in a download cache, the folder may hold a link.
+    (folder / "tokenizer.json").symlink_to(saved(b"{}", "blob"))
+    (tmp_path / "link").symlink_to(folder / name)
+    contents = (folder / name).read_bytes()
+    for output in (folder / name, (folder / name).resolve(), tmp_path / "link"):
+        assert "is a file of the model" in refused(file=folder, layer=1, output=output)
+    assert (folder / name).read_bytes() == contents
+    for _ in range(2):
+        moeblas("run", folder, "--layer", 1, "--input", tmp_path / "x.npy", "--output", folder / "y.bin")
+
+
+def test_a_descriptor_that_cannot_be_written(refused, x_file):
+    assert "Bad file descriptor" in refused(output="/dev/fd/77")
+    with x_file.open("rb") as file:
+        assert "Bad file descriptor" in refused(output="/dev/stdin", stdin=file)
+
+
+def test_bfloat16_is_named(refused, saved):
+    assert "convert bfloat16" in refused(x=saved(normal(2, 256).astype(bfloat16)))

@@ -3,6 +3,7 @@
 import os
 import stat
 import subprocess
+import tempfile
 
 import numpy as np
 import pytest
@@ -88,6 +89,28 @@ def test_pipes_in_and_out(run, model, x_file, tmp_path):
     piped = subprocess.run(command, input=x_file.read_bytes(), capture_output=True, check=True).stdout
     (tmp_path / "piped.npy").write_bytes(piped)
     np.testing.assert_array_equal(np.load(tmp_path / "piped.npy"), run(model, x_file))
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1", "link"])
+def test_standard_output_on_a_file_is_written_where_it_stands(run, model, x_file, tmp_path, name):
+    (tmp_path / "link").symlink_to("/dev/stdout")
+    command = [COMMAND, "run", model, "--layer", "1", "--input", x_file, "--output", name]
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(b"earlier")
+        for _ in range(2):
+            subprocess.run(command, stdout=file, cwd=tmp_path, check=True)
+        file.write(b"later")
+        file.seek(0)
+        assert file.read(7) == b"earlier"
+        np.testing.assert_array_equal([np.load(file), np.load(file)], [run(model, x_file)] * 2)
+        assert file.read() == b"later"
+
+
+def test_a_link_to_a_file_that_is_not_there_yet_stays(model, x_file, tmp_path):
+    (tmp_path / "link.npy").symlink_to("target.npy")
+    moeblas("run", model, "--layer", 0, "--input", x_file, "--output", tmp_path / "link.npy")
+    assert (tmp_path / "link.npy").is_symlink()
+    assert np.load(tmp_path / "target.npy").shape == (5, 256)
 
 
 def test_paths_with_spaces_and_other_scripts(run, model, x_file, tmp_path):
