@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "pages.hpp"
+
 namespace moeblas::ggml {
 namespace {
 
@@ -48,7 +50,10 @@ Mode chosen_mode() {
 
 }  // namespace
 
-Host::Host() : mode(chosen_mode()), verbose(variable("MOEBLAS_GGML_VERBOSE") == "1") {
+Host::Host()
+    : mode(chosen_mode()),
+      verbose(variable("MOEBLAS_GGML_VERBOSE") == "1"),
+      saves_addresses(mode == Mode::kAuto && addresses_are_scarce()) {
     const char* batch = std::getenv("GGML_OP_OFFLOAD_MIN_BATCH");
     gpu_batch = batch != nullptr ? std::atoi(batch) : 32;
     check_version();

@@ -16,6 +16,7 @@ struct Host {
 
     Mode mode;
     bool verbose;
+    bool saves_addresses;
     int gpu_batch;  // from this many tokens on, ggml's GPU back ends copy the experts over and multiply there
 
     const char* (*op_name)(const Tensor*);
@@ -27,8 +28,10 @@ struct Host {
 
 const Host& host();
 
-// Whether the experts stay in the host's own buffers. They must, for a GPU to take over large batches.
+// Whether the experts stay in the host's own buffers. They must, for a GPU to take over large batches, and they do
+// where the plug-in's would take more addresses than there may be.
 bool shares_with_gpu();
+inline bool stays_in_host_buffers() { return shares_with_gpu() || host().saves_addresses; }
 // They are borrowed then, and on fewer tokens than this, ggml's kernels beat reordering the weights on every call.
 inline constexpr int kLeastSharedBatch = 16;
 

@@ -1,6 +1,7 @@
 #include "pages.hpp"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -67,6 +68,18 @@ size_t available_memory() {
     while (lines >> word && word != "MemAvailable:") continue;
     size_t kilobytes = 0;
     return std::min(lines >> kilobytes ? kilobytes * 1024 : SIZE_MAX, group_limit());
+}
+
+bool addresses_are_scarce() {
+    // A packed model takes addresses three times: for the file, for the host's buffer and for the copy.
+    for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+        rlimit limit{};
+        if (getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY &&
+            limit.rlim_cur / 3 < available_memory())
+            return true;
+    }
+    constexpr size_t kNeverOvercommit = 2;
+    return number_in("/proc/sys/vm/overcommit_memory") == kNeverOvercommit;
 }
 
 }  // namespace moeblas::ggml

@@ -28,4 +28,7 @@ void release_shared_pages(const void* data, size_t bytes);
 // What the machine can give without swapping, and at most a container's limit.
 size_t available_memory();
 
+// Whether addresses would run out before memory does, as under `ulimit -v`, or where the system never overcommits.
+bool addresses_are_scarce();
+
 }  // namespace moeblas::ggml

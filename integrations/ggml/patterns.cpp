@@ -47,9 +47,10 @@ bool can_run_product(const Tensor& node) {
     const Tensor& x = *node.source[1];
     const Tensor& ids = *node.source[2];
     if (stack.buffer == nullptr || !is_expert_stack(stack)) return false;
-    const bool within_reach = stack.buffer->type == own_buffer_type() ||
-                              (shares_with_gpu() && host().is_host_memory(stack.buffer->type) &&
-                               ids.extent[1] >= kLeastSharedBatch && ids.extent[1] < host().gpu_batch);
+    const bool within_reach =
+        stack.buffer->type == own_buffer_type() ||
+        (stays_in_host_buffers() && host().is_host_memory(stack.buffer->type) && ids.extent[1] >= kLeastSharedBatch &&
+         (!shares_with_gpu() || ids.extent[1] < host().gpu_batch));
     return within_reach && has_dense_rows(x, MOEBLAS_F32) && has_dense_rows(ids, MOEBLAS_I32) &&
            (x.extent[1] == 1 || x.extent[1] == ids.extent[0]);
 }

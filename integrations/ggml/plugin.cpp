@@ -82,6 +82,12 @@ Backend* start(Device* device, const char* /*parameters*/) {
                        fmt::format("a GPU is present, so the plug-in takes only batches of {} to {} tokens; "
                                    "with MOEBLAS_GGML_MODE=packed it takes all",
                                    kLeastSharedBatch, host().gpu_batch - 1));
+    } else if (host().saves_addresses) {
+        std::call_once(
+            explained, report,
+            fmt::format("the address space is limited, so the plug-in takes only batches of {} tokens or more; "
+                        "with MOEBLAS_GGML_MODE=packed it takes all",
+                        kLeastSharedBatch));
     }
     census.restart();
     auto* session = new Session;
@@ -121,7 +127,7 @@ Device device{
     .kind = [](Device*) { return DeviceKind::kAccelerator; },
     .properties = describe,
     .start = start,
-    .buffer_type = [](Device*) { return shares_with_gpu() ? host().cpu_buffer_type() : own_buffer_type(); },
+    .buffer_type = [](Device*) { return stays_in_host_buffers() ? host().cpu_buffer_type() : own_buffer_type(); },
     .supports_node = supports_node,
     .supports_buffer_type = [](Device*,
                                BufferType* type) { return type == own_buffer_type() || host().is_host_memory(type); },

@@ -60,9 +60,16 @@ void Runner::run(const Graph& graph) {
             continue;
         }
         run_on_host(graph, waiting, at);
-        const int after = needs_computing(node) ? try_block(graph, at) : at + 1;
-        if (after == at) run_product(node);
-        waiting = at = std::max(after, at + 1);
+        int after = at + 1;
+        const bool done = !needs_computing(node) || had_memory([&] {
+            after = try_block(graph, at);
+            if (after == at) run_product(node);
+        });
+        // With no room for a workspace, the host multiplies what it can read.
+        if (!done && !host().is_host_memory(node.source[0]->buffer->type))
+            throw std::runtime_error("there is no memory for the workspace of a product");
+        waiting = done ? std::max(after, at + 1) : at;
+        at = std::max(waiting, at + 1);
     }
     run_on_host(graph, waiting, graph.node_count);
 }

@@ -85,12 +85,12 @@ public:
     void write(const Tensor& tensor, const void* from, size_t offset, size_t bytes) {
         std::byte* to = static_cast<std::byte*>(tensor.data) + offset;
         make_plain(to, bytes);
-        if (tensor.buffer->usage != Usage::kCompute && is_expert_stack(tensor) && tensor.extent[2] > 1 &&
-            bytes == tensor.extent[2] * tensor.stride[2]) {
-            held_.try_emplace(to, tensor, from, borrows_);
-        } else {
-            std::memcpy(to, from, bytes);
-        }
+        const bool whole_stack = tensor.buffer->usage != Usage::kCompute && is_expert_stack(tensor) &&
+                                 tensor.extent[2] > 1 && bytes == tensor.extent[2] * tensor.stride[2];
+        // Short of memory, it borrows the file. Short of addresses too, it borrows the buffer, which it already has.
+        const auto hold = [&](bool borrow) { return had_memory([&] { held_.try_emplace(to, tensor, from, borrow); }); };
+        if (whole_stack && (hold(borrows_) || (!borrows_ && hold(true)))) return;
+        std::memcpy(to, from, bytes);
     }
 
     void read(std::byte* from, std::byte* to, size_t bytes) const {

@@ -11,6 +11,19 @@ namespace moeblas::ggml {
 
 const moeblas::Device& cpu();
 
+// False if the work ran out of memory.
+template <class Work>
+bool had_memory(const Work& work) {
+    try {
+        work();
+        return true;
+    } catch (const Error& error) {
+        if (error.status() != MOEBLAS_OUT_OF_MEMORY) throw;
+    } catch (const std::bad_alloc&) {
+    }
+    return false;
+}
+
 BufferType* own_buffer_type();
 
 // Whether the tensor has a type and a shape that moeblas can multiply by.

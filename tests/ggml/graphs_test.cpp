@@ -2,11 +2,13 @@
 #include <ggml-cpp.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <fstream>
 #include <numeric>
 
 #include "support/data.hpp"
@@ -258,6 +260,26 @@ TEST(Buffers, BorrowWhatWouldFillMemory) {
         munmap(file, kBytes);
         EXPECT_EQ(read<float>(stack)[0], size == memory ? 2 : 1);
     }
+}
+
+// With no room for a packed copy or for a second mapping, the buffer itself holds the stack.
+TEST(Buffers, HoldWhatNoAddressesAreLeftFor) {
+    const ggml_context_ptr context = make_context();
+    ggml_tensor* stack = ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, 1024, 1024, 8);
+    const ggml_backend_buffer_ptr buffer(
+        ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_dev_buffer_type(plugin())));
+    std::vector<int32_t> values(ggml_nelements(stack));
+    std::iota(values.begin(), values.end(), 0);
+
+    rlimit usual{};
+    getrlimit(RLIMIT_AS, &usual);
+    size_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    const rlimit tight{pages * sysconf(_SC_PAGESIZE) + ggml_nbytes(stack) / 2, usual.rlim_max};
+    ASSERT_EQ(setrlimit(RLIMIT_AS, &tight), 0);
+    write(stack, values);
+    setrlimit(RLIMIT_AS, &usual);
+    EXPECT_TRUE(read<int32_t>(stack) == values);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import resource
 import socket
 import subprocess
 import time
@@ -17,7 +18,7 @@ import numpy as np
 import pytest
 
 from make_moe_gguf import finish
-from support import BUILD, LLAMA, normal
+from support import BUILD, LLAMA, limit, normal
 
 PLUGIN = BUILD / "lib/libggml-moeblas.so"
 # Without some -ot, a build with its back ends linked in never looks at GGML_BACKEND_PATH.
@@ -50,7 +51,7 @@ class Output:
         assert products == 0
 
 
-def llama(program, *args, mode=None, extra=None):
+def llama(program, *args, mode=None, extra=None, **options):
     result = subprocess.run(
         [LLAMA / f"llama-{program}", *map(str, args)],
         env=environment(mode) | (extra or {}),
@@ -59,6 +60,7 @@ def llama(program, *args, mode=None, extra=None):
         text=True,
         errors="replace",
         timeout=300,
+        **options,
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return Output(result.stdout + result.stderr)
@@ -172,6 +174,16 @@ def test_imatrix(quantized, text, tmp_path):
 
 def test_bench(quantized):
     llama("bench", "-m", quantized(), "-p", 40, "-n", 4, "-r", 1, *THREADS, mode="auto").assert_fused()
+
+
+@pytest.mark.parametrize("which", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+def test_short_of_addresses_it_borrows_the_hosts_buffers(quantized, which):
+    if int(re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[1]) < 2 << 20:
+        pytest.skip("the limit is generous for this machine's memory")
+    test = ["-m", quantized(), "-p", 40, "-n", 4, "-r", 1, *THREADS]
+    output = llama("bench", *test, mode="auto", **limit(which, 4 << 30))
+    assert "the address space is limited" in output.text
+    output.assert_fused("borrowed")
 
 
 def test_cli(quantized):
