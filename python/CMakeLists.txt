@@ -17,10 +17,10 @@ endif()
 set(lints "${CMAKE_EXPORT_COMPILE_COMMANDS}")
 set(CMAKE_EXPORT_COMPILE_COMMANDS OFF)
 nanobind_add_module(moeblas_python STABLE_ABI NB_SUPPRESS_WARNINGS
-    bindings/arrays.cpp bindings/call.cpp bindings/layers.cpp bindings/module.cpp bindings/operations.cpp
-    bindings/weights.cpp)
-target_link_libraries(moeblas_python PRIVATE moeblas::moeblas fmt::fmt-header-only)
-# A RUNPATH would hide the interpreter's own search path, and with it the C++ and OpenMP runtimes that conda's PyTorch needs.
+    bindings/arrays.cpp bindings/call.cpp bindings/gil.cpp bindings/layers.cpp bindings/module.cpp
+    bindings/operations.cpp bindings/torch_threads.cpp bindings/weights.cpp)
+target_link_libraries(moeblas_python PRIVATE moeblas::moeblas fmt::fmt-header-only ${CMAKE_DL_LIBS})
+# A RUNPATH would hide the interpreter's own search path, and with it the C++ runtime that conda's PyTorch needs.
 target_link_options(moeblas_python PRIVATE LINKER:--disable-new-dtags)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/moeblas)
 set_target_properties(moeblas_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
@@ -44,3 +44,8 @@ add_dependencies(moeblas_python moeblas_cli)
 install(TARGETS moeblas_python LIBRARY DESTINATION moeblas COMPONENT python)
 install(PROGRAMS $<TARGET_FILE:moeblas::moeblas> DESTINATION moeblas/lib RENAME libmoeblas.so.0 COMPONENT python)
 install(PROGRAMS $<TARGET_FILE:moeblas_cli> DESTINATION moeblas/bin COMPONENT python)
+
+set(licenses ${CMAKE_CURRENT_BINARY_DIR}/licenses)
+moeblas_copy_license(nanobind ${licenses} ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE ${nanobind_DIR}/../LICENSE)
+moeblas_extract_license(robin_map ${licenses} ${nanobind_DIR}/../ext/robin_map/include/tsl/robin_map.h)
+install(DIRECTORY ${MOEBLAS_LICENSES} ${licenses} DESTINATION ${SKBUILD_METADATA_DIR} COMPONENT python)

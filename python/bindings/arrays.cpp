@@ -28,12 +28,20 @@ const ExchangeApi* exchange_api(nb::handle type) {
 const Kind& kind_of(nb::handle type) {
     static std::unordered_map<PyObject*, Kind> kinds;
     if (const auto known = kinds.find(type.ptr()); known != kinds.end()) return known->second;
-    const nb::handle kind = nb::module_::import_("moeblas._arrays").attr("kind_of")(type).release();
+    const nb::handle kind =
+        surviving_exit([&] { return nb::module_::import_("moeblas._arrays").attr("kind_of")(type).release(); });
     const auto field = [&](const char* name) { return nb::getattr(kind, name).release(); };
     const nb::handle stream = field("stream");
     // The table orders no streams, so it is of use only where we know the library's own.
-    const Kind found{kind,           field("allocate"), stream,
-                     field("adopt"), field("detach"),   stream.is_none() ? nullptr : exchange_api(type)};
+    const Kind found{kind,
+                     field("allocate"),
+                     stream,
+                     field("adopt"),
+                     field("detach"),
+                     field("convert"),
+                     field("forward_ad"),
+                     field("refuse_tangents"),
+                     stream.is_none() ? nullptr : exchange_api(type)};
     return kinds.emplace(type.inc_ref().ptr(), found).first->second;
 }
 
@@ -49,20 +57,20 @@ std::string text(const nb::dlpack::dtype& dtype) {
 
 Array::Array(nb::handle object, const char* name, Use use)
     : object_(nb::borrow(object)), name_(name), kind_(&kind_of(object.type())) {
-    if (!kind_->detach.is_none()) {
-        static const nb::handle kRequiresGrad = PyUnicode_InternFromString("requires_grad");
-        if (nb::getattr(object, kRequiresGrad).is(Py_True)) object_ = kind_->detach(object, name, use == Use::kFreeze);
-    }
+    if (!kind_->detach.is_none()) check_derivatives(use);
     nb::dlpack::dltensor tensor;
     bool valid = false;
+    bool holds_bfloat16 = false;
     if (kind_->exchange != nullptr) {
         valid = kind_->exchange->describe(object_.ptr(), &tensor) == 0;
         if (!valid) PyErr_Clear();
     } else {
-        nb::ndarray<> writable;
-        valid = use == Use::kWrite ? nb::try_cast(object_, writable, false) : nb::try_cast(object_, imported_, false);
-        if (writable.is_valid()) imported_ = nb::ndarray<nb::ro>(writable);
-        valid = valid && imported_.is_valid();
+        valid = read_from(object_, use);
+        if (!valid && !kind_->convert.is_none()) {
+            const nb::object converted = call_python(kind_->convert, object_, name, use == Use::kWrite);
+            valid = read_from(nb::object(converted[0]), use);
+            holds_bfloat16 = nb::cast<bool>(converted[1]);
+        }
         tensor = {const_cast<void*>(imported_.data()),         {imported_.device_type(), imported_.device_id()},
                   static_cast<int32_t>(imported_.ndim()),      imported_.dtype(),
                   const_cast<int64_t*>(imported_.shape_ptr()), const_cast<int64_t*>(imported_.stride_ptr())};
@@ -73,10 +81,26 @@ Array::Array(nb::handle object, const char* name, Use use)
     }
     data_ = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
     device_ = tensor.device;
-    dtype_ = tensor.dtype;
+    dtype_ = holds_bfloat16 ? kBfloat16.dtype : tensor.dtype;
     shape_.assign(tensor.shape, tensor.shape + tensor.ndim);
     strides_.assign(tensor.strides, tensor.strides + tensor.ndim);
     if (tensor.data == nullptr && count(shape_) > 0) wrong_value("{} must hold values, but has no memory", name);
+}
+
+void Array::check_derivatives(Use use) {
+    static const nb::handle kLevel = PyUnicode_InternFromString("_current_level");
+    static const nb::handle kRequiresGrad = PyUnicode_InternFromString("requires_grad");
+    if (use != Use::kFreeze && nb::cast<int>(nb::getattr(kind_->forward_ad, kLevel)) >= 0)
+        call_python(kind_->refuse_tangents, object_);
+    if (nb::getattr(object_, kRequiresGrad).is(Py_True))
+        object_ = call_python(kind_->detach, object_, name_, use == Use::kFreeze);
+}
+
+bool Array::read_from(nb::handle source, Use use) {
+    if (use != Use::kWrite) return nb::try_cast(source, imported_, false) && imported_.is_valid();
+    nb::ndarray<> writable;
+    if (nb::try_cast(source, writable, false) && writable.is_valid()) imported_ = nb::ndarray<nb::ro>(writable);
+    return imported_.is_valid();
 }
 
 std::string Array::device() const {

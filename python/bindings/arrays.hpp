@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "gil.hpp"
 #include "moeblas/moeblas.hpp"
 
 namespace moeblas::python {
@@ -46,11 +47,16 @@ inline constexpr Element kInt32{"int32", {0, 32, 1}, MOEBLAS_I32};
 inline constexpr Element kInt64{"int64", {0, 64, 1}, -1};
 inline constexpr Element kUint8{"uint8", {1, 8, 1}, -1};
 
+template <class... Args>
+nb::object call_python(nb::handle function, const Args&... args) {
+    return surviving_exit([&] { return function(args...); });
+}
+
 struct ExchangeApi;
 
 // What differs between array libraries: a Kind of _arrays.py.
 struct Kind {
-    nb::handle library, allocate, stream, adopt, detach;
+    nb::handle library, allocate, stream, adopt, detach, convert, forward_ad, refuse_tangents;
     const ExchangeApi* exchange;
 };
 
@@ -87,6 +93,8 @@ public:
     const void* dense(const Element& expected, const Shape& shape) const;
 
 private:
+    void check_derivatives(Use use);
+    bool read_from(nb::handle source, Use use);
     [[noreturn]] void wrong_strides() const;
 
     nb::object object_;

@@ -4,29 +4,22 @@
 #include <cstring>
 #include <limits>
 
+#include "torch_threads.hpp"
+
 namespace moeblas::python {
 namespace {
 
-// Fresh pages would cost a long prompt more than its products do.
-moeblas_buffer host_workspace(int64_t bytes) {
-    thread_local std::unique_ptr<std::byte[]> memory;
-    thread_local int64_t held = 0;
-    if (bytes > held) {
-        held = 0;
-        memory.reset();
-        memory = std::make_unique_for_overwrite<std::byte[]>(bytes);
-        held = bytes;
-    }
-    return {memory.get(), 0, held};
-}
+// Large enough that a longer piece would be no faster.
+constexpr int64_t kHostPieceTokens = 4096, kGpuPieceTokens = 16384;
 
 }  // namespace
 
-OpenDevice::OpenDevice(const std::string& wanted, int32_t threads)
-    : device(wanted, {.threads = threads}),
+OpenDevice::OpenDevice(const std::string& wanted, int32_t threads, const std::string& kernels)
+    : device(wanted, {.threads = threads, .kernels = kernels.c_str()}),
       name(device.info().name),
       is_host(name == "cpu"),
-      is_cuda(name.starts_with("cuda")) {
+      is_cuda(name.starts_with("cuda")),
+      threads(device.info().threads) {
     arrays_on = is_cuda ? name : "cpu";
     if (is_cuda) index = std::stoi(name.substr(name.find(':') + 1));
 }
@@ -71,8 +64,9 @@ Result Call::result(nb::handle out, const Shape& shape, const Element& element, 
     first_.expect_on(device_.arrays_on);
     const nb::handle allocate = first_.kind().allocate;
     adopts_ = allocate.is_none();
-    const nb::object made = adopts_ ? own_array(shape, element, fills)
-                                    : allocate(first_.object(), as_tuple(shape), element.name, fills == Fills::kPart);
+    const nb::object made =
+        adopts_ ? own_array(shape, element, fills)
+                : call_python(allocate, first_.object(), as_tuple(shape), element.name, fills == Fills::kPart);
     // A subclass may have made anything.
     const Array array(made, "the result", Use::kWrite);
     array.expect_shape(shape);
@@ -81,7 +75,7 @@ Result Call::result(nb::handle out, const Shape& shape, const Element& element, 
 }
 
 nb::object Call::finish(const Result& result) const {
-    return adopts_ ? first_.kind().adopt(first_.object(), result.array) : result.array;
+    return adopts_ ? call_python(first_.kind().adopt, first_.object(), result.array) : result.array;
 }
 
 moeblas_view Call::view(const Array& array, const Element& element, Use use, Fills fills) {
@@ -105,7 +99,7 @@ moeblas_view Call::place(std::byte* data, const Element& element, const Shape& s
             std::memcpy(&dense[row * row_bytes], data + row * copy.stride_bytes, row_bytes);
         copy.buffer.write(dense);
     }
-    return copy.buffer.view(element.type);
+    return copy.buffer.view(element.type, shape.back());
 }
 
 nb::object Call::own_array(const Shape& shape, const Element& element, Fills fills) const {
@@ -128,23 +122,76 @@ nb::object Call::own_array(const Shape& shape, const Element& element, Fills fil
                                                device_.index));
 }
 
+void Call::run(int64_t workspace_bytes, const std::function<void(moeblas_buffer, moeblas_stream)>& work) {
+    const moeblas_buffer memory = workspace(workspace_bytes);
+    void* const on = stream();
+    without_gil([&] {
+        work(memory, on);
+        complete();
+    });
+    if (device_.is_host && workspace_bytes > 0) HostWorkspaces::shared()->put_back(std::move(workspace_));
+}
+
+int64_t Call::piece_tokens(int64_t tokens) const {
+    const int64_t most = device_.is_host ? kHostPieceTokens : kGpuPieceTokens;
+    // Equal pieces, since a short last one would read all the weights for a few tokens.
+    return tokens <= most ? tokens : (tokens - 1) / ((tokens - 1) / most + 1) + 1;
+}
+
+void Call::run_in_pieces(int64_t tokens, std::initializer_list<TokenView> operands, int64_t workspace_bytes,
+                         const std::function<void(int64_t, moeblas_buffer, moeblas_stream)>& work) {
+    const int64_t piece = piece_tokens(tokens);
+    if (piece < tokens && (device_.is_host || device_.is_cuda)) require_apart(tokens, operands);
+    run(workspace_bytes, [&](moeblas_buffer workspace, moeblas_stream stream) {
+        int64_t left = tokens;
+        for (; left > piece; left -= piece) {
+            work(piece, workspace, stream);
+            for (const TokenView& operand : operands) operand.view->offset += piece * token_bytes(operand);
+        }
+        work(left, workspace, stream);
+    });
+}
+
+int64_t Call::token_bytes(const TokenView& operand) {
+    const bool is_half = operand.view->type == MOEBLAS_F16 || operand.view->type == MOEBLAS_BF16;
+    return operand.rows * operand.view->stride * (is_half ? 2 : 4);
+}
+
+// The library sees only a piece, so it cannot tell that one piece's output is a later one's input.
+void Call::require_apart(int64_t tokens, std::initializer_list<TokenView> operands) {
+    const TokenView& output = *operands.begin();
+    for (const TokenView& input : operands) {
+        const int64_t ahead =
+            reinterpret_cast<intptr_t>(output.view->data) - reinterpret_cast<intptr_t>(input.view->data);
+        const int64_t step = token_bytes(input);
+        const bool in_step = step == token_bytes(output) && std::abs(ahead) < step;
+        if (input.view->data != nullptr && !in_step && ahead < (tokens - 1) * step &&
+            -ahead < (tokens - 1) * token_bytes(output))
+            wrong_value("out must not overlap other tokens' inputs");
+    }
+}
+
 moeblas_buffer Call::workspace(int64_t bytes) {
     if (bytes == 0) return {};
-    if (device_.is_host) return host_workspace(bytes);
     if (!shares_stream()) {
-        workspace_ = Buffer(device_.device, bytes);
+        workspace_ =
+            device_.is_host ? HostWorkspaces::shared()->take(device_.device, bytes) : Buffer(device_.device, bytes);
         return workspace_.get();
     }
     const Array& array = held_.emplace_back(
-        first_.kind().allocate(first_.object(), nb::make_tuple(bytes), kUint8.name, false), "the workspace");
+        call_python(first_.kind().allocate, first_.object(), nb::make_tuple(bytes), kUint8.name, false),
+        "the workspace");
     array.expect_shape({bytes});
     array.expect_on(device_.name);
     return {array.data(), 0, bytes};
 }
 
-void* Call::stream() const {
-    return shares_stream() ? reinterpret_cast<void*>(nb::cast<uintptr_t>(first_.kind().stream(device_.index)))
-                           : nullptr;
+void* Call::stream() {
+    if (first_.kind().stream.is_none()) return nullptr;
+    if (device_.is_cuda)
+        return reinterpret_cast<void*>(nb::cast<uintptr_t>(call_python(first_.kind().stream, device_.index)));
+    if (device_.is_host && device_.threads > 1) threads_ = torch_threads(device_.threads);
+    return threads_ ? &*threads_ : nullptr;
 }
 
 void Call::complete() {

@@ -1,6 +1,6 @@
 // One hot call: its arrays become views, and it gets a workspace, a stream and results of the first array's kind.
 //
-//   The CPU      reads the arrays in place. Each thread keeps a workspace.
+//   The CPU      reads the arrays in place. With PyTorch, the threads are PyTorch's.
 //   CUDA         reads them in place. With PyTorch, memory and stream are PyTorch's and nothing waits. With other
 //                libraries, the memory is ours and the call waits for the default stream.
 //   The others   have no pointers to share, so host arrays are copied there and back.
@@ -8,18 +8,21 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "arrays.hpp"
+#include "workspaces.hpp"
 
 namespace moeblas::python {
 
 struct OpenDevice {
-    OpenDevice(const std::string& wanted, int32_t threads);
+    OpenDevice(const std::string& wanted, int32_t threads, const std::string& kernels);
 
     Device device;
     std::string name;
     std::string arrays_on;  // where its arrays must be
     bool is_host, is_cuda;
+    int32_t threads;
     int index = 0;  // of a CUDA card
     // By operation and desc. The GIL guards them.
     std::map<std::vector<int64_t>, std::shared_ptr<const void>> plans;
@@ -34,6 +37,12 @@ struct Result {
 // Whether a call leaves part of its result unwritten.
 enum class Fills : uint8_t { kAll, kPart };
 
+// A view with `rows` rows for each token.
+struct TokenView {
+    moeblas_view* view;
+    int64_t rows = 1;
+};
+
 class Call {
 public:
     Call(const OpenDevice& device, const Array& first) : device_(device), first_(first) {}
@@ -46,14 +55,13 @@ public:
     Result result(nb::handle out, const Shape& shape, const Element& element, Fills fills = Fills::kAll);
 
     // Calls work(workspace, stream) without the GIL.
-    template <class Work>
-    void run(int64_t workspace_bytes, const Work& work) {
-        const moeblas_buffer memory = workspace(workspace_bytes);
-        void* const on = stream();
-        const nb::gil_scoped_release released;
-        work(memory, on);
-        complete();
-    }
+    void run(int64_t workspace_bytes, const std::function<void(moeblas_buffer, moeblas_stream)>& work);
+
+    // A long call goes in pieces, which bounds its workspace. This many tokens are in each but the last.
+    int64_t piece_tokens(int64_t tokens) const;
+    // Calls work(tokens, workspace, stream) for each piece, with `operands` moved to its rows. The first is the output.
+    void run_in_pieces(int64_t tokens, std::initializer_list<TokenView> operands, int64_t workspace_bytes,
+                       const std::function<void(int64_t, moeblas_buffer, moeblas_stream)>& work);
     // The result as the caller gets it.
     nb::object finish(const Result& result) const;
 
@@ -72,8 +80,10 @@ private:
                        Fills fills);
     nb::object own_array(const Shape& shape, const Element& element, Fills fills) const;
     moeblas_buffer workspace(int64_t bytes);
-    void* stream() const;
+    void* stream();
     void complete();
+    static int64_t token_bytes(const TokenView& operand);
+    static void require_apart(int64_t tokens, std::initializer_list<TokenView> operands);
 
     const OpenDevice& device_;
     const Array& first_;
@@ -81,6 +91,7 @@ private:
     std::vector<int32_t> ids_;
     std::vector<Copy> copies_;
     Buffer workspace_;
+    std::optional<moeblas_threads> threads_;
     bool adopts_ = false;
 };
 

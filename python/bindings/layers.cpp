@@ -95,12 +95,11 @@ public:
         moeblas_layer_desc desc{.experts = &experts, .routing = &route, .shared = has_shared ? &shared : nullptr};
         FromPython reader{fields, host};
         visit_layer(reader, desc, stack);
-        {
-            const nb::gil_scoped_release released;
+        without_gil([&] {
             const auto packing = sized(moeblas_weights_options{.borrow = borrow});
             layer_ = std::make_shared<const Layer>(device_->device, desc,
                                                    moeblas_layer_options{.precision = precision, .weights = &packing});
-        }
+        });
         top_k_ = route.top_k;
         for (const moeblas_tensor* part : {experts.gate, experts.up, experts.down, shared.gate, shared.up, shared.down,
                                            desc.router, desc.shared_gate})
@@ -132,8 +131,12 @@ public:
         }
         const Result y = call.result(out, x.shape(), x.float_element());
         args.y = y.view;
-        call.run(layer_->workspace(args.tokens),
-                 [&](moeblas_buffer workspace, moeblas_stream stream) { layer_->run(args, workspace, stream); });
+        call.run_in_pieces(args.tokens, {{&args.y}, {&args.x}, {&args.ids}, {&args.routing_weights}, {&args.addend}},
+                           layer_->workspace(call.piece_tokens(args.tokens)),
+                           [&](int64_t piece, moeblas_buffer workspace, moeblas_stream stream) {
+                               args.tokens = piece;
+                               layer_->run(args, workspace, stream);
+                           });
         return call.finish(y);
     }
 
@@ -142,6 +145,7 @@ private:
     std::shared_ptr<const Layer> layer_;
     int32_t top_k_ = 0;
     std::vector<moeblas_tensor> parts_;  // by moeblas_layer_part
+    std::shared_ptr<HostWorkspaces> workspaces_ = HostWorkspaces::shared();
 };
 
 // With `outline`, the fields are those of the router alone.
@@ -155,10 +159,7 @@ nb::tuple load_recipe(const Model& model, int32_t index, const nb::list& chosen,
                                        .outline = outline};
     if (!type.empty() && options.quantize == 0) wrong_value("the type must be a quantized one, but is {}", type);
     std::unique_ptr<Recipe> recipe;
-    {
-        const nb::gil_scoped_release released;
-        recipe = std::make_unique<Recipe>(model.load(index, options));
-    }
+    without_gil([&] { recipe = std::make_unique<Recipe>(model.load(index, options)); });
     moeblas_layer_desc desc = recipe->desc();
     const nb::capsule owner(recipe.release(), [](void* held) noexcept { delete static_cast<Recipe*>(held); });
     const auto write_experts = [&](const moeblas_experts& experts) {
@@ -207,8 +208,7 @@ void read_values(const Model& model, const nb::bytes& name, nb::handle object) {
     const Array to(object, "the values", Use::kWrite);
     auto* values = static_cast<float*>(const_cast<void*>(to.dense(kFloat32, to.shape())));
     const std::string wanted = name.c_str();
-    const nb::gil_scoped_release released;
-    model.values(wanted, {values, static_cast<size_t>(count(to.shape()))});
+    without_gil([&] { model.values(wanted, {values, static_cast<size_t>(count(to.shape()))}); });
 }
 
 nb::dict model_tensors(const Model& model) {
@@ -234,8 +234,7 @@ void bind_layers(nb::module_& module) {
         .def("__init__",
              [](Model* self, const nb::bytes& path) {
                  const std::string text(path.c_str(), path.size());
-                 const nb::gil_scoped_release released;
-                 new (self) Model(text);
+                 without_gil([&] { new (self) Model(text); });
              })
         .def("describe", describe_model)
         .def("tensors", model_tensors)

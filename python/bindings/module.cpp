@@ -49,11 +49,16 @@ void bind_core(nb::module_& module) {
             all.append(nb::make_tuple(info.name, decoded(info.description), info.kernels, info.memory_bytes));
         return all;
     });
+    module.def("unusable_devices", [] {
+        nb::dict reasons;
+        for (const moeblas_unusable_device_info& info : unusable_devices()) reasons[info.name] = decoded(info.reason);
+        return reasons;
+    });
     module.def(
         "device_of", [](nb::handle array, const char* name) { return Array(array, name).device(); }, nb::arg().none(),
         nb::arg());
     nb::class_<OpenDevice>(module, "Device")
-        .def(nb::init<const std::string&, int32_t>())
+        .def(nb::init<const std::string&, int32_t, const std::string&>())
         .def_ro("name", &OpenDevice::name);
 }
 

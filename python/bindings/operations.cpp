@@ -45,8 +45,11 @@ nb::object gemm(const PackedWeights& weights, nb::handle input, nb::handle bias,
                            .bias = call.optional(bias, "bias", {tensor.rows})};
     const Result y = call.result(out, with_axis(tokens, tensor.rows), x.float_element());
     args.y = y.view;
-    call.run(plan->workspace(args.tokens),
-             [&](moeblas_buffer workspace, moeblas_stream stream) { plan->run(args, workspace, stream); });
+    call.run_in_pieces(args.tokens, {{&args.y}, {&args.x}}, plan->workspace(call.piece_tokens(args.tokens)),
+                       [&](int64_t piece, moeblas_buffer workspace, moeblas_stream stream) {
+                           args.tokens = piece;
+                           plan->run(args, workspace, stream);
+                       });
     return call.finish(y);
 }
 
@@ -115,9 +118,10 @@ nb::object moe_gemm(const PackedWeights& weights, const PackedWeights* gate, nb:
                                            alpha, desc.input_per_pair, desc.combine, precision);
     const Shape tokens = ids.leading(desc.top_k);
     x.expect_shape(with_axis(desc.input_per_pair != 0 ? ids.shape() : tokens, tensor.columns));
-    const int64_t scratch_bytes = std::max(sorter->workspace(count(tokens)), plan->workspace(count(tokens)));
 
     Call call(device, x);
+    const int64_t most = call.piece_tokens(count(tokens));
+    const int64_t scratch_bytes = std::max(sorter->workspace(most), plan->workspace(most));
     moeblas_sort_args sorting{.tokens = count(tokens), .ids = call.ids(ids)};
     moeblas_moe_gemm_args args{.tokens = sorting.tokens,
                                .weights = weights.handle.get(),
@@ -135,14 +139,19 @@ nb::object moe_gemm(const PackedWeights& weights, const PackedWeights* gate, nb:
     // The tables lead the workspace, each on a boundary that any device's bindings accept.
     const auto table_bytes = [](int64_t entries) { return (entries + 63) / 64 * 256; };
     const int64_t offsets_bytes = table_bytes(desc.experts + 1);
-    const int64_t tables_bytes = offsets_bytes + table_bytes(count(ids.shape()));
-    call.run(tables_bytes + scratch_bytes, [&](moeblas_buffer workspace, moeblas_stream stream) {
+    const int64_t tables_bytes = offsets_bytes + table_bytes(most * desc.top_k);
+    const auto run_piece = [&](int64_t piece, moeblas_buffer workspace, moeblas_stream stream) {
+        args.tokens = sorting.tokens = piece;
         args.offsets = sorting.offsets = {workspace.data, MOEBLAS_I32, 0, workspace.offset};
         args.positions = sorting.positions = {workspace.data, MOEBLAS_I32, 0, workspace.offset + offsets_bytes};
         const moeblas_buffer scratch{workspace.data, workspace.offset + tables_bytes, scratch_bytes};
         sorter->run(sorting, scratch, stream);
         plan->run(args, scratch, stream);
-    });
+    };
+    const TokenView outputs{&args.y, desc.combine != 0 ? 1 : desc.top_k};
+    const TokenView inputs{&args.x, desc.input_per_pair != 0 ? desc.top_k : 1};
+    call.run_in_pieces(count(tokens), {outputs, inputs, {&sorting.ids}, {&args.routing_weights}},
+                       tables_bytes + scratch_bytes, run_piece);
     return call.finish(y);
 }
 

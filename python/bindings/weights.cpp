@@ -73,8 +73,8 @@ nb::object dequantize(const OpenDevice& host, nb::handle quantized) {
 PackedWeights pack(const DeviceRef& device, nb::handle quantized) {
     HostTensors tensors;
     const moeblas_tensor& tensor = *tensors.add(quantized, "the weights");
-    const nb::gil_scoped_release released;
-    const auto weights = std::make_shared<const Weights>(device->device, tensor);
+    std::shared_ptr<const Weights> weights;
+    without_gil([&] { weights = std::make_shared<const Weights>(device->device, tensor); });
     return {device, {weights, weights->get()}, tensor};
 }
 
@@ -82,8 +82,7 @@ void unpack(const PackedWeights& weights, nb::handle object) {
     const Array to(object, "the blocks", Use::kWrite);
     const Shape shape{weights.tensor.experts, weights.tensor.rows, row_bytes(weights.tensor)};
     void* data = const_cast<void*>(to.dense(kUint8, shape));
-    const nb::gil_scoped_release released;
-    check(moeblas_weights_unpack(weights.handle.get(), data, count(shape)));
+    without_gil([&] { check(moeblas_weights_unpack(weights.handle.get(), data, count(shape))); });
 }
 
 void expand(const PackedWeights& weights, int64_t first, nb::handle out) {

@@ -23,6 +23,7 @@ struct PackedWeights {
     DeviceRef device;
     std::shared_ptr<const moeblas_weights> handle;  // may share a layer's ownership
     moeblas_tensor tensor;                          // only its type and sizes still hold
+    std::shared_ptr<HostWorkspaces> workspaces = HostWorkspaces::shared();
 };
 
 // The arguments of moeblas.Quantized, for memory that `owner` keeps alive.

@@ -4,7 +4,7 @@
 """
 
 from . import _core
-from ._devices import DeviceInfo, devices
+from ._devices import DeviceInfo, devices, unusable_devices
 from ._layer import MoELayer
 from ._model import Model
 from ._operations import gemm, moe_gemm, route, sort
@@ -30,6 +30,7 @@ __all__ = [
     "route",
     "sort",
     "types",
+    "unusable_devices",
 ]
 
 # Pickles hold these names, so they must not depend on the private modules.

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from . import _core
-from ._names import integer
+from ._names import instance, integer
 
 
 class DeviceInfo(NamedTuple):
@@ -18,13 +18,18 @@ def devices() -> list[DeviceInfo]:
     return [DeviceInfo(*fields) for fields in _core.devices()]
 
 
-_open: dict[tuple[str, int], _core.Device] = {}
+def unusable_devices() -> dict[str, str]:
+    """The devices that are present but cannot be opened, each with the reason."""
+    return _core.unusable_devices()
 
 
-def open_device(name: object, threads: int = 0) -> _core.Device:
+_open: dict[tuple[str, int, str], _core.Device] = {}
+
+
+def open_device(name: object, threads: int = 0, kernels: str = "") -> _core.Device:
     """Each device is opened once, so that all of its weights can meet in one call."""
-    key = (str(name), threads)
+    key = (str(name), threads, kernels)
     if key not in _open:
-        device = _core.Device(key[0], integer(threads, "threads"))
-        _open[key] = _open.setdefault((device.name, threads), device)
+        device = _core.Device(key[0], integer(threads, "threads"), instance(kernels, str, "kernels"))
+        _open[key] = _open.setdefault((device.name, threads, kernels), device)
     return _open[key]

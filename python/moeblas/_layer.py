@@ -22,16 +22,24 @@ class MoELayer:
     """A MoE block, packed for one device: router, routed experts and shared expert.
 
     It is immutable, so threads may share it. `precision` is how far activations may be rounded. `threads` are the
-    host's, and 0 takes OpenMP's default. With `borrow`, the CPU reads the routed experts where they are, with no copy.
+    host's, and 0 takes the default count. With `borrow`, the CPU reads the routed experts where they are, with no copy.
+    `kernels` names the device's kernels, such as "avx2"; a pickle or another device takes the best that it has.
     """
 
     def __init__(
-        self, recipe: Recipe, device: Any = "cpu", *, precision: str = "auto", threads: int = 0, borrow: bool = False
+        self,
+        recipe: Recipe,
+        device: Any = "cpu",
+        *,
+        precision: str = "auto",
+        threads: int = 0,
+        borrow: bool = False,
+        kernels: str = "",
     ) -> None:
         for name, value in named_arrays(instance(recipe, Recipe, "recipe")).items():
             if isinstance(value, Weights):
                 raise TypeError(f"{name} must be in host memory, but is a packed Weights: unpack it")
-        opened = open_device(device, threads)
+        opened = open_device(device, threads, kernels)
         self._native = _core.Layer(
             opened,
             to_native(recipe),
@@ -41,7 +49,7 @@ class MoELayer:
         )
         self.device, self.precision, self.routing = opened.name, precision, recipe.routing
         self.experts, self.width, self.hidden = recipe.experts.up.shape
-        self._threads, self._handle = threads, _handles.register(self)
+        self._threads, self._chosen_kernels, self._handle = threads, kernels, _handles.register(self)
         self._borrowed = recipe.experts if borrow else None
 
         def packed(name: str, value: Any) -> Any:

@@ -94,11 +94,11 @@ def dequantize(weights: Quantized) -> Array:
 class Weights:
     """A matrix, or a stack of them, packed for one device's kernels. It is immutable, and holds its own copy.
 
-    `weights` is a `Quantized`, or floats that keep their type. `threads` are the host's, and 0 takes OpenMP's default.
+    `weights` is a `Quantized`, or floats that keep their type. `threads` and `kernels` are as in `MoELayer`.
     """
 
-    def __init__(self, weights: Quantized | Array, device: Any = "cpu", *, threads: int = 0) -> None:
-        stored, opened = portable(weights), open_device(device, threads)
+    def __init__(self, weights: Quantized | Array, device: Any = "cpu", *, threads: int = 0, kernels: str = "") -> None:
+        stored, opened = portable(weights), open_device(device, threads, kernels)
         self._adopt(_core.Weights.pack(opened, stored), stored.shape, opened.name, threads)
 
     def _adopt(self, native: _core.Weights, shape: tuple[int, ...], device: str, threads: int) -> Weights:

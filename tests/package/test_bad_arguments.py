@@ -21,6 +21,9 @@ def read_only(array):
     [
         ({"x": X[:, 1:]}, ValueError, r"x must have shape \(..., 96\), but has \(3, 95\)"),
         ({"x": X.astype(float)}, TypeError, "x must be float32 or float16 or bfloat16, but is float64"),
+        ({"x": X.astype(object)}, TypeError, "x must hold floats or integers of a common type, but holds object"),
+        ({"x": X.astype(">f8")}, TypeError, "but is float64"),
+        ({"out": X.astype(">f4")}, TypeError, "out must be in this machine's byte order"),
         ({"x": X.tolist()}, TypeError, "x must be a dense array .* but is a list"),
         ({"x": np.asfortranarray(X)}, ValueError, "x must have contiguous, evenly spaced rows"),
         ({"x": X[::-1]}, ValueError, "contiguous copy"),

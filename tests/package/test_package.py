@@ -10,6 +10,7 @@ import tracemalloc
 import gguf
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import checkpoints
 import moeblas
@@ -126,6 +127,66 @@ def test_results_are_of_the_kind_that_came(where):
     assert layer(x, out=(out := wide[:, HIDDEN:])) is out
     assert np.array_equal(out, expected) and not wide[:, :HIDDEN].any()
     assert isinstance(moeblas.dequantize(moeblas.quantize(Foreign(x), "q8_0")), Foreign)
+
+
+def test_numpys_other_floats():
+    layer, x = moeblas.MoELayer(make_recipe()), normal(4, HIDDEN).astype(bfloat16)
+    wide = x.astype(np.float32)
+    y = layer(x)
+    assert y.dtype == bfloat16
+    np.testing.assert_array_equal(y, layer(wide).astype(bfloat16))
+    np.testing.assert_array_equal(layer(wide, out=np.empty_like(x)), y)
+    np.testing.assert_array_equal(moeblas.dequantize(moeblas.Weights(x).unpack()), wide)
+
+    records = np.zeros(4, [("flag", "u1"), ("state", "f4", HIDDEN)])
+    records["state"] = wide
+    ids = awkward_ids(4)
+    for same in (wide.astype(">f4"), records["state"]):
+        np.testing.assert_array_equal(layer(same, ids.astype(">i8")), layer(wide, ids))
+        np.testing.assert_array_equal(moeblas.quantize(same, "q8_0").blocks, moeblas.quantize(x, "q8_0").blocks)
+
+
+@everywhere
+def test_a_long_call_goes_in_pieces(where):
+    tokens, experts = 4099 if where == "cpu" else 16387, moeblas.Weights(normal(EXPERTS, 8, 32), where)
+    x, ids, shares = normal(tokens, TOP_K, 32), awkward_ids(tokens), normal(tokens, TOP_K, seed=1)
+    narrow = moeblas.Experts(up=normal(EXPERTS, 32, 32), down=normal(EXPERTS, 32, 32, seed=1))
+    layer, matrix = (
+        moeblas.MoELayer(moeblas.Recipe(narrow, moeblas.Routing(TOP_K)), where),
+        moeblas.Weights(x[0], where),
+    )
+    for call in (
+        lambda at: layer(x[at, 0], ids[at], shares[at], addend=x[at, 1].astype(np.float16)),
+        lambda at: moeblas.gemm(x[at, 1], matrix),
+        lambda at: moeblas.moe_gemm(x[at], experts, ids[at]),
+        lambda at: moeblas.moe_gemm(x[at, 0], experts, ids[at], routing_weights=shares[at]),
+    ):
+        assert error(call(slice(None)), np.concatenate([call(slice(3000)), call(slice(3000, None))])) < 1e-6
+
+
+def test_no_piece_overwrites_a_later_ones_input():
+    layer, rows = moeblas.MoELayer(make_recipe()), normal(8000, HIDDEN)
+    with pytest.raises(ValueError, match="must not overlap"):
+        layer(rows[:5000], out=rows[3000:])
+    expected = layer(rows)
+    np.testing.assert_array_equal(layer(rows, out=rows), expected)
+
+
+def test_kernels_can_be_chosen(monkeypatch):
+    monkeypatch.setenv("MOEBLAS_ISA", "none")
+    assert "portable" in moeblas.MoELayer(make_recipe(), kernels="portable").kernels
+    with pytest.raises(ValueError, match='kernels is "mmx", but .* only .*portable'):
+        moeblas.Weights(normal(4, 32), kernels="mmx")
+
+
+def test_a_device_that_cannot_be_used_is_listed_apart(monkeypatch):
+    names = [name for name in TAKE_HOST_ARRAYS if name.startswith("vulkan")]
+    if not names:
+        pytest.skip("there is no Vulkan device")
+    monkeypatch.setenv("MOEBLAS_VULKAN_KERNELS", "none")
+    assert not set(names) & {info.name for info in moeblas.devices()}
+    assert "MOEBLAS_VULKAN_KERNELS must be one of" in moeblas.unusable_devices()[names[0]]
+    assert f"\nCannot use {names[0]}: MOEBLAS_VULKAN_KERNELS must be one of" in command("devices")
 
 
 def test_nothing_is_copied():

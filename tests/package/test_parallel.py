@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 from moeblas.torch import ExpertParallelLayer, MoELayer  # noqa: E402
 
 HERE = Path(__file__).parent
-# One thread, since a process cannot fork once OpenMP has started others.
+# One thread, since PyTorch cannot compute in a forked child once its OpenMP has started others.
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 

@@ -29,6 +29,33 @@ def test_tensors_go_through_the_plain_package(device, dtype):
     assert error(y, plain_torch.layer(recipe, x)) < 1.5e-2
 
 
+def test_ids_beyond_32_bits_name_no_expert(device):
+    layer, x = MoELayer(make_recipe(), device), tensor(2, HIDDEN, device=device)
+    ids = torch.tensor([[2**32 + 1, 3], [-(2**32), 2**63 - 1]], device=device)
+    assert torch.equal(layer(x, ids), layer(x, torch.tensor([[-1, 3], [-1, -1]], dtype=torch.int32, device=device)))
+
+
+def test_forward_mode_derivatives_are_refused():
+    recipe, x, forward_ad = make_recipe(), tensor(3, HIDDEN), torch.autograd.forward_ad
+    layer, plain, matrix = MoELayer(recipe), moeblas.MoELayer(recipe), moeblas.Weights(normal(4, HIDDEN))
+    ids, other = torch.zeros((3, TOP_K), dtype=torch.int32), tensor(3, HIDDEN, seed=1)
+    for call in (
+        layer,
+        lambda x: layer(other, ids, x[:, :TOP_K]),
+        lambda x: layer(x + torch.zeros((), requires_grad=True)),
+        lambda x: moeblas.torch.gemm(x, matrix),
+        lambda x: moeblas.torch.route(x, recipe.routing)[1],
+        plain,
+    ):
+        with pytest.raises(NotImplementedError, match="forward-mode"), forward_ad.dual_level():
+            call(forward_ad.make_dual(x, other))
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.jvp(call, (x,), (other,))
+    expected = layer(x)
+    with forward_ad.dual_level():
+        assert torch.equal(layer(x), expected)
+
+
 def test_tensors_as_weights():
     values = torch.nn.Parameter(tensor(2, 8, 64, dtype=torch.bfloat16))
     stored = moeblas.quantize(values, "q8_0")

@@ -110,9 +110,9 @@ TEST_P(HotCalls, GiveTheSameBitsOnAnyThreads) {
     int calls = 0;
     for (const int32_t count : {1, 3, 64}) {
         auto serial = sized(moeblas_threads{0, count, &calls, backwards});
-        auto parallel = sized(moeblas_threads{0, count, nullptr, on_three_threads});
+        const auto parallel = sized(moeblas_threads{0, count, nullptr, on_three_threads});
         EXPECT_TRUE(result(&serial) == expected) << count;
-        EXPECT_TRUE(result(&parallel) == expected) << count;
+        EXPECT_TRUE(result(moeblas_threads_stream(&parallel)) == expected) << count;
     }
     EXPECT_GT(calls, 0);
 }

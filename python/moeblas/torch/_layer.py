@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _layer
+from .._arrays import refuse_tangents
 from .._model import FilePath, Model
 from .._recipe import Experts, Recipe, named_arrays, replace_arrays
 from .._weights import Quantized, Weights, type_info
@@ -68,11 +69,18 @@ class MoELayer(nn.Module):
     """
 
     def __init__(
-        self, recipe: Recipe, device: Any = "cpu", *, precision: str = "auto", threads: int = 0, borrow: bool = False
+        self,
+        recipe: Recipe,
+        device: Any = "cpu",
+        *,
+        precision: str = "auto",
+        threads: int = 0,
+        borrow: bool = False,
+        kernels: str = "",
     ) -> None:
         super().__init__()
         self.precision, self.threads = precision, threads
-        self._pack(recipe, torch_device(device), borrow)
+        self._pack(recipe, torch_device(device), borrow, kernels)
 
     @classmethod
     def from_file(
@@ -81,9 +89,11 @@ class MoELayer(nn.Module):
         """As `moeblas.MoELayer.from_file`."""
         return cls(Model(path).recipe(layer, type=type), device, **options)
 
-    def _pack(self, recipe: Recipe, device: torch.device, borrow: bool = False) -> None:
+    def _pack(self, recipe: Recipe, device: torch.device, borrow: bool = False, kernels: str = "") -> None:
         threads = self.threads or torch.get_num_threads()
-        self.packed = _layer.MoELayer(recipe, device, precision=self.precision, threads=threads, borrow=borrow)
+        self.packed = _layer.MoELayer(
+            recipe, device, precision=self.precision, threads=threads, borrow=borrow, kernels=kernels
+        )
         self.device, self._handle = device, self.packed._handle
         self._routing_constants = {
             name: None if (values := getattr(recipe, name)) is None else torch.tensor(values, device=device)
@@ -107,9 +117,11 @@ class MoELayer(nn.Module):
             and (weights is None or type(weights) is Tensor)
         ):
             return run_layer(self.packed, x, ids, weights, float32)
+        refuse_tangents(x, weights)
         return torch.ops.moeblas.moe(x, ids, weights, self._handle, float32)
 
     def _forward_with_gradients(self, x: Tensor, ids: Tensor | None, weights: Tensor | None, float32: bool) -> Tensor:
+        refuse_tangents(x, weights)
         recipe, constants = self.packed._packed, self._routing_constants
 
         def own_router(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -182,7 +194,7 @@ class MoELayer(nn.Module):
                 return value.unpack()
             return Quantized(value.type, tensor.cpu().contiguous(), value.shape[-1])
 
-        self._pack(replace_arrays(self.packed._packed, loaded), self.device)
+        self._pack(replace_arrays(self.packed._packed, loaded), self.device, kernels=self.packed._chosen_kernels)
 
     def __getstate__(self) -> dict[str, Any]:
         # The device is that of an empty tensor, which torch.load's map_location can move.

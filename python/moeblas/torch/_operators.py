@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _handles, _operations
+from .._arrays import refuse_tangents
 from .._layer import MoELayer
 from .._recipe import Routing
 from .._weights import Weights
@@ -16,7 +17,7 @@ from . import _training
 def run_layer(layer: MoELayer, x: Tensor, ids: Tensor | None, weights: Tensor | None, wide: bool) -> Tensor:
     if ids is not None:
         if ids.dtype == torch.int64 and ids.is_cuda:
-            ids = ids.int()
+            ids = ids.clamp(-1, layer.experts).int()  # or an id beyond 32 bits would wrap around to an expert
         ids = ids.contiguous()
     if weights is not None:
         weights = weights.float().contiguous()
@@ -146,6 +147,7 @@ def gemm(
     """`x @ weights.T + bias`, with gradients for `x` and `bias`. It has the dtype of `x`, or else `float32`."""
     if not isinstance(weights, Weights):
         raise TypeError(f"weights must be a Weights, but is a {type(weights).__name__}")
+    refuse_tangents(x, bias)
     return torch.ops.moeblas.gemm(x, bias, weights._handle, weights.shape[-2], precision, float32)
 
 
@@ -201,6 +203,7 @@ def route(
     """As `moeblas.route`, with gradients for the logits. `selection_bias` and `expert_scale` are constants."""
     if not isinstance(routing, Routing):
         raise TypeError(f"routing must be a Routing, but is a {type(routing).__name__}")
+    refuse_tangents(logits)
     weights, ids = torch.ops.moeblas.route(
         logits,
         selection_bias,
