@@ -4,6 +4,7 @@ include(GNUInstallDirs)
 
 install(DIRECTORY include/moeblas TYPE INCLUDE)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/moeblas)
+install(DIRECTORY ${MOEBLAS_LICENSES} DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/moeblas)
 
 function(moeblas_add_run_path target from to)
     cmake_path(RELATIVE_PATH to BASE_DIRECTORY ${from})

@@ -21,7 +21,7 @@ from outside import (
     need,
     run,
 )
-from support import BUILD, COMMAND, ROOT, moeblas, normal
+from support import BUILD, COMMAND, ROOT, license_phrases, moeblas, normal
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,10 @@ def test_the_files(prefix, lib):
     libraries = {"libmoeblas.so", "libmoeblas.so.0", f"libmoeblas.so.{VERSION}", "libggml-moeblas.so"}
     packages = {"pkgconfig/moeblas.pc", *(f"cmake/moeblas/{name}" for name in files_under(lib / "cmake/moeblas"))}
     in_lib = {str(lib.relative_to(prefix) / name) for name in libraries | packages}
-    assert files_under(prefix) == {"bin/moeblas", "share/doc/moeblas/LICENSE"} | headers | in_lib
+    licenses = {f"share/doc/moeblas/licenses/{name}" for name in license_phrases()}
+    assert files_under(prefix) == {"bin/moeblas", "share/doc/moeblas/LICENSE"} | licenses | headers | in_lib
+    for name, phrase in license_phrases().items():
+        assert phrase in (prefix / "share/doc/moeblas/licenses" / name).read_text(errors="replace")
     for name in packages:
         assert not any(str(path) in (lib / name).read_text() for path in (ROOT, BUILD, prefix.parent))
 
@@ -68,10 +71,10 @@ def test_run_paths_name_neither_the_build_nor_the_current_folder(prefix, lib):
 
 
 def test_only_the_compilers_runtimes_are_needed(prefix, lib):
-    runtimes = {"libc", "libm", "libdl", "librt", "libpthread", "libgcc_s", "libstdc++", "libgomp", "libomp"}
+    runtimes = {"libc", "libm", "libdl", "librt", "libpthread", "libgcc_s", "libstdc++"}
     for file in (lib / "libmoeblas.so", lib / "libggml-moeblas.so", prefix / "bin/moeblas"):
         needed = {name.split(".")[0] for name in dynamic_entries(file, "NEEDED") if not name.startswith("ld-")}
-        assert needed <= runtimes | {"libmoeblas"}
+        assert needed <= runtimes | {"libmoeblas"} | ({"libgomp", "libomp"} if "ggml" in file.name else set())
 
 
 @pytest.mark.parametrize("language", EXAMPLES)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import moeblas
-from support import BUILD, ROOT
+from support import BUILD, ROOT, license_phrases
 
 USE = """
 import sys, numpy, moeblas
@@ -42,6 +42,11 @@ def test_sdist_wheel_and_command(make_model, tmp_path):
     assert {"moeblas/py.typed", "moeblas/_core.pyi", "moeblas/torch/__init__.py"} < set(
         zipfile.ZipFile(wheel).namelist()
     )
+    for name, phrase in (
+        license_phrases() | {"nanobind.txt": "Wenzel Jakob", "robin_map.txt": "Permission is"}
+    ).items():
+        path = f"moeblas-{moeblas.__version__}.dist-info/licenses/{name}"
+        assert phrase.encode() in zipfile.ZipFile(wheel).read(path)
 
     run(sys.executable, "-m", "venv", "--without-pip", "new")
     run(*pip, "--python", "new/bin/python", "install", *offline, wheel)

@@ -26,6 +26,13 @@ def attempt(*args, timeout=300, **options):
     return subprocess.run([COMMAND, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options)
 
 
+def license_phrases():
+    """The licence files of what is compiled into the library and the command, each with words that it must hold."""
+    phrases = {"fmt.txt": "Victor Zverovich", "nlohmann_json.txt": "Niels Lohmann", "ggml.txt": "Georgi Gerganov"}
+    has_cuda = "no cuda back end" not in attempt("devices", "--device", "cuda").stderr
+    return phrases | {"CLI11.txt": "University of Cincinnati"} | ({"cuda.txt": "NVIDIA"} if has_cuda else {})
+
+
 def limit(which, size):
     """Options for a run under one of the system's limits."""
     return {"preexec_fn": lambda: resource.setrlimit(which, (size, size))}
