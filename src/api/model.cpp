@@ -9,7 +9,7 @@
 #include "api/checks.hpp"
 #include "api/guard.hpp"
 #include "checkpoint/limits.hpp"
-#include "checkpoint/recipe.hpp"
+#include "checkpoint/recipe/recipe.hpp"
 #include "moeblas/model.h"
 
 using namespace moeblas::impl;
@@ -49,7 +49,7 @@ const char* lack_of_experts(moeblas_layer_kind kind) {
     return kind == MOEBLAS_LAYER_DENSE ? "it is dense, with no experts" : "the model has no such layer";
 }
 
-Block read_block(const Model& model, int32_t index) {
+MoeBlock read_block(const Model& model, int32_t index) {
     const bool exists = index >= 0 && index < std::ssize(model.layers);
     if (const char* lack = lack_of_experts(exists ? model.layers[index].info.kind : MOEBLAS_LAYER_ABSENT)) {
         fail(MOEBLAS_INVALID_ARGUMENT, "cannot run layer {}: {} (layers with experts: {})", index, lack,
@@ -94,9 +94,9 @@ void read_array(const moeblas_model* model, const char* key, std::map<std::strin
     const std::scoped_lock lock(model->mutex);
     if (!kept.contains(key)) {
         const auto* list = std::get_if<Keys::List>(&value);
-        if (list != nullptr && list->length > kLongestArray)
+        if (list != nullptr && list->length > kMaxArrayLength)
             fail(MOEBLAS_UNSUPPORTED, "key {:?} has {} elements, and the limit is {}", key, list->length,
-                 kLongestArray);
+                 kMaxArrayLength);
         std::vector<T> all;
         for (const Keys::Value& element :
              list != nullptr ? model->contents->keys->elements(key, list->length) : std::vector{value})
@@ -200,7 +200,7 @@ moeblas_status moeblas_model_texts(const moeblas_model* model, const char* key, 
 moeblas_status moeblas_model_matrix(const moeblas_model* model, const char* name, int64_t expert,
                                     moeblas_model_matrix_info* info) {
     return guard(__func__, [&] {
-        const std::vector<Matrix> parts = with_weights(model).matrices(&deref(name, "name"));
+        const std::vector<LinearWeight> parts = with_weights(model).matrices(&deref(name, "name"));
         if (parts.empty()) {
             const moeblas_tensor plain = contents(model).tensor(name).as_weights();
             check_range(expert, 0, plain.experts - 1, "expert");
@@ -208,12 +208,12 @@ moeblas_status moeblas_model_matrix(const moeblas_model* model, const char* name
                                 "info");
         }
         check_range(expert, 0, std::ssize(parts) - 1, "expert");
-        const Matrix& matrix = parts[expert];
+        const LinearWeight& matrix = parts[expert];
         write_struct(info,
                      {.rows = matrix.rows,
                       .columns = matrix.columns,
                       .type = matrix.format->type,
-                      .scale = matrix.conversion().scale},
+                      .scale = matrix.converter().scale},
                      "info");
     });
 }
@@ -230,7 +230,7 @@ moeblas_status moeblas_model_load(const moeblas_model* model, int32_t index, con
     return guard(__func__, [&] {
         deref(recipe, "recipe") = nullptr;
         const moeblas_load_options given = read_optional_struct(options, "options");
-        const Block block = read_block(unchanged(model), index);
+        const MoeBlock block = read_block(unchanged(model), index);
         check_range(given.threads, 0, kMaxThreads, "options.threads");
         const bool chooses = given.experts != nullptr;
         check_range(given.expert_count, chooses ? 1 : 0, chooses ? MOEBLAS_MAX_EXPERTS : 0, "options.expert_count");
@@ -253,7 +253,7 @@ moeblas_status moeblas_recipe_describe(const moeblas_recipe* recipe, moeblas_lay
 
 moeblas_status moeblas_model_layer(const moeblas_model* model, int32_t index, moeblas_layer_desc* desc) {
     return guard(__func__, [&] {
-        const Block block = read_block(unchanged(model), index);
+        const MoeBlock block = read_block(unchanged(model), index);
         const std::scoped_lock lock(model->mutex);
         const Recipe& kept = model->recipes.try_emplace(index, block, moeblas_load_options{}).first->second;
         contents(model).require_unchanged();

@@ -3,13 +3,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "checkpoint/gguf_layers.hpp"
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/gguf/layers.hpp"
+#include "checkpoint/safetensors/reader.hpp"
 #include "os/parallel.hpp"
 
 namespace moeblas::impl {
 
-void Model::set_reader(size_t index, std::function<Block()> reader) {
+void Model::set_reader(size_t index, std::function<MoeBlock()> reader) {
     ModelLayer& layer = layers[index];
     moeblas_model_layer_info& info = layer.info;
     info.kind = MOEBLAS_LAYER_MOE;
@@ -17,9 +17,9 @@ void Model::set_reader(size_t index, std::function<Block()> reader) {
     layer.obstacle = obstacle;
     if (obstacle) return;
     try {
-        const Block block = layer.read();
+        const MoeBlock block = layer.read();
         for (const FileTensor* tensor : block.routed_tensors) tensor->expert_layer = static_cast<int64_t>(index);
-        const BlockExperts& experts = block.routed;
+        const ExpertWeights& experts = block.routed;
         info.experts = static_cast<int32_t>(experts.up.size());
         info.hidden = experts.up[0].columns;
         info.width = experts.up[0].rows;
@@ -56,8 +56,8 @@ const FileTensor& Model::tensor(std::string_view tensor_name) const {
 }
 
 void Model::read_values(std::string_view tensor_name, float* values, int64_t count) const {
-    const std::vector<Matrix> parts = matrices(tensor_name);
-    const Array stored(parts.empty() ? tensor(tensor_name) : parts[0].stored.tensor());
+    const std::vector<LinearWeight> parts = matrices(tensor_name);
+    const TensorView stored(parts.empty() ? tensor(tensor_name) : parts[0].stored.tensor());
     const int64_t size = parts.empty() ? stored.size() : std::ssize(parts) * parts[0].rows * parts[0].columns;
     require(count == size, "count must be the {} values of {:?}, but is {}", size, tensor_name, count);
     if (parts.empty()) stored.read(values);
@@ -82,7 +82,7 @@ std::string Model::moe_layers_text() const {
 
 std::unique_ptr<Model> open_model(const std::string& path) {
     auto model = std::make_unique<Model>();
-    if (safetensors::is_meant(path)) {
+    if (safetensors::recognizes(path)) {
         safetensors::read(path, *model);
     } else {
         gguf::find_layers(gguf::read(path, *model), *model);

@@ -4,16 +4,16 @@
 #include <deque>
 #include <memory>
 
-#include "checkpoint/block.hpp"
 #include "checkpoint/keys.hpp"
 #include "checkpoint/mapped_file.hpp"
+#include "checkpoint/recipe/moe_block.hpp"
 #include "moeblas/model.h"
 
 namespace moeblas::impl {
 
 struct ModelLayer {
     moeblas_model_layer_info info{.gate_type = "", .up_type = "", .down_type = ""};  // but for its obstacle
-    std::function<Block()> read;  // anew each time: a large model has tens of thousands of matrices
+    std::function<MoeBlock()> read;  // anew each time: a large model has tens of thousands of matrices
     std::optional<Error> obstacle;
 };
 
@@ -28,10 +28,10 @@ struct Model {
     std::vector<ModelLayer> layers;
     std::optional<Error> obstacle;  // why no weight may be used
     // The matrices that a name stands for, in order, or none if it is a plain array of numbers.
-    std::function<std::vector<Matrix>(std::string_view name)> matrices;
+    std::function<std::vector<LinearWeight>(std::string_view name)> matrices;
 
     // For a layer with experts. It reads the block once, to describe it or to find the obstacle.
-    void set_reader(size_t index, std::function<Block()> reader);
+    void set_reader(size_t index, std::function<MoeBlock()> reader);
     // For files that announce a transform of the weights, which the model's maker undoes at run time.
     void refuse_weights(std::string_view announcement);
     void require_unchanged() const;

@@ -1,4 +1,4 @@
-#include "checkpoint/block.hpp"
+#include "checkpoint/recipe/moe_block.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -11,21 +11,21 @@
 
 namespace moeblas::impl {
 
-Matrix Matrix::as_stored(const Array& stored, int64_t rows, int64_t columns) {
+LinearWeight LinearWeight::as_stored(const TensorView& stored, int64_t rows, int64_t columns) {
     return {stored, find_format(stored.tensor().as_weights().type), rows, columns};
 }
 
-Matrix Matrix::half(int which, bool interleaved) const {
+LinearWeight LinearWeight::half(int which, bool interleaved) const {
     if (rows % 2 != 0) stored.refuse(MOEBLAS_BAD_FILE, "holds gate and up, but has an odd number of rows, {}", rows);
-    Matrix half = *this;
+    LinearWeight half = *this;
     half.rows = rows / 2;
     half.first_row = interleaved ? which : which * half.rows;
     half.row_step = interleaved ? 2 : 1;
     return half;
 }
 
-Conversion Matrix::conversion() const {
-    Conversion all{[from = stored.data(), bytes = format->row_bytes(columns)](int64_t row, std::byte* to) {
+RowConverter LinearWeight::converter() const {
+    RowConverter all{[from = stored.data(), bytes = format->row_bytes(columns)](int64_t row, std::byte* to) {
         std::copy_n(from + row * bytes, bytes, to);
     }};
     if (convert) all = convert();
@@ -36,8 +36,8 @@ Conversion Matrix::conversion() const {
     return all;
 }
 
-void Matrix::decode(float* values) const {
-    const Conversion from = conversion();
+void LinearWeight::decode(float* values) const {
+    const RowConverter from = converter();
     std::vector<std::byte> blocks(format->row_bytes(columns));
     std::vector<float> decoded(columns);
     for (int64_t row = 0; row < rows; ++row, values += columns) {
@@ -47,7 +47,7 @@ void Matrix::decode(float* values) const {
     }
 }
 
-void Matrix::require_sizes(int64_t expected_rows, int64_t expected_columns) const {
+void LinearWeight::require_sizes(int64_t expected_rows, int64_t expected_columns) const {
     if (rows != expected_rows || columns != expected_columns) {
         stored.refuse(MOEBLAS_BAD_FILE, "of shape [{}] holds {} outputs of {} inputs, where {} of {} were expected",
                       fmt::join(stored.tensor().shape, ", "), rows, columns, expected_rows, expected_columns);
@@ -60,12 +60,12 @@ void Matrix::require_sizes(int64_t expected_rows, int64_t expected_columns) cons
     }
 }
 
-void BlockExperts::check(int64_t hidden) const {
+void ExpertWeights::check(int64_t hidden) const {
     const int64_t width = down[0].columns;
-    for (const std::vector<Matrix>* projection : {&down, &gate, &up}) {
-        for (const Matrix& matrix : *projection) {
+    for (const std::vector<LinearWeight>* projection : {&down, &gate, &up}) {
+        for (const LinearWeight& matrix : *projection) {
             matrix.require_sizes(projection == &down ? hidden : width, projection == &down ? width : hidden);
-            if (const Matrix& first = projection->front(); matrix.format != first.format) {
+            if (const LinearWeight& first = projection->front(); matrix.format != first.format) {
                 matrix.stored.refuse(MOEBLAS_UNSUPPORTED, "is {} and {:?} is {}, but a layer's experts must be alike",
                                      matrix.format->name, first.stored.tensor().name, first.format->name);
             }
@@ -73,34 +73,34 @@ void BlockExperts::check(int64_t hidden) const {
     }
 }
 
-void BlockTensors::add(std::string_view name, const FileTensor& tensor) {
+void LayerTensors::add(std::string_view name, const FileTensor& tensor) {
     // Where two shorten alike, the second keeps its full name, which no reader takes.
     if (!entries_.emplace(name, Entry{&tensor}).second) entries_.emplace(tensor.name, Entry{&tensor});
 }
 
-bool BlockTensors::any_starts_with(std::string_view start) const {
+bool LayerTensors::any_starts_with(std::string_view start) const {
     const auto found = entries_.lower_bound(start);
     return found != entries_.end() && found->first.starts_with(start);
 }
 
-const FileTensor* BlockTensors::peek(std::string_view name) const {
+const FileTensor* LayerTensors::peek(std::string_view name) const {
     const auto found = entries_.find(name);
     return found != entries_.end() ? found->second.tensor : nullptr;
 }
 
-std::optional<Array> BlockTensors::take_if_there(std::string_view name) {
+std::optional<TensorView> LayerTensors::take_if_there(std::string_view name) {
     const auto found = entries_.find(name);
     if (found == entries_.end()) return {};
     if (!std::exchange(found->second.taken, true)) taken_.push_back(found->second.tensor);
-    return Array(*found->second.tensor);
+    return TensorView(*found->second.tensor);
 }
 
-Array BlockTensors::take(std::string_view name) {
-    if (const std::optional<Array> array = take_if_there(name)) return *array;
+TensorView LayerTensors::take(std::string_view name) {
+    if (const std::optional<TensorView> array = take_if_there(name)) return *array;
     fail(MOEBLAS_BAD_FILE, "tensor {:?} is missing", prefix + std::string(name));
 }
 
-std::vector<const FileTensor*> BlockTensors::finish(std::string_view architecture) const {
+std::vector<const FileTensor*> LayerTensors::finish(std::string_view architecture) const {
     for (const auto& [name, entry] : entries_) {
         if (!entry.taken) {
             fail(MOEBLAS_UNSUPPORTED,
@@ -117,7 +117,7 @@ std::optional<LayerName> split_name(const FileTensor& tensor, std::string_view p
     uint64_t index = 0;
     const auto [dot, error] = std::from_chars(&name[prefix.size()], &name[name.size()], index);
     if (error != std::errc() || *dot != '.') return {};
-    if (index >= kMostLayers) fail(MOEBLAS_BAD_FILE, "tensor {:?} is past the limit of {} layers", name, kMostLayers);
+    if (index >= kMaxLayers) fail(MOEBLAS_BAD_FILE, "tensor {:?} is past the limit of {} layers", name, kMaxLayers);
     return LayerName{index, dot + 1};
 }
 

@@ -1,5 +1,5 @@
 // A model's files say little about its MoE block: the rest follows from the name of its architecture. One table, in
-// architecture.cpp, holds that knowledge for both file formats.
+// architectures.cpp, holds that knowledge for both file formats.
 //
 // A row first describes the block as it is where no key says otherwise. It then lists the keys that may say otherwise,
 // for each format apart, because a GGUF file means what it means to llama.cpp and a folder what it means to
@@ -15,9 +15,11 @@
 
 namespace moeblas::impl {
 
-enum class Need : uint8_t { kNever, kOptional, kAlways };
+enum class Presence : uint8_t { kNever, kOptional, kAlways };
 
-inline bool wanted(Need need, bool present) { return need == Need::kAlways || (need == Need::kOptional && present); }
+inline bool wanted(Presence need, bool present) {
+    return need == Presence::kAlways || (need == Presence::kOptional && present);
+}
 
 // The routing keys that llama.cpp reads. Without them, it neither renormalizes nor scales.
 struct GgufKeys {
@@ -51,14 +53,14 @@ struct Architecture {
 
     moeblas_scoring scoring = MOEBLAS_SOFTMAX;
     bool renormalize = false;
-    Need selection_bias = Need::kNever;  // only GGUF files may leave an optional one out
-    bool biases = false;                 // on the router and every projection
+    Presence selection_bias = Presence::kNever;  // only GGUF files may leave an optional one out
+    bool biases = false;                         // on the router and every projection
     moeblas_activation activation = MOEBLAS_SILU;
     bool gated = true;
     bool weight_on_input = false;
-    Need shared = Need::kNever;
+    Presence shared = Presence::kNever;
     bool shared_gate = false;
-    bool own_norms = false;  // see Block::norms; the layer's dense block is no part of the MoE block
+    bool own_norms = false;  // see MoeBlock::norms; the layer's dense block is no part of the MoE block
 
     GgufKeys gguf_keys{};
     ConfigKeys config{};
@@ -73,6 +75,6 @@ struct RoutingKeys {
     std::string top_k, groups, groups_used;
 };
 // Fills in what all architectures have. Until then, top_k and the groups are the defaults, or 0.
-void read_choice(const Keys& keys, const RoutingKeys& names, int64_t experts, moeblas_route_desc& routing);
+void read_top_k(const Keys& keys, const RoutingKeys& names, int64_t experts, moeblas_route_desc& routing);
 
 }  // namespace moeblas::impl

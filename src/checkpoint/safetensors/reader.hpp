@@ -1,13 +1,13 @@
 // A model folder: config.json, and safetensors shards with their index.
 #pragma once
 
-#include "checkpoint/config.hpp"
 #include "checkpoint/model.hpp"
+#include "checkpoint/safetensors/config.hpp"
 
 namespace moeblas::impl::safetensors {
 
 // Whether the path is a folder, or a safetensors file.
-bool is_meant(const std::string& path);
+bool recognizes(const std::string& path);
 
 // Maps the shards, and fills in all of `model`.
 void read(const std::string& path, Model& model);

@@ -1,4 +1,4 @@
-#include "checkpoint/architecture.hpp"
+#include "checkpoint/recipe/architectures.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -11,7 +11,7 @@
 namespace moeblas::impl {
 namespace {
 
-using enum Need;
+using enum Presence;
 
 constexpr GgufKeys kAllKeys{.scoring = true, .weights = true};
 constexpr ConfigKeys::Names kExperts{"num_experts"}, kLocalExperts{"num_local_experts"};
@@ -163,7 +163,7 @@ const Architecture& require_architecture(ArchitectureName format, std::string_vi
     fail(MOEBLAS_UNSUPPORTED, "architecture {:?} is not supported (these are: {})", name, fmt::join(names, ", "));
 }
 
-void read_choice(const Keys& keys, const RoutingKeys& names, int64_t experts, moeblas_route_desc& routing) {
+void read_top_k(const Keys& keys, const RoutingKeys& names, int64_t experts, moeblas_route_desc& routing) {
     if (experts > MOEBLAS_MAX_EXPERTS)
         fail(MOEBLAS_UNSUPPORTED, "it has {} experts, and the limit is {}", experts, +MOEBLAS_MAX_EXPERTS);
     routing.struct_size = sizeof(routing);

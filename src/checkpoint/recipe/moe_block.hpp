@@ -6,41 +6,41 @@
 #include <map>
 #include <optional>
 
-#include "checkpoint/array.hpp"
+#include "checkpoint/tensor.hpp"
 #include "formats/formats.hpp"
 #include "moeblas/ops.h"
 
 namespace moeblas::impl {
 
 // For one thread.
-struct Conversion {
+struct RowConverter {
     std::function<void(int64_t row, std::byte* to)> write_row;
     float scale = 1;             // on every weight
     std::vector<int32_t> order;  // the input that each column multiplies, unless that is its own
 };
 
 // [rows][columns], of one expert.
-struct Matrix {
-    Array stored;  // its codes
+struct LinearWeight {
+    TensorView stored;  // its codes
     const Format* format;
     int64_t rows, columns;
-    std::function<Conversion()> convert = nullptr;  // empty if `stored` has the format already
-    std::optional<Array> scale{}, bias{};
+    std::function<RowConverter()> convert = nullptr;  // empty if `stored` has the format already
+    std::optional<TensorView> scale{}, bias{};
     int64_t first_row = 0, row_step = 1;  // which of the stored rows it has
 
-    static Matrix as_stored(const Array& stored, int64_t rows, int64_t columns);
+    static LinearWeight as_stored(const TensorView& stored, int64_t rows, int64_t columns);
     // Of one that holds both: 0 is gate, and 1 is up.
-    Matrix half(int which, bool interleaved) const;
+    LinearWeight half(int which, bool interleaved) const;
     // Whether or not there is anything to convert, with rows counted as this matrix has them.
-    Conversion conversion() const;
+    RowConverter converter() const;
     // In natural order, with all scales applied.
     void decode(float* values) const;
     // Fails unless the library can compute with it, and it has these sizes.
     void require_sizes(int64_t expected_rows, int64_t expected_columns) const;
 };
 
-struct BlockExperts {
-    std::vector<Matrix> gate, up, down;
+struct ExpertWeights {
+    std::vector<LinearWeight> gate, up, down;
     moeblas_activation activation = MOEBLAS_SILU;
     float limit = 0, alpha = 0;
 
@@ -48,15 +48,15 @@ struct BlockExperts {
     void check(int64_t hidden) const;
 };
 
-struct Block {
-    BlockExperts routed;
-    std::optional<BlockExperts> shared;
+struct MoeBlock {
+    ExpertWeights routed;
+    std::optional<ExpertWeights> shared;
     moeblas_route_desc routing{};
-    std::optional<Matrix> router, shared_gate;
-    std::optional<Array> router_bias, selection_bias, expert_scale;
+    std::optional<LinearWeight> router, shared_gate;
+    std::optional<TensorView> router_bias, selection_bias, expert_scale;
     // Gemma's router and experts see the same normalized input, but under weights of their own.
     struct Norms {
-        Array router, experts;
+        TensorView router, experts;
     };
     std::optional<Norms> norms;
     bool weight_on_input = false;
@@ -64,7 +64,7 @@ struct Block {
 };
 
 // A layer's feed-forward tensors, by short names. It notes which have been taken, so that none is ignored.
-class BlockTensors {
+class LayerTensors {
 public:
     // For messages: the start of the tensors' full names.
     std::string prefix;
@@ -73,9 +73,11 @@ public:
     bool contains(std::string_view name) const { return entries_.contains(name); }
     bool any_starts_with(std::string_view start) const;
     const FileTensor* peek(std::string_view name) const;
-    std::optional<Array> take_if_there(std::string_view name);
-    Array take(std::string_view name);
-    Array take_floats(std::string_view name, Array::Shape shape) { return take(name).of_shape(shape).of_floats(); }
+    std::optional<TensorView> take_if_there(std::string_view name);
+    TensorView take(std::string_view name);
+    TensorView take_floats(std::string_view name, TensorView::Shape shape) {
+        return take(name).of_shape(shape).of_floats();
+    }
     // In the order in which they were first taken.
     const std::vector<const FileTensor*>& taken() const { return taken_; }
     // Fails if any has not been taken.

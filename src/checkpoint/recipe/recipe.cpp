@@ -1,4 +1,4 @@
-#include "checkpoint/recipe.hpp"
+#include "checkpoint/recipe/recipe.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -19,12 +19,12 @@ const T* or_null(const std::vector<T>& values) {
 }  // namespace
 
 // One projection of the chosen experts. Threads may fill in different experts.
-class Recipe::Stack {
+class Recipe::ExpertStack {
 public:
-    Stack(const std::vector<Matrix>& all, std::span<const int32_t> chosen, const Format* quantized)
+    ExpertStack(const std::vector<LinearWeight>& all, std::span<const int32_t> chosen, const Format* quantized)
         : quantized_(quantized), scales_(chosen.size(), 1), orders_(chosen.size()) {
         for (const int32_t expert : chosen) matrices_.push_back(&all[expert]);
-        const Matrix& first = *matrices_[0];
+        const LinearWeight& first = *matrices_[0];
         const Format& format = quantized != nullptr ? *quantized : *first.format;
         if (quantized != nullptr && !first.format->layout.is_float()) {
             first.stored.refuse(MOEBLAS_INVALID_ARGUMENT, "is {} already, and only floats can be quantized",
@@ -36,11 +36,11 @@ public:
         }
         tensor_ = {sizeof(tensor_), format.type, std::ssize(chosen), first.rows, first.columns};
         matrix_bytes_ = first.rows * format.row_bytes(first.columns);
-        if (std::ranges::any_of(matrices_, [](const Matrix* matrix) { return matrix->bias.has_value(); }))
+        if (std::ranges::any_of(matrices_, [](const LinearWeight* matrix) { return matrix->bias.has_value(); }))
             bias_.resize(chosen.size() * first.rows);
     }
 
-    void find_room(bool rows_may_move) {
+    void allocate(bool rows_may_move) {
         if (!rows_may_move && point_into_file()) return;
         // Left unwritten, so that no page is resident before its turn.
         copy_.reset(static_cast<std::byte*>(::operator new(tensor_.experts* matrix_bytes_)));
@@ -49,14 +49,14 @@ public:
 
     // Row i becomes the matrix's row `row_order[i]`. Returns the order of its columns.
     const std::vector<int32_t>& fill(int64_t place, std::span<const int32_t> row_order = {}) {
-        const Matrix& matrix = *matrices_[place];
+        const LinearWeight& matrix = *matrices_[place];
         const auto source = [&](int64_t row) { return row_order.empty() ? row : row_order[row]; };
         if (matrix.bias) {
             const std::vector<float> all = matrix.bias->floats();
             for (int64_t row = 0; row < matrix.rows; ++row)
                 bias_[place * matrix.rows + row] = all[matrix.first_row + source(row) * matrix.row_step];
         }
-        Conversion conversion = matrix.conversion();
+        RowConverter conversion = matrix.converter();
         scales_[place] = conversion.scale;
         orders_[place] = std::move(conversion.order);
         if (copy_) {
@@ -95,11 +95,11 @@ private:
 
     // Possible if the matrices are evenly spaced parts of one tensor.
     bool point_into_file() {
-        const Matrix& first = *matrices_[0];
+        const LinearWeight& first = *matrices_[0];
         const auto start = [&](int64_t place) {
             return matrices_[place]->stored.data() + first.first_row * first.format->row_bytes(first.columns);
         };
-        const auto in_one_tensor = [&](const Matrix* matrix) {
+        const auto in_one_tensor = [&](const LinearWeight* matrix) {
             return &matrix->stored.tensor() == &first.stored.tensor();
         };
         if (quantized_ != nullptr || first.convert || first.row_step != 1 ||
@@ -115,7 +115,7 @@ private:
     }
 
     void quantize_into(int64_t place, const std::vector<std::byte>& floats) const {
-        const Matrix& matrix = *matrices_[place];
+        const LinearWeight& matrix = *matrices_[place];
         const Format& format = *matrix.format;
         const StoredTensor from{{format.layout,
                                  format.codec,
@@ -127,14 +127,14 @@ private:
         try {
             quantize(from, *quantized_, 1, copy_.get() + place * matrix_bytes_);
         } catch (const Error& error) {
-            const Array& stored = matrix.stored;
-            const int64_t expert = (stored.data() - Array(stored.tensor()).data()) / stored.bytes();
+            const TensorView& stored = matrix.stored;
+            const int64_t expert = (stored.data() - TensorView(stored.tensor()).data()) / stored.bytes();
             stored.refuse(MOEBLAS_BAD_FILE, "cannot be quantized: {}{}",
                           stored.tensor().shape.size() > 2 ? fmt::format("in expert {}, ", expert) : "", error.what());
         }
     }
 
-    std::vector<const Matrix*> matrices_;  // not used once all are filled in
+    std::vector<const LinearWeight*> matrices_;  // not used once all are filled in
     const Format* quantized_;
     moeblas_tensor tensor_{};
     int64_t matrix_bytes_ = 0;
@@ -150,7 +150,7 @@ T* Recipe::keep(T value) {
     return part.get();
 }
 
-Recipe::Recipe(const Block& block, const moeblas_load_options& options) : tensors_(block.tensors) {
+Recipe::Recipe(const MoeBlock& block, const moeblas_load_options& options) : tensors_(block.tensors) {
     std::vector<int32_t> chosen(options.experts, options.experts + options.expert_count);
     const auto count = static_cast<int32_t>(chosen.size());
     if (chosen.empty()) {
@@ -171,12 +171,12 @@ Recipe::Recipe(const Block& block, const moeblas_load_options& options) : tensor
     if (block.shared_gate) desc_.shared_gate = load_router(*block.shared_gate, {});
 }
 
-const float* Recipe::keep_floats(const std::optional<Array>& array) {
+const float* Recipe::keep_floats(const std::optional<TensorView>& array) {
     return array ? keep(array->floats())->data() : nullptr;
 }
 
 // A router has no room for scales or orders, so one that needs converting becomes f32.
-const moeblas_tensor* Recipe::load_router(const Matrix& matrix, const std::optional<Block::Norms>& norms) {
+const moeblas_tensor* Recipe::load_router(const LinearWeight& matrix, const std::optional<MoeBlock::Norms>& norms) {
     moeblas_tensor tensor{sizeof(tensor), matrix.format->type, 1, matrix.rows, matrix.columns, matrix.stored.data()};
     if (!matrix.convert && !norms) return keep(tensor);
     std::vector<float>& values = *keep(std::vector<float>(matrix.rows * matrix.columns));
@@ -198,18 +198,18 @@ const moeblas_tensor* Recipe::load_router(const Matrix& matrix, const std::optio
     return keep(tensor);
 }
 
-const moeblas_experts* Recipe::load_experts(const BlockExperts& from, std::span<const int32_t> chosen,
+const moeblas_experts* Recipe::load_experts(const ExpertWeights& from, std::span<const int32_t> chosen,
                                             const moeblas_load_options& options) {
     const Format* quantized = options.quantize != 0 ? &quantized_format(options.quantize) : nullptr;
-    Stack* gate = from.gate.empty() ? nullptr : keep(Stack(from.gate, chosen, quantized));
-    Stack* up = keep(Stack(from.up, chosen, quantized));
-    Stack* down = keep(Stack(from.down, chosen, quantized));
+    ExpertStack* gate = from.gate.empty() ? nullptr : keep(ExpertStack(from.gate, chosen, quantized));
+    ExpertStack* up = keep(ExpertStack(from.up, chosen, quantized));
+    ExpertStack* down = keep(ExpertStack(from.down, chosen, quantized));
     if (options.outline == 0) {
         // Instead of gathering down's inputs, gate and up produce them in its order.
         const bool rows_may_move = from.down[0].format->layout.codes == Codes::kUint && from.down[0].convert;
-        if (gate != nullptr) gate->find_room(rows_may_move);
-        up->find_room(rows_may_move);
-        down->find_room(false);
+        if (gate != nullptr) gate->allocate(rows_may_move);
+        up->allocate(rows_may_move);
+        down->allocate(false);
         for_each_index(std::ssize(chosen), options.threads, [&](int64_t place) {
             const std::vector<int32_t>& order = down->fill(place);
             if (gate != nullptr) gate->fill(place, order);

@@ -1,4 +1,4 @@
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/safetensors/reader.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -10,9 +10,9 @@
 #include <filesystem>
 #include <set>
 
-#include "checkpoint/json.hpp"
 #include "checkpoint/limits.hpp"
-#include "checkpoint/linear.hpp"
+#include "checkpoint/safetensors/json.hpp"
+#include "checkpoint/safetensors/linear.hpp"
 
 namespace moeblas::impl::safetensors {
 namespace {
@@ -47,8 +47,8 @@ constexpr auto kElementTypes = std::to_array<ElementType>({
 });
 
 void require_short(const std::string& path, std::string_view name) {
-    if (name.size() > kLongestName)
-        refuse_file(path, "is damaged: it has a name of {} bytes, and the limit is {}", name.size(), kLongestName);
+    if (name.size() > kMaxNameBytes)
+        refuse_file(path, "is damaged: it has a name of {} bytes, and the limit is {}", name.size(), kMaxNameBytes);
 }
 
 // A tensor as a shard's header has it.
@@ -64,7 +64,7 @@ struct Entry {
 [[noreturn]] void refuse_numbers(const std::string& path, const Entry& entry, bool of_shape) {
     refuse_file(path, "is damaged: the {} of tensor {:?} must be {} whole numbers below 2^48",
                 of_shape ? "shape" : "data_offsets", entry.tensor.name,
-                of_shape ? fmt::format("up to {}", kMostAxes) : "2");
+                of_shape ? fmt::format("up to {}", kMaxAxes) : "2");
 }
 
 // `keys` start inside the entry.
@@ -81,8 +81,8 @@ void read_field(const std::string& path, JsonKeys keys, const JsonValue& value, 
         entry.has_shape = entry.has_shape || of_shape;
         return numbers.clear();
     }
-    if (keys.size() == 1 || value.kind != JsonValue::kNumber || value.number < 0 || value.number > kMostValues ||
-        value.number != std::floor(value.number) || numbers.size() == kMostAxes)
+    if (keys.size() == 1 || value.kind != JsonValue::kNumber || value.number < 0 || value.number > kMaxValues ||
+        value.number != std::floor(value.number) || numbers.size() == kMaxAxes)
         refuse_numbers(path, entry, of_shape);
     numbers.push_back(static_cast<int64_t>(value.number));
 }
@@ -99,7 +99,7 @@ void finish_entry(const std::string& path, Entry& entry) {
     const auto* type = std::ranges::find(kElementTypes, tensor.type_name, &ElementType::name);
     const bool known = type != kElementTypes.end();
     if (entry.end() < entry.begin() ||
-        (known && Array(tensor).size() * type->bits != (entry.end() - entry.begin()) * 8)) {
+        (known && TensorView(tensor).size() * type->bits != (entry.end() - entry.begin()) * 8)) {
         refuse_file(path, "is damaged: tensor {:?} is {} [{}], but lies from byte {} to {}", name, tensor.type_name,
                     fmt::join(tensor.shape, ", "), entry.begin(), entry.end());
     }
@@ -113,8 +113,8 @@ std::vector<Entry> read_header(const std::string& path, std::string_view text, u
         if (keys.size() > 1) return read_field(path, keys.subspan(1), value, entries.back());
         require_short(path, keys[0]);
         if (!entries.empty()) finish_entry(path, entries.back());
-        if (tensors_before + entries.size() == kMostTensors)
-            refuse_file(path, "takes the model past the limit of {} tensors", kMostTensors);
+        if (tensors_before + entries.size() == kMaxTensors)
+            refuse_file(path, "takes the model past the limit of {} tensors", kMaxTensors);
         entries.push_back({{.name = keys[0]}});
     });
     if (!entries.empty()) finish_entry(path, entries.back());
@@ -158,7 +158,7 @@ void read_shard(const std::string& path, Model& model) {
 // A name is checked as written: a model cache's shards are links to files elsewhere.
 bool stays_in_folder(std::string_view name) {
     const fs::path path(name);
-    return !name.empty() && name.size() <= kLongestName && name.find('\0') == std::string::npos &&
+    return !name.empty() && name.size() <= kMaxNameBytes && name.find('\0') == std::string::npos &&
            !path.is_absolute() && std::find(path.begin(), path.end(), "..") == path.end();
 }
 
@@ -174,7 +174,7 @@ std::map<std::string, std::string> read_index(const fs::path& path) {
                         value.text);
         }
         shards[keys[1]] = fs::path(value.text).lexically_normal();
-        if (shards.size() > kMostTensors) refuse_file(path, "is past the limit of {} tensors", kMostTensors);
+        if (shards.size() > kMaxTensors) refuse_file(path, "is past the limit of {} tensors", kMaxTensors);
     });
     if (shards.empty()) refuse_file(path, "is damaged: it has no weight_map");
     return shards;
@@ -189,7 +189,7 @@ void add_series(const std::string& name, std::set<std::string>& shards) {
     std::from_chars(&name[of + 4], &name[name.size()], count);
     // A number that starts with 0 is padded, and so is one of five digits.
     const size_t width = name[start] == '0' || of - start >= 5 ? of - start : 1;
-    for (uint64_t number = 1; start < of && number <= count && shards.size() <= kMostFiles; ++number)
+    for (uint64_t number = 1; start < of && number <= count && shards.size() <= kMaxFiles; ++number)
         shards.insert(fmt::format("{}{:0{}}{}", name.substr(0, start), number, width, name.substr(of)));
 }
 
@@ -216,7 +216,7 @@ std::string main_file(const fs::path& folder, const Config& config) {
     if (const std::optional<std::string_view> named = config.text("transformers_weights")) {
         if (!stays_in_folder(*named))
             refuse_file(folder, "has the transformers_weights {:?}, which is not a file inside the model's folder",
-                        named->substr(0, kLongestName));
+                        named->substr(0, kMaxNameBytes));
         return std::string(*named);
     }
     if (is_there(folder / "model.safetensors")) return "model.safetensors";
@@ -239,7 +239,7 @@ void find_transforms(const fs::path& folder, const Config& config, Model& model)
 
 }  // namespace
 
-bool is_meant(const std::string& path) {
+bool recognizes(const std::string& path) {
     std::error_code error;
     return fs::is_directory(path, error) || path.ends_with(".safetensors") || path.ends_with(".json") ||
            starts_like_shard(MappedFile(path).bytes());
@@ -268,8 +268,7 @@ void read(const std::string& path, Model& model) {
         shards = first.empty() ? list_shards(folder) : std::set{first};
         index.clear();
     }
-    if (shards.size() > kMostFiles)
-        refuse_file(folder, "has {} shards, and the limit is {}", shards.size(), kMostFiles);
+    if (shards.size() > kMaxFiles) refuse_file(folder, "has {} shards, and the limit is {}", shards.size(), kMaxFiles);
     for (const std::string& shard : shards) read_shard(folder / shard, model);
     for (const auto& [tensor, shard] : index) {
         if (model.find(tensor) == nullptr)
@@ -277,7 +276,7 @@ void read(const std::string& path, Model& model) {
     }
 
     model.format = "safetensors";
-    model.architecture = config.text("model_type").value_or("").substr(0, kLongestName);
+    model.architecture = config.text("model_type").value_or("").substr(0, kMaxNameBytes);
     find_transforms(folder, config, model);
     find_layers(config, model);
     // Nothing lists the shards of this folder, so only config.json can tell that some are missing.

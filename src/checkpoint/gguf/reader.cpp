@@ -1,4 +1,4 @@
-#include "checkpoint/gguf.hpp"
+#include "checkpoint/gguf/reader.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -54,8 +54,8 @@ public:
         const auto version = read<uint32_t>();
         if (version == 2U << 24 || version == 3U << 24) refuse("is big-endian GGUF, which is not supported");
         if (version != 2 && version != 3) refuse("is GGUF version {}, and versions 2 and 3 are supported", version);
-        const uint64_t tensors = within(read<uint64_t>(), kMostTensors, "tensor count");
-        const uint64_t keys = within(read<uint64_t>(), kMostGgufKeys, "metadata key count");
+        const uint64_t tensors = within(read<uint64_t>(), kMaxTensors, "tensor count");
+        const uint64_t keys = within(read<uint64_t>(), kMaxGgufKeys, "metadata key count");
         for (uint64_t key = 0; key < keys; ++key) read_key();
         for (uint64_t tensor = 0; tensor < tensors; ++tensor) read_entry();
         place_tensors();
@@ -64,7 +64,7 @@ public:
     const Metadata& metadata() const { return metadata_; }
 
     void move_tensors_to(Model& model) {
-        within(model.tensors.size() + entries_.size(), kMostTensors, "tensor count");
+        within(model.tensors.size() + entries_.size(), kMaxTensors, "tensor count");
         for (Entry& entry : entries_) {
             if (!model.add(std::move(entry.tensor)))
                 refuse("is damaged: tensor {:?} occurs twice", model.tensors.back().name);
@@ -89,7 +89,7 @@ private:
     }
 
     std::string_view take(uint64_t count) {
-        within(at_ + count, kLargestGgufHeader, "size in bytes");
+        within(at_ + count, kMaxGgufHeaderBytes, "size in bytes");
         if (count > bytes_.size() - at_) {
             refuse("is truncated: it ends after {} bytes, inside its header (was the download cut off?)",
                    bytes_.size());
@@ -103,7 +103,7 @@ private:
         return load<T>(take(sizeof(T)));
     }
 
-    std::string_view read_name() { return take(within(read<uint64_t>(), kLongestName, "name length")); }
+    std::string_view read_name() { return take(within(read<uint64_t>(), kMaxNameBytes, "name length")); }
 
     uint32_t read_value_type() {
         const auto type = read<uint32_t>();
@@ -114,12 +114,13 @@ private:
     void skip_values(uint32_t type, uint64_t count, int depth) {
         take(count * kValueBytes[type]);
         for (uint64_t index = 0; type == kString && index < count; ++index) {
-            take(within(read<uint64_t>(), kLargestGgufHeader, "string length"));
+            take(within(read<uint64_t>(), kMaxGgufHeaderBytes, "string length"));
         }
         for (uint64_t index = 0; type == kArray && index < count; ++index) {
-            within(depth + 1, kDeepestGgufArray, "depth of nested arrays");
+            within(depth + 1, kMaxGgufArrayDepth, "depth of nested arrays");
             const uint32_t element_type = read_value_type();
-            skip_values(element_type, within(read<uint64_t>(), kLargestGgufHeader, "metadata array length"), depth + 1);
+            skip_values(element_type, within(read<uint64_t>(), kMaxGgufHeaderBytes, "metadata array length"),
+                        depth + 1);
         }
     }
 
@@ -137,7 +138,7 @@ private:
         FileTensor& tensor = entry.tensor;
         tensor.name = read_name();
         if (tensor.name.find('\0') != std::string::npos) refuse("is damaged: it has a tensor named {:?}", tensor.name);
-        tensor.shape.resize(within(read<uint32_t>(), kMostAxes, "dimension count"));
+        tensor.shape.resize(within(read<uint32_t>(), kMaxAxes, "dimension count"));
         std::generate(tensor.shape.rbegin(), tensor.shape.rend(), [&] { return read<int64_t>(); });
         if (!is_within_limit(tensor.shape)) {
             refuse("is damaged: tensor {:?} has shape [{}], which is past the limit of 2^48 values", tensor.name,
@@ -158,12 +159,12 @@ private:
             refuse("is damaged: tensor {:?} has rows of {} values, and {} needs a multiple of {}", tensor.name, columns,
                    type->name, type->block_values);
         }
-        entry.bytes = Array(tensor).size() / type->block_values * type->block_bytes;
+        entry.bytes = TensorView(tensor).size() / type->block_values * type->block_bytes;
     }
 
     void place_tensors() {
         const int64_t alignment = metadata_.integer("general.alignment").value_or(32);
-        if (alignment < 1 || alignment > kLargestAlignment) refuse("is damaged: its alignment is {}", alignment);
+        if (alignment < 1 || alignment > kMaxAlignment) refuse("is damaged: its alignment is {}", alignment);
         const uint64_t start = round_up(at_, alignment);
         std::vector<Entry*> in_order;
         for (Entry& entry : entries_) in_order.push_back(&entry);
@@ -172,7 +173,7 @@ private:
         });
         uint64_t end = 0;
         for (const Entry* entry : in_order) {
-            if (entry->offset < end || entry->offset % alignment != 0 || entry->offset > kMostValues) {
+            if (entry->offset < end || entry->offset % alignment != 0 || entry->offset > kMaxValues) {
                 refuse(
                     "is damaged: tensor {:?} has offset {}, which is unaligned, inside another tensor or out of reach",
                     entry->tensor.name, entry->offset);
@@ -200,9 +201,9 @@ std::string part_suffix(int64_t part, int64_t parts) { return fmt::format("-{:05
 // The parts lie side by side and differ only in the number in their names. The first one has the metadata.
 Metadata read_parts(const std::string& path, Header& given, int64_t parts, Model& model) {
     const int64_t given_part = given.metadata().integer("split.no").value_or(0);
-    if (parts > int64_t{kMostFiles} || given_part < 0 || given_part >= parts) {
+    if (parts > int64_t{kMaxFiles} || given_part < 0 || given_part >= parts) {
         given.refuse("is damaged: it has split.no {} and split.count {}, whose limit is {}", given_part, parts,
-                     kMostFiles);
+                     kMaxFiles);
     }
     const std::string suffix = part_suffix(given_part, parts);
     if (!path.ends_with(suffix)) {
@@ -290,8 +291,8 @@ const Metadata& read(const std::string& path, Model& model) {
     const Metadata& metadata = *keys;
     model.keys = std::move(keys);
     model.format = "gguf";
-    model.architecture = metadata.text("general.architecture").value_or("").substr(0, kLongestName);
-    model.name = metadata.text("general.name").value_or("").substr(0, kLongestName);
+    model.architecture = metadata.text("general.architecture").value_or("").substr(0, kMaxNameBytes);
+    model.name = metadata.text("general.name").value_or("").substr(0, kMaxNameBytes);
     if (const std::string_view key = metadata.first_starting_with("prism.hadamard."); !key.empty())
         model.refuse_weights(fmt::format("key {:?} says that its weights are stored rotated", key));
     return metadata;

@@ -2,24 +2,24 @@
 // config.json has what they cannot tell. docs/checkpoints.md has each dialect's tensors.
 #pragma once
 
-#include "checkpoint/block.hpp"
-#include "checkpoint/config.hpp"
+#include "checkpoint/recipe/moe_block.hpp"
+#include "checkpoint/safetensors/config.hpp"
 
 namespace moeblas::impl::safetensors {
 
 // Where config.json has its quantization_config.
 std::string quantization_prefix(const Config& config);
 
-// The quantization_config. Whatever is wrong with it becomes the objection.
-struct Quantization {
-    explicit Quantization(const Config& config);
+// The quantization_config. What is wrong with it matters only once a quantized tensor is read.
+struct QuantizationConfig {
+    explicit QuantizationConfig(const Config& config);
 
     std::string method;
-    std::string objection;                              // why no quantized tensor can be read
+    std::string why_unsupported;                        // why no quantized tensor can be read
     int64_t bits = 4;                                   // of integers
     std::vector<int64_t> groups;                        // the sizes that it names; -1 is a whole row
     bool symmetric = false, asymmetric = false;         // if it says so of all weights
-    bool reordered = false;                             // likewise: columns have their groups in a table
+    bool act_order = false;                             // likewise: columns have their groups in a table
     bool zeros_less_one = false, zeros_borrow = false;  // GPTQ's first format
     int64_t block_rows = 128, block_columns = 128;      // of FP8
 
@@ -28,32 +28,33 @@ private:
 };
 
 // The tensors STEM.weight, STEM.weight_scale and so on, or for a bare parameter STEM, STEM_scale and so on.
-class Module {
+class LinearModule {
 public:
     // With `experts`, each tensor is a stack of that many, and this is one of them.
-    Module(BlockTensors& tensors, std::string stem, int64_t expert = 0, int64_t experts = 0)
+    LinearModule(LayerTensors& tensors, std::string stem, int64_t expert = 0, int64_t experts = 0)
         : tensors_(&tensors), stem_(std::move(stem)), expert_(expert), experts_(experts) {}
 
     bool has(std::string_view role) const { return tensors_->contains(name(role)); }
     bool exists() const { return has("weight") || has("qweight") || has("weight_packed") || has("blocks"); }
-    Array take(std::string_view role) const;
-    std::optional<Array> take_if_there(std::string_view role) const;
+    TensorView take(std::string_view role) const;
+    std::optional<TensorView> take_if_there(std::string_view role) const;
     void ignore(std::string_view role) const { tensors_->take_if_there(name(role)); }
 
 private:
     std::string name(std::string_view role) const;
 
-    BlockTensors* tensors_;
+    LayerTensors* tensors_;
     std::string stem_;
     int64_t expert_, experts_;
 };
 
 // Without its bias. Only floats may be `transposed`, as [K][N].
-Matrix read_linear(const Module& module, const Quantization& quantization, bool transposed = false);
+LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& quantization, bool transposed = false);
 
 // In int4.cpp. The codes are i32, and have two axes.
-Matrix read_gptq(const Array& codes, const Module& module, const Quantization& quantization);
-Matrix read_awq(const Array& codes, const Module& module, const Quantization& quantization);
-Matrix read_packed_int4(const Array& codes, const Module& module, const Quantization& quantization);
+LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization);
+LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization);
+LinearWeight read_packed_int4(const TensorView& codes, const LinearModule& module,
+                              const QuantizationConfig& quantization);
 
 }  // namespace moeblas::impl::safetensors

@@ -28,13 +28,13 @@ struct FileTensor {
 };
 
 // A tensor, or one expert's part of a stacked one.
-class Array {
+class TensorView {
 public:
     using Shape = std::initializer_list<int64_t>;
 
-    explicit Array(const FileTensor& tensor) : tensor_(&tensor), shape_(tensor.shape), bytes_(tensor.bytes) {}
+    explicit TensorView(const FileTensor& tensor) : tensor_(&tensor), shape_(tensor.shape), bytes_(tensor.bytes) {}
     // One of `count` equal parts along the first axis.
-    Array part(int64_t index, int64_t count) const;
+    TensorView part(int64_t index, int64_t count) const;
 
     const FileTensor& tensor() const { return *tensor_; }
     std::string_view type() const { return tensor_->type_name; }
@@ -46,11 +46,11 @@ public:
 
     // Axes of length 1 do not count.
     bool has_shape(Shape shape) const;
-    // These fail, or return the array.
-    const Array& of_shape(Shape shape) const;
-    const Array& of_rank(size_t rank, const char* axes) const;
-    const Array& of_type(std::initializer_list<std::string_view> types) const;
-    const Array& of_floats() const { return of_type({"f32", "f16", "bf16"}); }
+    // These fail, or return the view.
+    const TensorView& of_shape(Shape shape) const;
+    const TensorView& of_rank(size_t rank, const char* axes) const;
+    const TensorView& of_type(std::initializer_list<std::string_view> types) const;
+    const TensorView& of_floats() const { return of_type({"f32", "f16", "bf16"}); }
 
     // Nothing in a file is aligned.
     template <class T>

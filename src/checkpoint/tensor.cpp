@@ -1,4 +1,4 @@
-#include "checkpoint/array.hpp"
+#include "checkpoint/tensor.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -24,17 +24,19 @@ moeblas_tensor FileTensor::as_weights() const {
     return {sizeof(moeblas_tensor), type, axis(2), axis(1), axis(0), bytes.data()};
 }
 
-Array Array::part(int64_t index, int64_t count) const {
+TensorView TensorView::part(int64_t index, int64_t count) const {
     if (shape_.empty() || shape_[0] != count) refuse_shape(fmt::format("{}, ...", count));
-    Array part = *this;
+    TensorView part = *this;
     part.shape_ = shape_.subspan(1);
     part.bytes_ = bytes_.substr(bytes_.size() / count * index, bytes_.size() / count);
     return part;
 }
 
-int64_t Array::size() const { return std::accumulate(shape_.begin(), shape_.end(), int64_t{1}, std::multiplies()); }
+int64_t TensorView::size() const {
+    return std::accumulate(shape_.begin(), shape_.end(), int64_t{1}, std::multiplies());
+}
 
-bool Array::has_shape(Shape shape) const {
+bool TensorView::has_shape(Shape shape) const {
     const auto longer = [](int64_t length) { return length != 1; };
     auto ours = std::ranges::find_if(shape_, longer);
     for (const int64_t length : shape) {
@@ -45,29 +47,29 @@ bool Array::has_shape(Shape shape) const {
     return ours == shape_.end();
 }
 
-const Array& Array::of_shape(Shape shape) const {
+const TensorView& TensorView::of_shape(Shape shape) const {
     if (!has_shape(shape)) refuse_shape(fmt::format("{}", fmt::join(shape, ", ")));
     return *this;
 }
 
-const Array& Array::of_rank(size_t rank, const char* axes) const {
+const TensorView& TensorView::of_rank(size_t rank, const char* axes) const {
     if (shape_.size() != rank || size() == 0) refuse_shape(axes);
     return *this;
 }
 
-const Array& Array::of_type(std::initializer_list<std::string_view> types) const {
+const TensorView& TensorView::of_type(std::initializer_list<std::string_view> types) const {
     if (std::ranges::find(types, type()) == types.end())
         refuse(MOEBLAS_UNSUPPORTED, "has type {}, where {} was expected", type(), fmt::join(types, " or "));
     return *this;
 }
 
-void Array::refuse_shape(std::string_view expected) const {
+void TensorView::refuse_shape(std::string_view expected) const {
     const std::string experts = shape_.size() < tensor_->shape.size() ? fmt::format("{}, ", tensor_->shape[0]) : "";
     refuse(MOEBLAS_BAD_FILE, "has shape [{}], where [{}{}] was expected", fmt::join(tensor_->shape, ", "), experts,
            expected);
 }
 
-void Array::read(float* values) const {
+void TensorView::read(float* values) const {
     const int64_t count = size();
     const auto widen = [&]<class T>(std::string_view name, T /*element*/, auto convert) {
         if (type() != name) return false;
@@ -85,7 +87,7 @@ void Array::read(float* values) const {
     if (!known) refuse(MOEBLAS_UNSUPPORTED, "has type {}, which is not supported", type());
 }
 
-std::vector<float> Array::floats() const {
+std::vector<float> TensorView::floats() const {
     std::vector<float> values(size());
     read(values.data());
     return values;

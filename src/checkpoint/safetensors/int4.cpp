@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/small_floats.hpp"
-#include "checkpoint/linear.hpp"
+#include "checkpoint/safetensors/linear.hpp"
 
 namespace moeblas::impl::safetensors {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 int nibble(uint32_t word, int64_t index) { return static_cast<int>(word >> 4 * index & 15); }
 
 // Eight codes of a row from each word, of words that lie `step` apart.
-void unpack_words(const Array& words, int64_t first, int64_t step, int64_t count, uint8_t* codes) {
+void unpack_words(const TensorView& words, int64_t first, int64_t step, int64_t count, uint8_t* codes) {
     for (int64_t j = 0; j < count; ++j) {
         uint64_t spread = words.at<uint32_t>(first + j * step);
         spread = (spread | spread << 16) & 0x0000ffff0000ffff;
@@ -22,12 +22,12 @@ void unpack_words(const Array& words, int64_t first, int64_t step, int64_t count
     }
 }
 
-struct Int4 {
-    Array codes, scales;
+struct Int4Linear {
+    TensorView codes, scales;
     int64_t rows, columns;
     bool scales_by_row;  // [N][groups], or else [groups][N]
     int64_t group = 0, groups = 0;
-    std::optional<Array> group_index{}, zeros{};
+    std::optional<TensorView> group_index{}, zeros{};
     bool symmetric = false;
     // A row's codes, rounded up to eight.
     std::function<void(int64_t row, uint8_t* to)> read_codes{};
@@ -88,7 +88,7 @@ struct Int4 {
         return std::ldexp(1.0F, exponent);
     }
 
-    Conversion conversion(const Format& format) const {
+    RowConverter converter(const Format& format) const {
         const Layout& layout = format.layout;
         std::vector<float> values = scales.floats();
         const float taken_out = layout.scales == Scales::kF16 ? narrow(values) : 1;
@@ -125,24 +125,24 @@ struct Int4 {
         }
     }
 
-    Matrix matrix() const {
+    LinearWeight matrix() const {
         const bool wide = groups == 1 || group % 128 == 0;
         const Format* format = find_format(wide ? MOEBLAS_INT4_G128 : symmetric ? MOEBLAS_Q4_0 : MOEBLAS_INT4_G32);
-        return {codes, format, rows, columns, [*this, format] { return conversion(*format); }};
+        return {codes, format, rows, columns, [*this, format] { return converter(*format); }};
     }
 };
 
 }  // namespace
 
 // qweight is [K/8][N], and qzeros [groups][N/8].
-Matrix read_gptq(const Array& codes, const Module& module, const Quantization& quantization) {
+LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization) {
     const int64_t words = codes.shape()[0];
     const int64_t rows = codes.shape()[1];
-    Int4 source{codes, module.take("scales"), rows, 8 * words, false};
+    Int4Linear source{codes, module.take("scales"), rows, 8 * words, false};
     source.group_index = module.take_if_there("g_idx");
-    if (quantization.reordered) source.group_index = module.take("g_idx");
+    if (quantization.act_order) source.group_index = module.take("g_idx");
     source.choose_group(quantization.groups);
-    const Array zeros = module.take("qzeros").of_type({"i32"}).of_shape({source.groups, ceil_div(rows, 8)});
+    const TensorView zeros = module.take("qzeros").of_type({"i32"}).of_shape({source.groups, ceil_div(rows, 8)});
     source.zeros = zeros;
     source.symmetric = quantization.symmetric;
     source.read_codes = [=](int64_t row, uint8_t* to) { unpack_words(codes, row, rows, words, to); };
@@ -158,12 +158,12 @@ Matrix read_gptq(const Array& codes, const Module& module, const Quantization& q
 }
 
 // qweight is [K][N/8], and qzeros [groups][N/8], both with the even rows first in a word.
-Matrix read_awq(const Array& codes, const Module& module, const Quantization& quantization) {
+LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization) {
     const int64_t columns = codes.shape()[0];
     const int64_t words = codes.shape()[1];
-    Int4 source{codes, module.take("scales"), 8 * words, columns, false};
+    Int4Linear source{codes, module.take("scales"), 8 * words, columns, false};
     source.choose_group(quantization.groups);
-    const Array zeros = module.take("qzeros").of_type({"i32"}).of_shape({source.groups, words});
+    const TensorView zeros = module.take("qzeros").of_type({"i32"}).of_shape({source.groups, words});
     const auto place = [](int64_t row) { return row % 8 / 2 + row % 2 * 4; };
     // Eight rows share a column of words, which is gathered once for them all.
     source.read_codes = [=, gathered = int64_t{-1}, column = std::vector<uint32_t>()](int64_t row,
@@ -181,11 +181,12 @@ Matrix read_awq(const Array& codes, const Module& module, const Quantization& qu
 }
 
 // weight_packed is [N][K/8], and weight_zero_point [N/8][groups], or in older files signed bytes [N][groups].
-Matrix read_packed_int4(const Array& codes, const Module& module, const Quantization& quantization) {
+LinearWeight read_packed_int4(const TensorView& codes, const LinearModule& module,
+                              const QuantizationConfig& quantization) {
     const int64_t rows = codes.shape()[0];
     const int64_t words = codes.shape()[1];
     int64_t columns = 8 * words;
-    if (const std::optional<Array> shape = module.take_if_there("weight_shape")) {
+    if (const std::optional<TensorView> shape = module.take_if_there("weight_shape")) {
         shape->of_type({"i32", "i64"}).of_shape({2});
         const auto axis = [&](int64_t index) {
             return shape->type() == "i32" ? shape->at<int32_t>(index) : shape->at<int64_t>(index);
@@ -196,14 +197,14 @@ Matrix read_packed_int4(const Array& codes, const Module& module, const Quantiza
         }
         columns = axis(1);
     }
-    Int4 source{codes, module.take("weight_scale"), rows, columns, true};
+    Int4Linear source{codes, module.take("weight_scale"), rows, columns, true};
     source.group_index = module.take_if_there("weight_g_idx");
-    if (quantization.reordered) source.group_index = module.take("weight_g_idx");
+    if (quantization.act_order) source.group_index = module.take("weight_g_idx");
     source.choose_group(quantization.groups);
     source.read_codes = [=](int64_t row, uint8_t* to) { unpack_words(codes, row * words, 1, words, to); };
     source.symmetric = !quantization.asymmetric && !module.has("weight_zero_point");
     if (source.symmetric) return source.matrix();
-    const Array zeros = module.take("weight_zero_point").of_type({"i32", "i8"});
+    const TensorView zeros = module.take("weight_zero_point").of_type({"i32", "i8"});
     const bool packed = zeros.type() == "i32";
     zeros.of_shape({packed ? ceil_div(rows, 8) : rows, source.groups});
     source.zero = [=, groups = source.groups](int64_t row, int64_t group) {

@@ -5,21 +5,21 @@
 #include <algorithm>
 #include <limits>
 
-#include "checkpoint/architecture.hpp"
 #include "checkpoint/limits.hpp"
-#include "checkpoint/linear.hpp"
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/recipe/architectures.hpp"
+#include "checkpoint/safetensors/linear.hpp"
+#include "checkpoint/safetensors/reader.hpp"
 
 namespace moeblas::impl::safetensors {
 namespace {
 
-using enum Need;
+using enum Presence;
 using Names = std::initializer_list<const char*>;
 
 std::string text_type(const Config& config) {
     const std::string prefix = text_prefix(config);
-    if (const auto own = config.text(prefix + "model_type")) return std::string(own->substr(0, kLongestName));
-    const std::string outer(config.text("model_type").value_or("").substr(0, kLongestName));
+    if (const auto own = config.text(prefix + "model_type")) return std::string(own->substr(0, kMaxNameBytes));
+    const std::string outer(config.text("model_type").value_or("").substr(0, kMaxNameBytes));
     return outer == "step3p7" ? "step3p5" : prefix.empty() ? "" : outer + "_text";
 }
 
@@ -29,9 +29,9 @@ const Architecture& architecture_of(const Config& config) {
     return require_architecture(&Architecture::model_type, text_type(config));
 }
 
-class BlockReader {
+class MoeBlockReader {
 public:
-    BlockReader(const Config& config, const Quantization& quantization, int64_t index, BlockTensors tensors)
+    MoeBlockReader(const Config& config, const QuantizationConfig& quantization, int64_t index, LayerTensors tensors)
         : config_(config),
           key_prefix_(text_prefix(config)),
           architecture_(architecture_of(config)),
@@ -40,9 +40,10 @@ public:
           index_(index),
           tensors_(std::move(tensors)) {}
 
-    Block read() {
-        Block block{.weight_on_input = architecture_.weight_on_input};
-        const Matrix router = read_linear(module({"gate", "router", "router.layer", "router.proj"}), quantization_);
+    MoeBlock read() {
+        MoeBlock block{.weight_on_input = architecture_.weight_on_input};
+        const LinearWeight router =
+            read_linear(module({"gate", "router", "router.layer", "router.proj"}), quantization_);
         const int64_t experts = router.rows;
         const int64_t hidden = router.columns;
         config_.require_agreement(key(keys_.experts_key), experts);
@@ -57,7 +58,7 @@ public:
         read_router(router, block);
         if (architecture_.shared == kOptional ? or_zero(keys_.shared_key, keys_.shared) > 0
                                               : architecture_.shared == kAlways) {
-            BlockExperts& shared = block.shared.emplace();
+            ExpertWeights& shared = block.shared.emplace();
             add_expert(shared, start({"shared_experts.", "shared_expert.", "share_expert.", "shared_mlp."}), 0, 0);
             shared.check(hidden);
             read_activation(shared, "swiglu_limits_shared");
@@ -91,9 +92,9 @@ private:
     std::string start(Names names) const {
         return choose(names, [&](const char* name) { return tensors_.any_starts_with(name); });
     }
-    Module module(Names names, const std::string& stem = "", int64_t expert = 0, int64_t experts = 0) {
+    LinearModule module(Names names, const std::string& stem = "", int64_t expert = 0, int64_t experts = 0) {
         const std::string name =
-            choose(names, [&](const char* each) { return Module(tensors_, stem + each).exists(); });
+            choose(names, [&](const char* each) { return LinearModule(tensors_, stem + each).exists(); });
         return {tensors_, stem + name, expert, experts};
     }
 
@@ -121,7 +122,7 @@ private:
         if (keys_.scale) routing.scale = positive(not_null({keys_.scale_key}), *keys_.scale);
         RoutingKeys names{not_null(keys_.top_k_key), "(none)", "(none)"};
         if (keys_.groups != 0) names = {names.top_k, not_null({"n_group"}), not_null({"topk_group"})};
-        read_choice(config_, names, experts, routing);
+        read_top_k(config_, names, experts, routing);
         return routing;
     }
 
@@ -138,11 +139,11 @@ private:
         for (const auto& [word, value] : known) {
             if (word == *text) return value;
         }
-        fail(MOEBLAS_UNSUPPORTED, "{} is {:?}, which is not supported", name, text->substr(0, kLongestName));
+        fail(MOEBLAS_UNSUPPORTED, "{} is {:?}, which is not supported", name, text->substr(0, kMaxNameBytes));
     }
 
     // Leaves the block without a router if it chooses in a way that ours cannot.
-    void read_router(const Matrix& router, Block& block) {
+    void read_router(const LinearWeight& router, MoeBlock& block) {
         const int64_t experts = router.rows;
         // DeepSeek-V4's first layers look their experts up by the token's id.
         if (architecture_.model_type == "deepseek_v4" && tensors_.take_if_there("gate.tid2eid")) return;
@@ -164,7 +165,7 @@ private:
         }
     }
 
-    void read_activation(BlockExperts& experts, const char* limits) const {
+    void read_activation(ExpertWeights& experts, const char* limits) const {
         const moeblas_activation usual = architecture_.activation;
         const bool clamps = usual == MOEBLAS_SILU_CLAMP_BEFORE;
         experts.activation = clamps ? named(keys_.activation_key, {{"silu", usual}, {"swish", usual}}, usual)
@@ -184,8 +185,8 @@ private:
         if (usual == MOEBLAS_SWIGLU_OAI) experts.alpha = positive(not_null({"swiglu_alpha"}), 1.702);
     }
 
-    BlockExperts read_routed(int64_t experts) {
-        BlockExperts routed;
+    ExpertWeights read_routed(int64_t experts) {
+        ExpertWeights routed;
         const bool stacked = std::ranges::none_of(std::string_view("0123456789"), [&](char digit) {
             return tensors_.any_starts_with(fmt::format("experts.{}", digit));
         });
@@ -195,18 +196,18 @@ private:
         return routed;
     }
 
-    Matrix read_projection(const Module& projection, bool transposed = false) const {
-        Matrix matrix = read_linear(projection, quantization_, transposed);
+    LinearWeight read_projection(const LinearModule& projection, bool transposed = false) const {
+        LinearWeight matrix = read_linear(projection, quantization_, transposed);
         if (architecture_.biases || projection.has("bias"))
             matrix.bias = projection.take("bias").of_shape({matrix.rows}).of_floats();
         return matrix;
     }
 
-    void add_expert(BlockExperts& to, const std::string& stem, int64_t expert, int64_t experts) {
-        const Module down = module({"down_proj", "w2", "output_linear"}, stem, expert, experts);
-        const Module both = module({"gate_up_proj", "input_linear"}, stem, expert, experts);
+    void add_expert(ExpertWeights& to, const std::string& stem, int64_t expert, int64_t experts) {
+        const LinearModule down = module({"down_proj", "w2", "output_linear"}, stem, expert, experts);
+        const LinearModule both = module({"gate_up_proj", "input_linear"}, stem, expert, experts);
         if (!architecture_.gated || !both.exists()) {
-            const bool numbered = Module(tensors_, stem + "w2").exists();
+            const bool numbered = LinearModule(tensors_, stem + "w2").exists();
             if (architecture_.gated)
                 to.gate.push_back(
                     read_projection(module({numbered ? "w1" : "gate_proj", "w1"}, stem, expert, experts)));
@@ -217,11 +218,11 @@ private:
         // [2I][H] and [H][I], or transposed [H][2I] and [I][H]. No sizes fit both.
         bool transposed = false;
         if (both.has("weight") && down.has("weight")) {
-            const Array first = both.take("weight").of_rank(2, "outputs, inputs");
+            const TensorView first = both.take("weight").of_rank(2, "outputs, inputs");
             transposed = first.is_float() &&
                          first.shape()[1] == 2 * down.take("weight").of_rank(2, "outputs, inputs").shape()[0];
         }
-        const Matrix matrix = read_projection(both, transposed);
+        const LinearWeight matrix = read_projection(both, transposed);
         const bool interleaved = architecture_.activation == MOEBLAS_SWIGLU_OAI;
         to.gate.push_back(matrix.half(0, interleaved));
         to.up.push_back(matrix.half(1, interleaved));
@@ -232,9 +233,9 @@ private:
     std::string key_prefix_;
     const Architecture& architecture_;
     const ConfigKeys& keys_;
-    const Quantization& quantization_;
+    const QuantizationConfig& quantization_;
     int64_t index_;
-    BlockTensors tensors_;
+    LayerTensors tensors_;
 };
 
 // Where the language model's layers are.
@@ -249,7 +250,7 @@ std::string_view layers_prefix(const Model& model) {
 }
 
 // Drops the name of the module that holds the block, which says nothing.
-void add_if_in_block(const FileTensor& tensor, std::string_view name, bool is_gemma, BlockTensors& block) {
+void add_if_in_block(const FileTensor& tensor, std::string_view name, bool is_gemma, LayerTensors& block) {
     const auto starts_with_any = [&](Names starts) {
         return std::ranges::any_of(starts, [&](const char* start) { return name.starts_with(start); });
     };
@@ -263,24 +264,25 @@ void add_if_in_block(const FileTensor& tensor, std::string_view name, bool is_ge
     if (held || beside) block.add(name, tensor);
 }
 
-bool has_experts(const BlockTensors& tensors) {
+bool has_experts(const LayerTensors& tensors) {
     return std::ranges::any_of(Names{"experts.", "router.", "gate.", "input_linear."},
                                [&](const char* start) { return tensors.any_starts_with(start); });
 }
 
-std::vector<Matrix> find_matrices(const Quantization& quantization, const Model& model, std::string_view name) {
+std::vector<LinearWeight> find_matrices(const QuantizationConfig& quantization, const Model& model,
+                                        std::string_view name) {
     const FileTensor* plain = model.find(name);
-    if (!name.ends_with(".weight") || (plain != nullptr && (Array(*plain).is_float() || plain->shape.size() < 2)))
+    if (!name.ends_with(".weight") || (plain != nullptr && (TensorView(*plain).is_float() || plain->shape.size() < 2)))
         return {};
     const std::string_view stem = name.substr(0, name.rfind('.'));
     const std::string start = std::string(stem) + ".";
-    BlockTensors tensors;
+    LayerTensors tensors;
     for (auto at = model.tensors_by_name.lower_bound(start);
          at != model.tensors_by_name.end() && at->first.starts_with(start); ++at)
         tensors.add(at->first, *at->second);
-    const Module module(tensors, std::string(stem));
+    const LinearModule module(tensors, std::string(stem));
     if (!module.exists()) return {};
-    Matrix matrix = read_linear(module, quantization);
+    LinearWeight matrix = read_linear(module, quantization);
     module.ignore("bias");
     // The scales of a quantized cache.
     module.ignore("k_scale");
@@ -299,8 +301,8 @@ std::string text_prefix(const Config& config) {
 void find_layers(const Config& config, Model& model) {
     const std::string_view prefix = layers_prefix(model);
     const bool is_gemma = text_type(config) == "gemma4_text";
-    const auto quantization = std::make_shared<const Quantization>(config);
-    std::map<size_t, BlockTensors> blocks;
+    const auto quantization = std::make_shared<const QuantizationConfig>(config);
+    std::map<size_t, LayerTensors> blocks;
     for (const FileTensor& tensor : model.tensors) {
         if (const auto name = split_name(tensor, prefix))
             add_if_in_block(tensor, name->rest, is_gemma, blocks[name->index]);
@@ -310,7 +312,7 @@ void find_layers(const Config& config, Model& model) {
         model.layers[index].info.kind = MOEBLAS_LAYER_DENSE;
         if (!has_experts(tensors)) continue;
         model.set_reader(index, [&config, quantization, index = index, tensors = std::move(tensors)] {
-            return BlockReader(config, *quantization, static_cast<int64_t>(index), tensors).read();
+            return MoeBlockReader(config, *quantization, static_cast<int64_t>(index), tensors).read();
         });
     }
     model.matrices = [quantization, &model](std::string_view name) {

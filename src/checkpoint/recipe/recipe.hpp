@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "checkpoint/block.hpp"
+#include "checkpoint/recipe/moe_block.hpp"
 #include "moeblas/model.h"
 
 namespace moeblas::impl {
@@ -11,7 +11,7 @@ namespace moeblas::impl {
 class Recipe {
 public:
     // The options' experts must be the block's.
-    Recipe(const Block& block, const moeblas_load_options& options);
+    Recipe(const MoeBlock& block, const moeblas_load_options& options);
     Recipe(const Recipe&) = delete;
     Recipe& operator=(const Recipe&) = delete;
     ~Recipe() { forget_pages(); }
@@ -19,13 +19,13 @@ public:
     const moeblas_layer_desc& desc() const { return desc_; }
 
 private:
-    class Stack;
+    class ExpertStack;
 
     template <class T>
     T* keep(T value);
-    const float* keep_floats(const std::optional<Array>& array);
-    const moeblas_tensor* load_router(const Matrix& matrix, const std::optional<Block::Norms>& norms);
-    const moeblas_experts* load_experts(const BlockExperts& from, std::span<const int32_t> chosen,
+    const float* keep_floats(const std::optional<TensorView>& array);
+    const moeblas_tensor* load_router(const LinearWeight& matrix, const std::optional<MoeBlock::Norms>& norms);
+    const moeblas_experts* load_experts(const ExpertWeights& from, std::span<const int32_t> chosen,
                                         const moeblas_load_options& options);
     void forget_pages() const;
 

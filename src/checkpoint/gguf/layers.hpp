@@ -1,7 +1,7 @@
 // What a GGUF model's tensors and keys mean: each layer's MoE block, as llama.cpp builds it.
 #pragma once
 
-#include "checkpoint/gguf.hpp"
+#include "checkpoint/gguf/reader.hpp"
 #include "checkpoint/model.hpp"
 
 namespace moeblas::impl::gguf {

@@ -1,8 +1,8 @@
-#include "checkpoint/config.hpp"
+#include "checkpoint/safetensors/config.hpp"
 
-#include "checkpoint/json.hpp"
 #include "checkpoint/limits.hpp"
 #include "checkpoint/mapped_file.hpp"
+#include "checkpoint/safetensors/json.hpp"
 
 namespace moeblas::impl::safetensors {
 
@@ -12,15 +12,15 @@ void Config::add_file(const std::string& path, std::string_view prefix) {
     // A value's key repeats those of all that hold it, so keys can take far more than the file does.
     uint64_t key_bytes = 0;
     read_json(path, MappedFile(path).bytes(), [&](JsonKeys keys, const JsonValue& value) {
-        if (++values > kMostConfigValues) refuse_file(path, "is past the limit of {} values", kMostConfigValues);
+        if (++values > kMaxConfigValues) refuse_file(path, "is past the limit of {} values", kMaxConfigValues);
         std::string key(prefix);
         for (const std::string& part : keys) {
-            if (key.size() + part.size() > kLongestConfigKey) return;
+            if (key.size() + part.size() > kMaxConfigKeyBytes) return;
             key.append(part).push_back('.');
         }
         key.pop_back();
         key_bytes += key.size();
-        if (key_bytes > kLargestJson) refuse_file(path, "is past the limit of {} bytes of dotted keys", kLargestJson);
+        if (key_bytes > kMaxJsonBytes) refuse_file(path, "is past the limit of {} bytes of dotted keys", kMaxJsonBytes);
         // As in Python, the last of two counts. A slash is the character after a dot.
         if (values_.erase(key) != 0) values_.erase(values_.lower_bound(key + "."), values_.lower_bound(key + "/"));
         Value& added = values_[key];

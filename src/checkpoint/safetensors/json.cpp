@@ -1,4 +1,4 @@
-#include "checkpoint/json.hpp"
+#include "checkpoint/safetensors/json.hpp"
 
 #include <nlohmann/json.hpp>
 #include <vector>
@@ -34,9 +34,9 @@ std::string quote_python_words(std::string_view text) {
 }
 
 // The parser's SAX interface.
-class Walker {
+class SaxHandler {
 public:
-    Walker(const std::string& path, const std::function<void(JsonKeys, const JsonValue&)>& visit)
+    SaxHandler(const std::string& path, const std::function<void(JsonKeys, const JsonValue&)>& visit)
         : path_(path), visit_(visit) {}
 
     bool null() { return pass_on({kNull}); }
@@ -70,8 +70,8 @@ private:
     }
 
     bool enter(JsonValue::Kind kind) {
-        if (keys_.size() == kDeepestJson)
-            refuse_file(path_, "is damaged: its JSON is nested more than {} deep", kDeepestJson);
+        if (keys_.size() == kMaxJsonDepth)
+            refuse_file(path_, "is damaged: its JSON is nested more than {} deep", kMaxJsonDepth);
         pass_on({kind});
         keys_.emplace_back();
         counts_.push_back(kind == kArray ? 0 : kInObject);
@@ -94,13 +94,13 @@ private:
 
 void read_json(const std::string& path, std::string_view text,
                const std::function<void(JsonKeys, const JsonValue&)>& visit) {
-    if (text.size() > kLargestJson)
-        refuse_file(path, "has {} bytes of JSON, and the limit is {}", text.size(), kLargestJson);
+    if (text.size() > kMaxJsonBytes)
+        refuse_file(path, "has {} bytes of JSON, and the limit is {}", text.size(), kMaxJsonBytes);
     const size_t start = text.find_first_not_of("\xef\xbb\xbf \t\r\n");
     if (start == std::string_view::npos || text[start] != '{')
         refuse_file(path, "is not a JSON object: {}", describe_stranger(text));
-    Walker walker(path, visit);
-    Json::sax_parse(quote_python_words(text), &walker);
+    SaxHandler handler(path, visit);
+    Json::sax_parse(quote_python_words(text), &handler);
 }
 
 }  // namespace moeblas::impl

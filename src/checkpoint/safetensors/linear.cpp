@@ -1,4 +1,4 @@
-#include "checkpoint/linear.hpp"
+#include "checkpoint/safetensors/linear.hpp"
 
 #include <fmt/format.h>
 
@@ -16,7 +16,7 @@ std::string lower_case(std::string_view text) {
 }
 
 // compressed-tensors may treat groups of layers differently.
-void read_config_groups(const Config& config, const std::string& prefix, Quantization& to) {
+void read_config_groups(const Config& config, const std::string& prefix, QuantizationConfig& to) {
     std::vector<int64_t> bits;
     std::vector<int64_t> symmetric;
     size_t reordered = 0;
@@ -31,29 +31,28 @@ void read_config_groups(const Config& config, const std::string& prefix, Quantiz
             config.text(key) == "group")
             ++reordered;
         if (is("group_size") && std::ranges::count(to.groups, value()) == 0) to.groups.push_back(value());
-        if (to.groups.size() > kMostGroupSizes)
-            fail(MOEBLAS_UNSUPPORTED, "it has over {} group sizes", kMostGroupSizes);
+        if (to.groups.size() > kMaxGroupSizes) fail(MOEBLAS_UNSUPPORTED, "it has over {} group sizes", kMaxGroupSizes);
         if (is("block_structure.0")) to.block_rows = value();
         if (is("block_structure.1")) to.block_columns = value();
     }
     if (!bits.empty() && std::ranges::count(bits, 4) == 0) to.bits = bits[0];
     to.asymmetric = !symmetric.empty() && std::ranges::count(symmetric, 0) == std::ssize(symmetric);
-    to.reordered = reordered > 0 && reordered == bits.size();
+    to.act_order = reordered > 0 && reordered == bits.size();
     to.groups.push_back(-1);
 }
 
 template <class Bits>
-Conversion transposition(const Array& stored) {
+RowConverter transposition(const TensorView& stored) {
     return {[stored, columns = stored.shape()[0], rows = stored.shape()[1]](int64_t row, std::byte* to) {
         for (int64_t k = 0; k < columns; ++k)
             std::memcpy(to + k * sizeof(Bits), stored.data() + (k * rows + row) * sizeof(Bits), sizeof(Bits));
     }};
 }
 
-Matrix read_floats(const Array& weight, bool transposed) {
+LinearWeight read_floats(const TensorView& weight, bool transposed) {
     const std::span shape = weight.shape();
-    if (!transposed) return Matrix::as_stored(weight, shape[0], shape[1]);
-    Matrix matrix = Matrix::as_stored(weight, shape[1], shape[0]);
+    if (!transposed) return LinearWeight::as_stored(weight, shape[0], shape[1]);
+    LinearWeight matrix = LinearWeight::as_stored(weight, shape[1], shape[0]);
     matrix.convert = [weight] {
         return weight.type() == "f32" ? transposition<uint32_t>(weight) : transposition<uint16_t>(weight);
     };
@@ -61,7 +60,7 @@ Matrix read_floats(const Array& weight, bool transposed) {
 }
 
 // Despite its name, weight_scale_inv multiplies too.
-Array take_scales(const Module& module) {
+TensorView take_scales(const LinearModule& module) {
     for (const char* role : {"weight_scale_inv", "weight_scale", "scale", "scales"}) {
         if (module.has(role)) return module.take(role);
     }
@@ -69,7 +68,7 @@ Array take_scales(const Module& module) {
 }
 
 // A scale for each block, for each row, or for the whole.
-Matrix read_fp8(const Array& weight, const Array& scales, const Quantization& quantization) {
+LinearWeight read_fp8(const TensorView& weight, const TensorView& scales, const QuantizationConfig& quantization) {
     const Format* format = find_format(MOEBLAS_FP8);
     const int64_t rows = weight.shape()[0];
     const int64_t columns = weight.shape()[1];
@@ -86,7 +85,7 @@ Matrix read_fp8(const Array& weight, const Array& scales, const Quantization& qu
         scales.refuse_shape(fmt::format("{}, {}", ceil_div(rows, height), ceil_div(columns, width)));
     }
     const auto convert = [=] {
-        return Conversion{[=, values = scales.floats()](int64_t row, std::byte* to) {
+        return RowConverter{[=, values = scales.floats()](int64_t row, std::byte* to) {
             for (int64_t k = 0; k < columns; k += format->block_values, to += format->block_bytes) {
                 const int64_t count = std::min(format->block_values, columns - k);
                 std::memcpy(to, &values[row / height * ceil_div(columns, width) + k / width], sizeof(float));
@@ -99,7 +98,8 @@ Matrix read_fp8(const Array& weight, const Array& scales, const Quantization& qu
 }
 
 // MXFP4 and NVFP4: E2M1 codes with the even one in the low nibble, and a scale byte for each group.
-Matrix read_fp4(const Array& codes, const Array& scales, moeblas_type type, std::function<float()> tensor_scale) {
+LinearWeight read_fp4(const TensorView& codes, const TensorView& scales, moeblas_type type,
+                      std::function<float()> tensor_scale) {
     const Format* format = find_format(type);
     const int64_t rows = codes.shape()[0];
     const int64_t columns = codes.size() / rows * 2;
@@ -126,13 +126,13 @@ Matrix read_fp4(const Array& codes, const Array& scales, moeblas_type type, std:
             std::memcpy(planes.scales, scales.data() + row * groups, groups);
             format->codec.join(planes, columns, to);
         };
-        return Conversion{write_row, tensor_scale()};
+        return RowConverter{write_row, tensor_scale()};
     };
     return {codes, format, rows, columns, convert};
 }
 
-Matrix read_nibble_pairs(const Module& module, const Array& codes) {
-    const Array scales = take_scales(module);
+LinearWeight read_nibble_pairs(const LinearModule& module, const TensorView& codes) {
+    const TensorView scales = take_scales(module);
     if (scales.type() == "u8" || scales.type() == "f8_e8m0")
         return read_fp4(codes, scales, MOEBLAS_MXFP4, [] { return 1.0F; });
     if (scales.type() != "f8_e4m3") {
@@ -141,7 +141,7 @@ Matrix read_nibble_pairs(const Module& module, const Array& codes) {
                      scales.type());
     }
     const bool divides = module.has("weight_packed");
-    const Array whole = module.take(divides ? "weight_global_scale" : "weight_scale_2").of_shape({}).of_floats();
+    const TensorView whole = module.take(divides ? "weight_global_scale" : "weight_scale_2").of_shape({}).of_floats();
     return read_fp4(codes, scales, MOEBLAS_NVFP4, [=] { return divides ? 1 / whole.floats()[0] : whole.floats()[0]; });
 }
 
@@ -154,15 +154,15 @@ std::string quantization_prefix(const Config& config) {
     return "compression_config.";
 }
 
-Quantization::Quantization(const Config& config) {
+QuantizationConfig::QuantizationConfig(const Config& config) {
     try {
         read(config);
     } catch (const Error& error) {
-        objection = error.what();
+        why_unsupported = error.what();
     }
 }
 
-void Quantization::read(const Config& config) {
+void QuantizationConfig::read(const Config& config) {
     const std::string prefix = quantization_prefix(config);
     const auto text = [&](const char* key, std::string_view otherwise) {
         return lower_case(config.text(prefix + key).value_or(otherwise));
@@ -180,28 +180,28 @@ void Quantization::read(const Config& config) {
     if (method == "gptq") {
         const std::string format = text("checkpoint_format", text("format", "gptq"));
         if (format != "gptq" && format != "gptq_v2")
-            objection = fmt::format("its format is {:?}, not gptq or gptq_v2", format);
-        if (integer("is_marlin_format", 0) != 0) objection = "it is in Marlin's order";
+            why_unsupported = fmt::format("its format is {:?}, not gptq or gptq_v2", format);
+        if (integer("is_marlin_format", 0) != 0) why_unsupported = "it is in Marlin's order";
         symmetric = integer("sym", 0) != 0;
-        reordered = integer("desc_act", 0) != 0 && integer("static_groups", 0) == 0 && groups[0] > 0;
+        act_order = integer("desc_act", 0) != 0 && integer("static_groups", 0) == 0 && groups[0] > 0;
         zeros_less_one = format == "gptq";
         for (const std::string_view key : config.under(prefix + "meta.quantizer"))
             zeros_borrow = zeros_borrow || config.text(key).value_or("").starts_with("gptqmodel");
     } else if (method == "awq") {
         const std::string version = text("version", text("format", "gemm"));
-        if (version != "gemm") objection = fmt::format("its version is {:?}, not gemm", version);
+        if (version != "gemm") why_unsupported = fmt::format("its version is {:?}, not gemm", version);
     } else if (method == "compressed-tensors") {
         read_config_groups(config, prefix, *this);
     } else if (!method.empty() && !method.starts_with("modelopt") && method != "fp8" && method != "fbgemm_fp8" &&
                method != "mxfp4") {
-        objection =
+        why_unsupported =
             fmt::format("its quant_method is {:?}, not fp8, gptq, awq, compressed-tensors, mxfp4 or modelopt", method);
     }
     if (block_rows < 1 || block_columns < 1)
-        objection = fmt::format("its blocks are {} by {}", block_rows, block_columns);
+        why_unsupported = fmt::format("its blocks are {} by {}", block_rows, block_columns);
 }
 
-std::string Module::name(std::string_view role) const {
+std::string LinearModule::name(std::string_view role) const {
     std::string dotted = fmt::format("{}.{}", stem_, role);
     if (tensors_->contains(dotted) || !(tensors_->contains(stem_) || tensors_->contains(stem_ + "_blocks")))
         return dotted;
@@ -209,16 +209,16 @@ std::string Module::name(std::string_view role) const {
     return fmt::format("{}_{}", stem_, role);
 }
 
-Array Module::take(std::string_view role) const {
-    const Array array = tensors_->take(name(role));
+TensorView LinearModule::take(std::string_view role) const {
+    const TensorView array = tensors_->take(name(role));
     return experts_ != 0 ? array.part(expert_, experts_) : array;
 }
 
-std::optional<Array> Module::take_if_there(std::string_view role) const {
+std::optional<TensorView> LinearModule::take_if_there(std::string_view role) const {
     return has(role) ? std::optional(take(role)) : std::nullopt;
 }
 
-Matrix read_linear(const Module& module, const Quantization& quantization, bool transposed) {
+LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& quantization, bool transposed) {
     // These only say how the checkpoint's makers would round activations.
     for (const char* role : {"input_scale", "input_global_scale", "input_zero_point", "activation_scale"})
         module.ignore(role);
@@ -226,15 +226,16 @@ Matrix read_linear(const Module& module, const Quantization& quantization, bool 
                                   : module.has("weight_packed") ? "weight_packed"
                                   : module.has("blocks")        ? "blocks"
                                                                 : "weight";
-    const Array weight = module.take(role);
+    const TensorView weight = module.take(role);
     if (role == "blocks") {
         weight.of_rank(3, "outputs, inputs / 32, 16").of_type({"u8"});
     } else {
         weight.of_rank(2, "outputs, inputs");
     }
     if (weight.is_float() && role == "weight") return read_floats(weight, transposed);
-    if (!quantization.objection.empty())
-        weight.refuse(MOEBLAS_UNSUPPORTED, "is quantized in a way that is not supported: {}", quantization.objection);
+    if (!quantization.why_unsupported.empty())
+        weight.refuse(MOEBLAS_UNSUPPORTED, "is quantized in a way that is not supported: {}",
+                      quantization.why_unsupported);
     if (weight.type() == "f8_e4m3") return read_fp8(weight, take_scales(module), quantization);
     if (role != "qweight" && (weight.type() == "u8" || weight.type() == "i8")) return read_nibble_pairs(module, weight);
     if (weight.type() != "i32" || role == "weight")

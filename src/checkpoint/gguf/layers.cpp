@@ -1,4 +1,4 @@
-#include "checkpoint/gguf_layers.hpp"
+#include "checkpoint/gguf/layers.hpp"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 #include <array>
 #include <limits>
 
-#include "checkpoint/architecture.hpp"
+#include "checkpoint/recipe/architectures.hpp"
 
 namespace moeblas::impl::gguf {
 namespace {
@@ -24,14 +24,14 @@ bool is_in_block(std::string_view name, bool is_gemma) {
     return (name.starts_with("ffn_") && !name.starts_with("ffn_norm.")) || name.starts_with("exp_probs_b");
 }
 
-bool has_experts(const BlockTensors& tensors) {
+bool has_experts(const LayerTensors& tensors) {
     return std::ranges::any_of(
         std::array{"ffn_gate_inp.", "ffn_gate_exps.", "ffn_gate_up_exps.", "ffn_up_exps.", "ffn_down_exps."},
         [&](const char* start) { return tensors.any_starts_with(start); });
 }
 
 // What can be told even of a block that cannot run.
-void describe_experts(const BlockTensors& tensors, moeblas_model_layer_info& info) {
+void describe_experts(const LayerTensors& tensors, moeblas_model_layer_info& info) {
     const auto type_of = [&](std::string_view name) {
         const FileTensor* tensor = tensors.peek(name);
         if (tensor == nullptr) tensor = tensors.peek("ffn_gate_up_exps.weight");
@@ -49,26 +49,26 @@ void describe_experts(const BlockTensors& tensors, moeblas_model_layer_info& inf
 }
 
 // The matrices of a tensor, each with its value of `scales`.
-std::vector<Matrix> split_stack(const Array& all, int64_t count, int64_t rows, int64_t columns,
-                                const std::optional<Array>& scales) {
-    std::vector<Matrix> matrices;
+std::vector<LinearWeight> split_stack(const TensorView& all, int64_t count, int64_t rows, int64_t columns,
+                                      const std::optional<TensorView>& scales) {
+    std::vector<LinearWeight> matrices;
     for (int64_t expert = 0; expert < count; ++expert) {
-        Matrix& matrix =
-            matrices.emplace_back(Matrix::as_stored(count > 1 ? all.part(expert, count) : all, rows, columns));
+        LinearWeight& matrix =
+            matrices.emplace_back(LinearWeight::as_stored(count > 1 ? all.part(expert, count) : all, rows, columns));
         if (scales) matrix.scale = count > 1 ? scales->part(expert, count) : scales;
     }
     return matrices;
 }
 
-class BlockReader {
+class MoeBlockReader {
 public:
-    BlockReader(const Metadata& metadata, std::string_view architecture, int64_t index, BlockTensors tensors)
+    MoeBlockReader(const Metadata& metadata, std::string_view architecture, int64_t index, LayerTensors tensors)
         : metadata_(metadata),
           architecture_(architecture_of(architecture)),
           index_(index),
           tensors_(std::move(tensors)) {}
 
-    Block read() {
+    MoeBlock read() {
         if (tensors_.contains("ffn_down.0.weight")) {
             fail(MOEBLAS_UNSUPPORTED, "its experts are separate tensors, an obsolete form: convert the model again");
         }
@@ -78,7 +78,7 @@ public:
         metadata_.require_agreement(key("expert_count"), experts);
         metadata_.require_agreement(key("embedding_length"), hidden_);
 
-        Block block{.routing = read_routing(experts), .weight_on_input = architecture_.weight_on_input};
+        MoeBlock block{.routing = read_routing(experts), .weight_on_input = architecture_.weight_on_input};
         block.routed = read_experts("exps", experts, sizes[2]);
         block.routed_tensors = tensors_.taken();
         block.routed.limit = read_limit("swiglu_clamp_exp", 0);
@@ -91,7 +91,7 @@ public:
         }
         if (architecture_.shared_gate)
             block.shared_gate =
-                Matrix::as_stored(tensors_.take("ffn_gate_inp_shexp.weight").of_shape({hidden_}), 1, hidden_);
+                LinearWeight::as_stored(tensors_.take("ffn_gate_inp_shexp.weight").of_shape({hidden_}), 1, hidden_);
         block.tensors = tensors_.finish(architecture_.gguf);
         return block;
     }
@@ -102,12 +102,12 @@ private:
         return metadata_.integer(key(name)).value_or(otherwise);
     }
 
-    void read_router(Block& block) {
+    void read_router(MoeBlock& block) {
         const int64_t experts = block.routing.experts;
-        const Array router = tensors_.take("ffn_gate_inp.weight").of_shape({experts, hidden_});
+        const TensorView router = tensors_.take("ffn_gate_inp.weight").of_shape({experts, hidden_});
         // DeepSeek-V4's first layers look their experts up by the token's id.
         if (architecture_.gguf == "deepseek4" && tensors_.take_if_there("ffn_gate_tid2eid.weight")) return;
-        block.router = Matrix::as_stored(router, experts, hidden_);
+        block.router = LinearWeight::as_stored(router, experts, hidden_);
         block.router->require_sizes(experts, hidden_);
         if (architecture_.biases) block.router_bias = tensors_.take_floats("ffn_gate_inp.bias", {experts});
         if (wanted(architecture_.selection_bias, tensors_.contains("exp_probs_b.bias")))
@@ -118,30 +118,30 @@ private:
         }
     }
 
-    std::vector<Matrix> read_projection(const std::string& stem, int64_t count, int64_t rows, int64_t columns) {
-        const Array all =
+    std::vector<LinearWeight> read_projection(const std::string& stem, int64_t count, int64_t rows, int64_t columns) {
+        const TensorView all =
             count > 1
                 ? tensors_.take(stem + ".weight").of_shape({count, rows, columns}).of_rank(3, "experts, rows, columns")
                 : tensors_.take(stem + ".weight").of_shape({rows, columns});
         if (all.shape().empty() || all.shape().back() != columns)
             all.refuse_shape(fmt::format("{}, {}", rows, columns));
         // NVFP4's tensor scales, and Gemma's scale for each expert. The input's is for rounding activations to FP4.
-        std::optional<Array> scales;
+        std::optional<TensorView> scales;
         if (tensors_.contains(stem + ".scale")) scales = tensors_.take_floats(stem + ".scale", {count});
         tensors_.take_if_there(stem + ".input_scale");
-        std::vector<Matrix> matrices = split_stack(all, count, rows, columns, scales);
+        std::vector<LinearWeight> matrices = split_stack(all, count, rows, columns, scales);
         for (int64_t expert = 0; architecture_.biases && expert < count; ++expert) {
-            const Array biases = tensors_.take_floats(stem + ".bias", {count, rows});
+            const TensorView biases = tensors_.take_floats(stem + ".bias", {count, rows});
             matrices[expert].bias = count > 1 ? biases.part(expert, count) : biases;
         }
         return matrices;
     }
 
-    BlockExperts read_experts(std::string_view group, int64_t count, int64_t width) {
+    ExpertWeights read_experts(std::string_view group, int64_t count, int64_t width) {
         const auto stem = [&](const char* projection) { return fmt::format("ffn_{}_{}", projection, group); };
-        BlockExperts experts{.activation = architecture_.activation};
+        ExpertWeights experts{.activation = architecture_.activation};
         if (architecture_.gated && tensors_.contains(stem("gate_up") + ".weight")) {
-            for (const Matrix& both : read_projection(stem("gate_up"), count, 2 * width, hidden_)) {
+            for (const LinearWeight& both : read_projection(stem("gate_up"), count, 2 * width, hidden_)) {
                 experts.gate.push_back(both.half(0, false));
                 experts.up.push_back(both.half(1, false));
             }
@@ -193,19 +193,19 @@ private:
             routing.scale =
                 finite_number(scale, metadata_.number(scale).value_or(0), std::numeric_limits<float>::lowest());
         }
-        read_choice(metadata_, {key("expert_used_count"), key("expert_group_count"), key("expert_group_used_count")},
-                    experts, routing);
+        read_top_k(metadata_, {key("expert_used_count"), key("expert_group_count"), key("expert_group_used_count")},
+                   experts, routing);
         return routing;
     }
 
     const Metadata& metadata_;
     const Architecture& architecture_;
     int64_t index_;
-    BlockTensors tensors_;
+    LayerTensors tensors_;
     int64_t hidden_ = 0;
 };
 
-std::vector<Matrix> find_matrices(const Model& model, std::string_view name) {
+std::vector<LinearWeight> find_matrices(const Model& model, std::string_view name) {
     const FileTensor& tensor = model.tensor(name);
     const Format* format = find_format(tensor.type);
     // As in llama.cpp, NAME.scale multiplies NAME.weight. Beside a router, it is the weight of Gemma's norm.
@@ -214,20 +214,20 @@ std::vector<Matrix> find_matrices(const Model& model, std::string_view name) {
         name.ends_with(".weight") && !stem.ends_with(".ffn_gate_inp") ? model.find(stem + ".scale") : nullptr;
     if (format == nullptr || (format->layout.is_float() && beside == nullptr)) return {};
     const moeblas_tensor sizes = tensor.as_weights();
-    std::optional<Array> scales;
-    if (beside != nullptr) scales = Array(*beside).of_shape({sizes.experts}).of_floats();
-    return split_stack(Array(tensor), sizes.experts, sizes.rows, sizes.columns, scales);
+    std::optional<TensorView> scales;
+    if (beside != nullptr) scales = TensorView(*beside).of_shape({sizes.experts}).of_floats();
+    return split_stack(TensorView(tensor), sizes.experts, sizes.rows, sizes.columns, scales);
 }
 
 }  // namespace
 
 void find_layers(const Metadata& metadata, Model& model) {
     // Tensors decide which layers there are, since a layer cut out of a model may keep the model's block_count.
-    std::map<size_t, BlockTensors> blocks;
+    std::map<size_t, LayerTensors> blocks;
     for (const FileTensor& tensor : model.tensors) {
         const std::optional<LayerName> name = split_name(tensor, "blk.");
         if (!name) continue;
-        BlockTensors& block = blocks[name->index];
+        LayerTensors& block = blocks[name->index];
         if (is_in_block(name->rest, model.architecture == "gemma4")) block.add(name->rest, tensor);
     }
     for (auto& [index, tensors] : blocks) {
@@ -237,7 +237,7 @@ void find_layers(const Metadata& metadata, Model& model) {
         tensors.prefix = fmt::format("blk.{}.", index);
         describe_experts(tensors, model.layers[index].info);
         model.set_reader(index, [&metadata, &model, index = index, tensors = std::move(tensors)] {
-            return BlockReader(metadata, model.architecture, static_cast<int64_t>(index), tensors).read();
+            return MoeBlockReader(metadata, model.architecture, static_cast<int64_t>(index), tensors).read();
         });
     }
     model.matrices = [&model](std::string_view name) { return find_matrices(model, name); };
