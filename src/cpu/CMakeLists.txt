@@ -1,8 +1,11 @@
-moeblas_add_layer(cpu combiner.cpp device.cpp grid_tables.cpp inputs.cpp instruction_sets.cpp packing.cpp
-                  pass.cpp plans.cpp product.cpp routing.cpp schedule.cpp threads.cpp transposition.cpp weights.cpp)
-target_sources(moeblas_cpu PRIVATE compat.cpp in_place.cpp loaders.cpp)
+moeblas_add_layer(cpu plans.cpp
+                  compat/compat.cpp compat/loaders.cpp compat/strided_gemm.cpp
+                  gemm/inputs.cpp gemm/macro_kernel.cpp gemm/pass.cpp gemm/scheduler.cpp
+                  moe/combiner.cpp moe/routing.cpp
+                  pack/grid_tables.cpp pack/packing.cpp pack/transposition.cpp pack/weights.cpp
+                  runtime/device.cpp runtime/instruction_sets.cpp runtime/threads.cpp)
 # The Q8_1 quantizer rounds each product before it rounds to an integer.
-set_source_files_properties(compat.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(compat/compat.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 set(known portable avx2 avx_vnni avx512 neon neon_i8mm)
 set(MOEBLAS_CPU_SETS ${known} CACHE STRING "The CPU's kernels to build, where they suit the target")
@@ -20,7 +23,7 @@ function(moeblas_add_instruction_set name)
     endif()
     target_sources(moeblas_cpu PRIVATE isa/${name}.cpp)
     string(TOUPPER MOEBLAS_WITH_${name} built)
-    set_property(SOURCE instruction_sets.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${built})
+    set_property(SOURCE runtime/instruction_sets.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${built})
     set(optimization -O2)
     if(MOEBLAS_SANITIZE)
         set(optimization -fno-sanitize=alignment,function -fno-sanitize-address-use-after-scope)

@@ -10,8 +10,8 @@
 #include "backend/foreign.hpp"
 #include "backend/operands.hpp"
 #include "backend/options.hpp"
-#include "cpu/panel.hpp"
-#include "cpu/transposition.hpp"
+#include "cpu/pack/panel.hpp"
+#include "cpu/pack/transposition.hpp"
 
 namespace moeblas::impl::cpu {
 
@@ -77,12 +77,12 @@ struct FileRows {
     }
 };
 
-// Steps of a panel: packed, loose, in place or staged.
+// Steps of a panel: packed, loose, row-major or staged.
 struct Chunk {
     const std::byte* data;
     int steps;
-    const CodeMap* code_maps;    // if loose or in place
-    FileRows rows;               // if in place
+    const CodeMap* code_maps;    // if loose or row-major
+    FileRows rows;               // if row-major
     int begin = 0, end = steps;  // the steps that an integer tile multiplies
 };
 
@@ -125,8 +125,8 @@ struct ChunkReader {
 struct Pipeline {
     InputForm input;
     ChunkReader packed;
-    ChunkReader loose;     // absent unless it has a `stage`
-    ChunkReader in_place;  // only direct
+    ChunkReader loose;      // absent unless it has a `stage`
+    ChunkReader row_major;  // only direct
     int stage_steps;
     TileKernels staged;
 };

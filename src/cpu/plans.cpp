@@ -5,24 +5,24 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "cpu/pass.hpp"
-#include "cpu/routing.hpp"
+#include "cpu/gemm/pass.hpp"
+#include "cpu/moe/routing.hpp"
 
 namespace moeblas::impl::cpu {
 namespace {
 
 // Weights of one layout, and the kernels that multiply by them.
 struct Choice {
-    Choice(const Engine& engine, const Layout& layout, Precision precision) {
+    Choice(const Context& context, const Layout& layout, Precision precision) {
         if (layout_index(layout) >= kLayouts.size()) {
             fail(MOEBLAS_UNSUPPORTED, "the CPU has no kernel for {}", describe(layout));
         }
         if (precision == Precision::kFp8) {
             fail(MOEBLAS_UNSUPPORTED, "the CPU has no fp8 activations: use auto or f32");
         }
-        pipeline = &engine.set.kernels->pipelines[layout_index(layout)][static_cast<size_t>(precision)];
+        pipeline = &context.set.kernels->pipelines[layout_index(layout)][static_cast<size_t>(precision)];
         text =
-            fmt::format("{} {} x {}", engine.set.name, pipeline->input.group != 0 ? "int8" : "f32", describe(layout));
+            fmt::format("{} {} x {}", context.set.name, pipeline->input.group != 0 ? "int8" : "f32", describe(layout));
     }
     const Pipeline* pipeline;
     std::string text;
@@ -31,10 +31,10 @@ struct Choice {
 // A main product and perhaps a gate, which read the same x.
 class GatedChoice {
 public:
-    GatedChoice(const Engine& engine, const Layout& main, const std::optional<Layout>& gate, Precision precision,
+    GatedChoice(const Context& context, const Layout& main, const std::optional<Layout>& gate, Precision precision,
                 bool reordered = false)
-        : main_(engine, main, precision), reordered_(reordered) {
-        if (gate) gate_.emplace(engine, *gate, precision);
+        : main_(context, main, precision), reordered_(reordered) {
+        if (gate) gate_.emplace(context, *gate, precision);
     }
 
     std::string text() const {
@@ -61,10 +61,10 @@ public:
 
     // A row for one pair, in its expert's order of columns.
     void gather(const Kernels& kernels, const Pass& pass, const View& x, int64_t position, int32_t expert) const {
-        const auto gather_for = [&](const Factor& factor) {
-            const View& order = factor.projection.order;
-            factor.inputs.gather(kernels, x, position / pass.pairs.top_k,
-                                 order ? order.row<const int32_t>(expert) : nullptr, position);
+        const auto gather_for = [&](const Operand& operand) {
+            const View& order = operand.projection.order;
+            operand.inputs.gather(kernels, x, position / pass.pairs.top_k,
+                                  order ? order.row<const int32_t>(expert) : nullptr, position);
         };
         gather_for(pass.main);
         if (gate_ && pass.gate.inputs.row(0) != pass.main.inputs.row(0)) gather_for(pass.gate);
@@ -103,7 +103,7 @@ bool any_present(const uint8_t* present, int64_t token, int32_t top_k) {
 template <class Derived, class Call>
 class PassPlan : public Plan<Call> {
 public:
-    explicit PassPlan(const Engine& engine) : isa(*engine.set.kernels), threads(engine.threads) {}
+    explicit PassPlan(const Context& context) : isa(*context.set.kernels), threads(context.threads) {}
 
     int64_t workspace_bytes(int64_t tokens) const override {
         Arena arena;
@@ -118,8 +118,8 @@ protected:
 
 class GemmPlan final : public PassPlan<GemmPlan, GemmCall> {
 public:
-    GemmPlan(const Engine& engine, const GemmProblem& problem)
-        : PassPlan(engine), problem_(problem), choice_(engine, problem.layout, {}, problem.precision) {}
+    GemmPlan(const Context& context, const GemmProblem& problem)
+        : PassPlan(context), problem_(problem), choice_(context, problem.layout, {}, problem.precision) {}
 
     std::string kernels() const override { return choice_.text(); }
 
@@ -142,7 +142,7 @@ public:
         pass.beta = call.beta;
         team.for_each(call.tokens, tokens_per_task(problem_.columns),
                       [&](int64_t token) { choice_.prepare(isa, pass, call.x, token); });
-        Schedule::Run room{};
+        Scheduler::Run room{};
         run_pass(isa, pass, team, &room);
     }
 
@@ -153,13 +153,13 @@ private:
 
 class MoeGemmPlan final : public PassPlan<MoeGemmPlan, MoeGemmCall> {
 public:
-    MoeGemmPlan(const Engine& engine, const MoeGemmProblem& problem)
-        : PassPlan(engine), problem_(problem), choice_(engine, problem.layout, problem.gate, problem.precision) {}
+    MoeGemmPlan(const Context& context, const MoeGemmProblem& problem)
+        : PassPlan(context), problem_(problem), choice_(context, problem.layout, problem.gate, problem.precision) {}
 
     std::string kernels() const override { return choice_.text(); }
 
     struct Parts {
-        Schedule::Run* runs;
+        Scheduler::Run* runs;
         uint8_t* present;
         Pass pass;
         Combiner combiner;
@@ -167,7 +167,7 @@ public:
 
     Parts lay_out(int64_t tokens, Arena& arena) const {
         const int64_t pairs = tokens * problem_.top_k;
-        Parts parts{arena.take<Schedule::Run>(problem_.experts), arena.take<uint8_t>(pairs)};
+        Parts parts{arena.take<Scheduler::Run>(problem_.experts), arena.take<uint8_t>(pairs)};
         choice_.lay_out(parts.pass, problem_.input_per_pair ? pairs : tokens, problem_.columns, arena);
         if (problem_.combine) parts.combiner = Combiner(isa, tokens, problem_.top_k, problem_.rows, arena);
         return parts;
@@ -212,16 +212,16 @@ private:
 
 class MoePlan final : public PassPlan<MoePlan, MoeCall> {
 public:
-    MoePlan(const Engine& engine, const MoeProblem& problem)
-        : PassPlan(engine),
+    MoePlan(const Context& context, const MoeProblem& problem)
+        : PassPlan(context),
           problem_(problem),
-          up_(engine, problem.up, problem.gate, problem.precision, problem.reordered),
-          down_(engine, problem.down, {}, problem.precision) {}
+          up_(context, problem.up, problem.gate, problem.precision, problem.reordered),
+          down_(context, problem.down, {}, problem.precision) {}
 
     std::string kernels() const override { return fmt::format("up: {}; down: {}", up_.text(), down_.text()); }
 
     struct Parts {
-        Schedule::Run* runs;
+        Scheduler::Run* runs;
         int32_t *offsets, *positions;
         uint8_t* present;
         Combiner combiner;
@@ -230,7 +230,7 @@ public:
 
     Parts lay_out(int64_t tokens, Arena& arena) const {
         const int64_t pairs = tokens * problem_.top_k;
-        Parts parts{arena.take<Schedule::Run>(problem_.experts), arena.take<int32_t>(problem_.experts + 1),
+        Parts parts{arena.take<Scheduler::Run>(problem_.experts), arena.take<int32_t>(problem_.experts + 1),
                     arena.take<int32_t>(pairs), arena.take<uint8_t>(pairs),
                     Combiner(isa, tokens, problem_.top_k, problem_.hidden, arena)};
         up_.lay_out(parts.up, problem_.reordered ? pairs : tokens, problem_.hidden, arena);
@@ -285,7 +285,7 @@ private:
 
 class RoutePlan final : public Plan<RouteCall> {
 public:
-    RoutePlan(const Engine& engine, const Router& router) : router_(router), threads_(engine.threads) {}
+    RoutePlan(const Context& context, const Router& router) : router_(router), threads_(context.threads) {}
 
     int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
     std::string kernels() const override { return "scalar top-k"; }
@@ -329,20 +329,20 @@ void scale_output(const Kernels& isa, const GemmCall& call, int64_t rows, const 
     });
 }
 
-std::unique_ptr<Plan<GemmCall>> make_plan(const Engine& engine, const GemmProblem& problem) {
-    return std::make_unique<GemmPlan>(engine, problem);
+std::unique_ptr<Plan<GemmCall>> make_plan(const Context& context, const GemmProblem& problem) {
+    return std::make_unique<GemmPlan>(context, problem);
 }
-std::unique_ptr<Plan<RouteCall>> make_plan(const Engine& engine, const Router& router) {
-    return std::make_unique<RoutePlan>(engine, router);
+std::unique_ptr<Plan<RouteCall>> make_plan(const Context& context, const Router& router) {
+    return std::make_unique<RoutePlan>(context, router);
 }
-std::unique_ptr<Plan<SortCall>> make_plan(const Engine& /*engine*/, const SortProblem& problem) {
+std::unique_ptr<Plan<SortCall>> make_plan(const Context& /*engine*/, const SortProblem& problem) {
     return std::make_unique<SortPlan>(problem);
 }
-std::unique_ptr<Plan<MoeGemmCall>> make_plan(const Engine& engine, const MoeGemmProblem& problem) {
-    return std::make_unique<MoeGemmPlan>(engine, problem);
+std::unique_ptr<Plan<MoeGemmCall>> make_plan(const Context& context, const MoeGemmProblem& problem) {
+    return std::make_unique<MoeGemmPlan>(context, problem);
 }
-std::unique_ptr<Plan<MoeCall>> make_plan(const Engine& engine, const MoeProblem& problem) {
-    return std::make_unique<MoePlan>(engine, problem);
+std::unique_ptr<Plan<MoeCall>> make_plan(const Context& context, const MoeProblem& problem) {
+    return std::make_unique<MoePlan>(context, problem);
 }
 
 }  // namespace moeblas::impl::cpu

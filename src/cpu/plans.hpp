@@ -4,11 +4,11 @@
 
 #include "backend/device.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/runtime/threads.hpp"
 
 namespace moeblas::impl::cpu {
 
-struct Engine {
+struct Context {
     InstructionSet set;
     int threads;  // for calls that bring no pool
 };
@@ -19,10 +19,10 @@ inline int64_t tokens_per_task(int64_t values_per_token) { return ceil_div(int64
 // A gemm at alpha = 0: y = bias + beta * y.
 void scale_output(const Kernels& isa, const GemmCall& call, int64_t rows, const Team& team);
 
-std::unique_ptr<Plan<GemmCall>> make_plan(const Engine& engine, const GemmProblem& problem);
-std::unique_ptr<Plan<RouteCall>> make_plan(const Engine& engine, const Router& router);
-std::unique_ptr<Plan<SortCall>> make_plan(const Engine& engine, const SortProblem& problem);
-std::unique_ptr<Plan<MoeGemmCall>> make_plan(const Engine& engine, const MoeGemmProblem& problem);
-std::unique_ptr<Plan<MoeCall>> make_plan(const Engine& engine, const MoeProblem& problem);
+std::unique_ptr<Plan<GemmCall>> make_plan(const Context& context, const GemmProblem& problem);
+std::unique_ptr<Plan<RouteCall>> make_plan(const Context& context, const Router& router);
+std::unique_ptr<Plan<SortCall>> make_plan(const Context& context, const SortProblem& problem);
+std::unique_ptr<Plan<MoeGemmCall>> make_plan(const Context& context, const MoeGemmProblem& problem);
+std::unique_ptr<Plan<MoeCall>> make_plan(const Context& context, const MoeProblem& problem);
 
 }  // namespace moeblas::impl::cpu

@@ -38,24 +38,25 @@ if(architectures MATCHES ";")
     list(APPEND targets --threads=0)
 endif()
 
-set(kernels kernels/exact.cu kernels/expand.cu kernels/rows.cu kernels/route.cu kernels/sort.cu kernels/in_place.cu
-            kernels/q8_1.cu kernels/tables.cu)
-set_source_files_properties(${kernels} kernels/mma.cu PROPERTIES COMPILE_OPTIONS "${targets}")
-set(hopper_kernels kernels/wgmma.cu kernels/thin.cu kernels/fp8.cu kernels/quantize.cu)
+set(kernels kernels/dequant/dequantize.cu kernels/moe/route.cu kernels/moe/rows.cu kernels/moe/sort.cu
+            kernels/sm80/split_tf32_gemm.cu compat/q8_1_gemm.cu compat/strided_gemm.cu compat/tables.cu)
+set_source_files_properties(${kernels} kernels/sm80/bf16_gemm.cu PROPERTIES COMPILE_OPTIONS "${targets}")
+set(hopper_kernels kernels/sm90/bf16_gemm.cu kernels/sm90/fp8_gemm.cu kernels/sm90/quantize_fp8.cu
+                   kernels/sm90/small_m_gemm.cu)
 set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-moeblas_add_layer(cuda card.cpp compat.cpp device.cpp measure.cpp plans.cpp steps.cpp strips.cpp tiling.cpp weights.cpp
-                  ${kernels})
+moeblas_add_layer(cuda compat/compat.cpp heuristics/tiling.cpp launch/launchers.cpp launch/plans.cpp pack/strips.cpp
+                  pack/weights.cpp runtime/context.cpp runtime/device.cpp runtime/measure.cpp ${kernels})
 if(90a IN_LIST architectures)
     target_sources(moeblas_cuda PRIVATE ${hopper_kernels})
     target_compile_definitions(moeblas_cuda PRIVATE MOEBLAS_WITH_WGMMA)
 endif()
 option(MOEBLAS_CUDA_MMA "Build the mma kernels even where only Hopper, which needs none, is built for" OFF)
 if(MOEBLAS_CUDA_MMA OR NOT architectures STREQUAL "90a")
-    target_sources(moeblas_cuda PRIVATE kernels/mma.cu)
-    set_property(SOURCE card.cpp APPEND PROPERTY COMPILE_DEFINITIONS MOEBLAS_WITH_MMA)
+    target_sources(moeblas_cuda PRIVATE kernels/sm80/bf16_gemm.cu)
+    set_property(SOURCE runtime/context.cpp APPEND PROPERTY COMPILE_DEFINITIONS MOEBLAS_WITH_MMA)
 elseif(MOEBLAS_TESTS)
     # They are still compiled, for one layout, so that they cannot break unnoticed.
-    add_library(moeblas_cuda_mma_check OBJECT kernels/mma.cu)
+    add_library(moeblas_cuda_mma_check OBJECT kernels/sm80/bf16_gemm.cu)
     target_link_libraries(moeblas_cuda_mma_check PRIVATE moeblas_internal)
     target_compile_definitions(moeblas_cuda_mma_check PRIVATE MOEBLAS_CUDA_LAYOUTS=1)
     target_compile_options(moeblas_cuda_mma_check PRIVATE --expt-relaxed-constexpr)

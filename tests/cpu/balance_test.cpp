@@ -8,8 +8,8 @@
 #include <queue>
 #include <random>
 
-#include "cpu/panel.hpp"
-#include "cpu/schedule.hpp"
+#include "cpu/gemm/scheduler.hpp"
+#include "cpu/pack/panel.hpp"
 
 namespace moeblas::impl::cpu {
 namespace {
@@ -46,7 +46,7 @@ public:
     }
 
     // Takes items as run_pass does. Returns how many panels of how many pairs were handed out.
-    int64_t run_pass(const Schedule& schedule, int64_t columns) {
+    int64_t run_pass(const Scheduler& scheduler, int64_t columns) {
         using Free = std::tuple<double, int, int64_t>;  // when, which thread, and the item that it already holds
         std::priority_queue<Free, std::vector<Free>, std::greater<>> free;
         for (int thread = 0; thread < std::ssize(speeds_); ++thread) free.emplace(elapsed_, thread, -1);
@@ -56,12 +56,12 @@ public:
             free.pop();
             elapsed_ = now;
             const int64_t index = held >= 0 ? held : counter++;
-            if (index >= schedule.size()) continue;
-            const Item item = schedule[index];
-            const auto cost = static_cast<double>(Schedule::panel_cost(item.pairs) * item.panels * columns);
+            if (index >= scheduler.size()) continue;
+            const WorkTile item = scheduler[index];
+            const auto cost = static_cast<double>(Scheduler::panel_cost(item.pairs) * item.panels * columns);
             work_ += cost;
             covered += int64_t{item.pairs} * item.panels;
-            free.emplace(now + cost / speeds_[thread], thread, schedule.may_look_ahead(index) ? counter++ : -1);
+            free.emplace(now + cost / speeds_[thread], thread, scheduler.may_look_ahead(index) ? counter++ : -1);
         }
         return covered;
     }
@@ -76,11 +76,11 @@ private:
 
 double simulate_layer(const Model& model, const std::vector<int32_t>& offsets, int threads, bool uneven) {
     Simulation simulation(threads, uneven);
-    std::vector<Schedule::Run> room(model.experts);
+    std::vector<Scheduler::Run> room(model.experts);
     for (const bool down : {false, true}) {
         const int64_t panels = (down ? model.hidden : model.width) / kPanelRows;
-        const Schedule schedule(offsets.data(), model.experts, panels, down, threads, room.data());
-        EXPECT_EQ(simulation.run_pass(schedule, down ? model.width : 2 * model.hidden), offsets.back() * panels);
+        const Scheduler scheduler(offsets.data(), model.experts, panels, down, threads, room.data());
+        EXPECT_EQ(simulation.run_pass(scheduler, down ? model.width : 2 * model.hidden), offsets.back() * panels);
     }
     return simulation.balance();
 }

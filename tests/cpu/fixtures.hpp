@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "base/small_floats.hpp"
+#include "cpu/pack/weights.hpp"
 #include "cpu/plans.hpp"
-#include "cpu/weights.hpp"
 #include "formats/formats.hpp"
 
 namespace moeblas::impl {

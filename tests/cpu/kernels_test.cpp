@@ -6,7 +6,7 @@
 #include <cstring>
 #include <random>
 
-#include "cpu/packing.hpp"
+#include "cpu/pack/packing.hpp"
 #include "fixtures.hpp"
 
 namespace moeblas::impl {
@@ -94,7 +94,7 @@ TEST_P(KernelsTest, TheFastPackerAgreesWithThePlainOneOnRandomBits) {
     EXPECT_EQ(found.loose.has_value(), can_be_loose(format_.layout));
     // Neighbours that share a byte must be moved first.
     const bool is_example = std::string_view(format_.name) == "q4_pairs";
-    EXPECT_EQ(found.in_place.has_value(), can_stay_in_place(format_.layout) && !is_example);
+    EXPECT_EQ(found.row_major.has_value(), can_stay_row_major(format_.layout) && !is_example);
     const auto fast = matrix.pack(set_);
     const Transpositions none;
     const CpuWeights plain(matrix.tensor(), {}, none, *set_.kernels, 1);

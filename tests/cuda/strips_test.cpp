@@ -1,12 +1,12 @@
-// What the CUDA back end does on the host, so that machines with no card test it too.
-#include "cuda/strips.hpp"
+// What the CUDA back end does on the host, so that machines with no GPU test it too.
+#include "cuda/pack/strips.hpp"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <random>
 
-#include "cuda/kernels.hpp"
+#include "cuda/kernels/params.hpp"
 
 namespace moeblas::impl::cuda {
 namespace {
@@ -15,10 +15,10 @@ namespace {
 TEST(Strips, EveryPackedBitBelongsToOnePlaneBit) {
     std::mt19937 random(1);
     for (const Layout& layout : kLayouts) {
-        const int64_t chunks = layout.scales == Scales::kTwoLevel || layout.group > kChunkDepth ? 8 : 5;
-        std::vector<uint8_t> packed(Geometry(layout).strip_bytes(chunks * kChunkDepth));
+        const int64_t chunks = layout.scales == Scales::kTwoLevel || layout.group > kChunkK ? 8 : 5;
+        std::vector<uint8_t> packed(Geometry(layout).strip_bytes(chunks * kChunkK));
         std::ranges::generate(packed, std::ref(random));
-        PlaneRows rows(layout, kStripChannels, chunks * kChunkDepth);
+        PlaneRows rows(layout, kStripN, chunks * kChunkK);
         unpack_strip(layout, packed.data(), chunks, rows);
         std::vector<uint8_t> again(packed.size());
         pack_strip(layout, rows, chunks, again.data());

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "cpu/isa/ymm_in_place.hpp"
+#include "cpu/isa/ymm_row_major.hpp"
 #include "cpu/simd/vectors.hpp"
 
 namespace moeblas::impl::cpu {
@@ -15,7 +15,7 @@ struct Ymm {
     using I = int32_t __attribute__((vector_size(32)));
 
     template <Layout kLayout>
-    using InPlace = YmmInPlace<Set, kLayout>;
+    using RowMajor = YmmRowMajor<Set, kLayout>;
 
     static constexpr int kLanes = 8;
     static constexpr bool kLookUpSkipsBits = true;

@@ -1,7 +1,7 @@
 // What all decoders of scaled codes share: the form that they decode to, and the way to a chunk's cells.
 #pragma once
 
-#include "cpu/grid_tables.hpp"
+#include "cpu/pack/grid_tables.hpp"
 #include "cpu/simd/vectors.hpp"
 
 namespace moeblas::impl::cpu {

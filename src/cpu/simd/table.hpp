@@ -8,8 +8,8 @@
 
 #include "cpu/simd/decoders.hpp"
 #include "cpu/simd/grids.hpp"
+#include "cpu/simd/micro_kernels.hpp"
 #include "cpu/simd/rows.hpp"
-#include "cpu/simd/tiles.hpp"
 #include "cpu/simd/transposer.hpp"
 #include "cpu/simd/widener.hpp"
 
@@ -110,9 +110,9 @@ private:
                                       {integer_tile<Isa, PackedGrid<Isa, kLayout, kVectors>, 1, kVectors>},
                                       {kPanelRows / Isa::kLanes / kVectors}};
         }
-        if constexpr (can_stay_in_place(kLayout) && requires { typename Isa::template InPlace<kLayout>; }) {
-            using Source = typename Isa::template InPlace<kLayout>;
-            pipeline.in_place = {1, {1, {integer_tile<Isa, Source, 1, 1>}, {kPanelRows / Isa::kLanes}}};
+        if constexpr (can_stay_row_major(kLayout) && requires { typename Isa::template RowMajor<kLayout>; }) {
+            using Source = typename Isa::template RowMajor<kLayout>;
+            pipeline.row_major = {1, {1, {integer_tile<Isa, Source, 1, 1>}, {kPanelRows / Isa::kLanes}}};
         }
         if constexpr (can_be_loose(kLayout)) {
             pipeline.loose = integer_reader<PackedCodes<Isa, kLayout, true>, std::min(kDirectTokens, 2)>();

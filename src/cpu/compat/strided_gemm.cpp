@@ -1,0 +1,117 @@
+// The product on weights in place: the usual pass, over weights that are borrowed for one call.
+#include <algorithm>
+
+#include "cpu/compat/compat.hpp"
+#include "cpu/compat/loaders.hpp"
+#include "cpu/gemm/pass.hpp"
+
+namespace moeblas::impl::cpu {
+namespace {
+
+// A stream of whole Q8_0 rows is a tensor like any other.
+bool is_tensor(const InPlaceProblem& problem) {
+    const Storage& storage = problem.storage;
+    return storage.encoding == Encoding::kQ8Blocks && storage.runs_along_depth() &&
+           storage.row_stride % kQ8BlockValues == 0 && problem.columns % kQ8BlockValues == 0;
+}
+
+class StridedGemmPlan final : public Plan<InPlaceCall> {
+public:
+    StridedGemmPlan(const Context& context, const InPlaceProblem& problem)
+        : context_(context),
+          isa_(*context.set.kernels),
+          problem_(problem),
+          shape_{problem.experts, problem.rows, problem.columns},
+          layout_(problem.quantized_input ? NibbleLoader::kLayout
+                  : is_tensor(problem)    ? kUint8Direct
+                                          : MatrixLoader::kLayout),
+          // The integer tiles are exact on inputs that come as integers.
+          pipeline_(isa_.pipelines[layout_index(layout_)][static_cast<size_t>(
+              problem.quantized_input ? Precision::kAuto : problem.precision)]) {
+        if (is_tensor(problem)) transpositions_ = find_transpositions(layout_, problem.codec);
+    }
+
+    std::string kernels() const override {
+        return fmt::format("{} {} on weights {}", context_.set.name, pipeline_.input.group != 0 ? "int8" : "f32",
+                           problem_.packed ? "packed" : "in place");
+    }
+
+    int64_t workspace_bytes(int64_t tokens) const override {
+        Arena arena;
+        lay_out(tokens, arena);
+        return arena.used();
+    }
+
+    void run(const InPlaceCall& call, Address workspace, Stream stream) const override {
+        const Team team(stream, context_.threads);
+        if (call.alpha == 0) return scale_output(isa_, {call.tokens, {}, {}, call.y, 0, call.beta}, shape_.rows, team);
+        Arena arena(workspace.pointer());
+        const Parts parts = lay_out(call.tokens, arena);
+        if (problem_.quantized_input) {
+            const NibbleLoader loader(shape_, call.weights, static_cast<const CpuWeights*>(call.packed));
+            team.for_each(input_rows(call.tokens), tokens_per_task(shape_.columns), [&](int64_t position) {
+                const int32_t row = call.sorted_rows.row<const int32_t>(0)[position];
+                if (row >= 0) loader.prepare(call.quantized, row, parts.inputs.start_quantized_row(position));
+            });
+            return multiply(call, parts, team, CpuWeights(layout_, shape_, loader, isa_), nullptr);
+        }
+
+        team.for_each(input_rows(call.tokens), tokens_per_task(shape_.columns),
+                      [&](int64_t row) { parts.inputs.prepare(isa_, call.x, row); });
+        if (is_tensor(problem_)) {
+            const HostTensor tensor{layout_, problem_.codec, shape_, call.weights.address.pointer(),
+                                    problem_.codec.bytes(problem_.storage.row_stride)};
+            return multiply(call, parts, team, CpuWeights(tensor, {.borrow = true}, transpositions_, isa_, 1), nullptr);
+        }
+        const MatrixLoader gate_loader(isa_, call.weights);
+        const MatrixLoader loader(isa_, call.weights, problem_.gated ? shape_.rows : 0);
+        const CpuWeights gate(layout_, shape_, gate_loader, isa_);
+        multiply(call, parts, team, CpuWeights(layout_, shape_, loader, isa_), problem_.gated ? &gate : nullptr);
+    }
+
+private:
+    struct Parts {
+        Scheduler::Run* runs;
+        Inputs inputs;
+    };
+
+    int64_t input_rows(int64_t tokens) const { return problem_.input_per_pair ? tokens * problem_.top_k : tokens; }
+
+    Parts lay_out(int64_t tokens, Arena& arena) const {
+        return {arena.take<Scheduler::Run>(problem_.experts),
+                Inputs(pipeline_.input, input_rows(tokens), shape_.columns, arena)};
+    }
+
+    void multiply(const InPlaceCall& call, const Parts& parts, const Team& team, const CpuWeights& weights,
+                  const CpuWeights* gate) const {
+        const int32_t all_tokens[] = {0, static_cast<int32_t>(call.tokens)};
+        const Pass pass{.pairs = {problem_.experts, problem_.top_k,
+                                  problem_.dense ? all_tokens : call.offsets.row<const int32_t>(0),
+                                  call.positions.row<const int32_t>(0)},
+                        .rows = shape_.rows,
+                        .main = {&pipeline_, {&weights, call.bias}, parts.inputs},
+                        .gate = {gate != nullptr ? &pipeline_ : nullptr, {gate, call.gate_bias}, parts.inputs},
+                        .input_row = problem_.input_per_pair ? Pass::kPosition : Pass::kToken,
+                        .alpha = call.alpha,
+                        .activation = problem_.activation,
+                        .y = call.y,
+                        .beta = call.beta};
+        run_pass(isa_, pass, team, parts.runs);
+    }
+
+    Context context_;
+    const Kernels& isa_;
+    InPlaceProblem problem_;
+    Shape shape_;
+    Layout layout_;
+    const Pipeline& pipeline_;
+    Transpositions transpositions_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan<InPlaceCall>> make_plan(const Context& context, const InPlaceProblem& problem) {
+    return std::make_unique<StridedGemmPlan>(context, problem);
+}
+
+}  // namespace moeblas::impl::cpu

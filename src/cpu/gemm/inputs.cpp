@@ -1,0 +1,63 @@
+#include "cpu/gemm/inputs.hpp"
+
+#include <algorithm>
+
+namespace moeblas::impl::cpu {
+namespace {
+
+constexpr int64_t kPiece = 1024;
+
+template <int64_t kWidth>
+void pick(const std::byte* row, int64_t columns, const int32_t* order, int count, std::byte* to) {
+    static constexpr std::byte kZero[kWidth] = {};
+    for (int i = 0; i < count; ++i) {
+        std::memcpy(to + i * kWidth, order[i] >= 0 && order[i] < columns ? row + order[i] * kWidth : kZero, kWidth);
+    }
+}
+
+}  // namespace
+
+// An odd number of cache lines a row keeps the rows of a tile in different cache sets.
+Inputs::Inputs(const InputForm& form, int64_t rows, int64_t columns, Arena& arena)
+    : form_(form),
+      columns_(columns),
+      flags_offset_(ceil_div(columns, kStep) * step_bytes(form)),
+      flag_bytes_(form.group != 0 ? round_up(ceil_div(columns, kStep), kFlagsPerWord) : 0),
+      stride_((ceil_div(flags_offset_ + flag_bytes_, kCacheLine) | 1) * kCacheLine),
+      residual_offset_(form.group != 0 ? rows * stride_ : 0),
+      data_(arena.take<std::byte>(rows * stride_ + residual_offset_)) {}
+
+void Inputs::gather(const Kernels& kernels, const View& x, int64_t token, const int32_t* order, int64_t index) const {
+    alignas(kCacheLine) float values[kPiece];
+    alignas(kCacheLine) std::byte picked[kPiece * sizeof(float)];
+    const auto pick_elements = x.element == Element::kF32 ? pick<4> : pick<2>;
+    for (int64_t column = 0; column < columns_; column += kPiece) {
+        const auto count = static_cast<int>(std::min(kPiece, columns_ - column));
+        if (order != nullptr) pick_elements(element_at(x, token, 0), columns_, order + column, count, picked);
+        kernels.load(order != nullptr ? picked : element_at(x, token, column), x.element, count, values);
+        write(kernels, index, column, values, count);
+    }
+}
+
+void Inputs::write(const Kernels& kernels, int64_t index, int64_t column, float* values, int count) const {
+    const int steps = ceil_div(count, kStep);
+    std::fill(values + count, values + steps * kStep, 0.0F);
+    std::byte* to = at(index, column);
+    if (form_.group == 0) {
+        std::memcpy(to, values, steps * kStep * sizeof(float));
+        return;
+    }
+    auto* flags = reinterpret_cast<uint8_t*>(row(index) + flags_offset_);
+    const int64_t first = column / kStep;
+    kernels.quantize(
+        values, steps, form_,
+        {reinterpret_cast<TokenStep*>(to), reinterpret_cast<TokenStep*>(to + residual_offset_), flags + first});
+    if (column + count == columns_) std::fill(flags + first + steps, flags + flag_bytes_, 0);
+}
+
+TokenStep* Inputs::start_quantized_row(int64_t index) const {
+    std::memset(row(index) + flags_offset_, 0, flag_bytes_);
+    return reinterpret_cast<TokenStep*>(row(index));
+}
+
+}  // namespace moeblas::impl::cpu

@@ -1,0 +1,48 @@
+// One product for every sorted pair, with its epilogue, in one parallel-for. gemm is a pass with one expert, and the
+// layer is two passes.
+#pragma once
+
+#include "backend/calls.hpp"
+#include "cpu/gemm/inputs.hpp"
+#include "cpu/gemm/scheduler.hpp"
+#include "cpu/moe/combiner.hpp"
+#include "cpu/runtime/threads.hpp"
+
+namespace moeblas::impl::cpu {
+
+struct Pairs {
+    int32_t experts, top_k;
+    const int32_t* offsets;
+    const int32_t* positions;  // null: in order
+};
+
+struct Operand {
+    const Pipeline* pipeline = nullptr;  // null for a gate that is not there
+    Projection projection;
+    Inputs inputs;
+};
+
+struct Pass {
+    enum InputRow : uint8_t { kToken, kPosition, kSorted };
+
+    Pairs pairs;
+    int64_t rows;
+    Operand main, gate;
+    InputRow input_row = kToken;
+
+    // Before the biases, both products are multiplied by alpha, or by the pair's entry in `input_weights`.
+    float alpha = 1;
+    View input_weights;
+    Activation activation;
+
+    // The results go to one of these three.
+    View y;  // by position, added to beta * y
+    float beta = 0;
+    const Inputs* next_inputs = nullptr;  // in sorted order
+    const Combiner* combiner = nullptr;
+};
+
+// `room` is as for Schedule.
+void run_pass(const Kernels& kernels, const Pass& pass, const Team& team, Scheduler::Run* room);
+
+}  // namespace moeblas::impl::cpu

@@ -1,0 +1,49 @@
+// Cuts one product of every expert into work items, which threads then take in order from one counter. How the work is
+// cut changes no result.
+#pragma once
+
+#include <cstdint>
+
+namespace moeblas::impl::cpu {
+
+// A combine waits for this many panels of each of a token's experts.
+inline constexpr int kBandPanels = 8;
+
+// Some sorted pairs of one expert, times some of its panels.
+struct WorkTile {
+    int32_t expert = 0, first_pair = 0, pairs = 0;
+    int32_t panels = 0;  // 0: nothing to do
+    int64_t first_panel = 0;
+};
+
+class Scheduler {
+public:
+    // An expert that has pairs.
+    struct Run {
+        int32_t expert, first_pair, pairs;
+        int32_t batches;  // of kBatchTokens pairs at most
+        int32_t grain;    // panels an item
+        int64_t first_item;
+    };
+
+    // `room` holds a Run for each expert that has pairs. With `banded`, all experts finish a band of panels before any
+    // starts the next, so that partial results are combined while a cache still holds them.
+    Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bool banded, int threads, Run* room);
+
+    int64_t size() const { return items_per_band_ * bands_; }
+    WorkTile operator[](int64_t index) const;
+
+    // Whether a thread that holds this item may already take its next, in order to prefetch across the two. Near the
+    // end it may not, or it would sit on work while others idle.
+    bool may_look_ahead(int64_t index) const { return index + 4 * int64_t{threads_} < size(); }
+
+    // The time of one panel, in tokens: a few tokens take as long as its weights take to arrive.
+    static int64_t panel_cost(int64_t pairs) { return 1 + (pairs > 5 ? pairs : 5); }
+
+private:
+    Run *runs_, *runs_end_;
+    int64_t panels_, band_panels_, bands_, items_per_band_ = 0;
+    int threads_;
+};
+
+}  // namespace moeblas::impl::cpu

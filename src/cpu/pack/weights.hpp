@@ -1,0 +1,76 @@
+// A stack of matrices as panels. Packed weights own theirs; borrowed weights make each chunk when it is wanted.
+#pragma once
+
+#include <optional>
+
+#include "backend/device.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/runtime/threads.hpp"
+#include "os/pages.hpp"
+
+namespace moeblas::impl::cpu {
+
+struct Span {
+    const std::byte* data = nullptr;
+    int64_t bytes = 0;
+};
+
+// Makes the chunks of weights that lie in no format's rows.
+class ChunkLoader {
+public:
+    virtual ~ChunkLoader() = default;
+    // For `rows` rows from `row` on, and `columns` columns from `column` on. `to` has room for kMaxChunkBytes.
+    virtual void load(int64_t expert, int64_t row, int rows, int64_t column, int columns, std::byte* to) const = 0;
+};
+
+class CpuWeights final : public Weights {
+public:
+    // `transpositions` and `kernels` must outlive the weights.
+    CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transpositions& transpositions,
+               const Kernels& kernels, int threads);
+    // Borrowed, and good for products alone. The loader must outlive the weights, and does its own prefetching.
+    CpuWeights(const Layout& layout, const Shape& shape, const ChunkLoader& loader, const Kernels& kernels);
+
+    int64_t bytes() const override { return pages_ ? pages_->bytes() : 0; }
+    void unpack(const MutableHostTensor& to) const override;
+    void expand(int64_t first, int64_t count, const View& to, Stream stream) const override;
+
+    bool borrowed() const { return !pages_; }
+    int64_t panels() const { return panels_; }
+    int64_t chunks() const { return chunks_; }
+    int64_t first_step(int64_t chunk) const { return chunk * chunk_steps_; }
+    int steps(int64_t chunk) const { return chunk + 1 < chunks_ ? chunk_steps_ : last_steps_; }
+
+    const std::byte* packed(int64_t expert, int64_t panel, int64_t chunk) const { return place(expert, panel, chunk); }
+    const Transpositions& transpositions() const { return transpositions_; }
+    // Makes a chunk from the tensor's own memory with one of those, prefetching `ahead` meanwhile.
+    Chunk pack_chunk(int64_t expert, int64_t panel, int64_t chunk, const std::optional<Transposition>& path,
+                     std::byte* to, Span ahead) const;
+
+    // What to prefetch for a chunk. If borrowed, that is its share of the panel's rows, taken in the order of memory,
+    // so a whole panel must be prefetched before any of it is read.
+    Span memory(int64_t expert, int64_t panel, int64_t chunk) const;
+
+private:
+    std::byte* place(int64_t expert, int64_t panel, int64_t chunk) const {
+        return pages_->data() + expert * expert_bytes_ + panel * panel_bytes_ + chunk * chunk_bytes_;
+    }
+    int columns(int64_t chunk) const;
+    int rows(int64_t panel) const;
+    Span source_memory(int64_t expert, int64_t panel, int64_t chunk) const;
+    void dequantize_panel(int64_t expert, int64_t panel, const View& to, int64_t first_row) const;
+    void place_on_nodes(std::span<const int32_t> nodes) const;
+
+    HostTensor tensor_;  // its data is read after the constructor only if borrowed
+    const Transpositions& transpositions_;
+    const Kernels& kernels_;
+    int threads_;
+    int chunk_steps_, last_steps_, last_stored_steps_;
+    int64_t panels_, chunks_, source_chunk_bytes_, source_row_bytes_;
+    int64_t chunk_bytes_, last_bytes_, panel_bytes_, expert_bytes_;
+    std::array<int, kPlanes> plane_step_offsets_;
+    std::optional<Pages> pages_;
+    const ChunkLoader* loader_ = nullptr;
+};
+
+}  // namespace moeblas::impl::cpu

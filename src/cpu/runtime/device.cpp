@@ -1,0 +1,120 @@
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "backend/registry.hpp"
+#include "base/error.hpp"
+#include "cpu/compat/compat.hpp"
+#include "cpu/pack/weights.hpp"
+#include "cpu/plans.hpp"
+#include "os/processors.hpp"
+
+namespace moeblas::impl {
+namespace cpu {
+namespace {
+
+template <class Work>
+double seconds_of(Work work) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// The least, since a ceiling is what the machine can do when nothing disturbs it.
+template <class Work>
+double best_seconds_of(Work work) {
+    double best = seconds_of(work);
+    for (int run = 1; run < 6; ++run) best = std::min(best, seconds_of(work));
+    return best;
+}
+
+class CpuDevice final : public Device {
+public:
+    explicit CpuDevice(const DeviceOptions& options)
+        : context_{choose_instruction_set(options.kernels), options.threads} {}
+
+    DeviceInfo info() const override {
+        return {"cpu",
+                processor_name(),
+                context_.set.name,
+                main_memory_bytes(),
+                context_.threads,
+                Addresses::kHostPointers};
+    }
+
+    void* allocate(int64_t bytes) override { return allocate_buffer(bytes); }
+    void free(void* base) noexcept override { std::free(base); }
+    void write(Address to, const void* from, int64_t bytes) override { std::memcpy(to.pointer(), from, bytes); }
+    void read(Address from, void* to, int64_t bytes) override { std::memcpy(to, from.pointer(), bytes); }
+    void wait(Stream /*stream*/) override {}
+
+    std::unique_ptr<Weights> pack(const HostTensor& tensor, const PackOptions& options) override {
+        return std::make_unique<CpuWeights>(tensor, options, transpositions(tensor), *context_.set.kernels,
+                                            context_.threads);
+    }
+
+    std::unique_ptr<Plan<GemmCall>> plan(const GemmProblem& problem) override { return make_plan(context_, problem); }
+    std::unique_ptr<Plan<RouteCall>> plan(const Router& router) override { return make_plan(context_, router); }
+    std::unique_ptr<Plan<SortCall>> plan(const SortProblem& problem) override { return make_plan(context_, problem); }
+    std::unique_ptr<Plan<MoeGemmCall>> plan(const MoeGemmProblem& problem) override {
+        return make_plan(context_, problem);
+    }
+    std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(context_, problem); }
+    CompatKernels& compat() override { return *compat_; }
+
+    Ceilings measure_ceilings() override {
+        constexpr int64_t kPieceBytes = 2 << 20;
+        constexpr int64_t kPieces = 512;
+        constexpr int64_t kRounds = 2000;
+        const Kernels& kernels = *context_.set.kernels;
+        const Team team(nullptr, context_.threads);
+        const Pages memory(kPieces * kPieceBytes);
+        const auto piece = [&](int64_t index) { return memory.data() + index * kPieceBytes; };
+        team.for_each(kPieces, 1, [&](int64_t index) { std::memset(piece(index), 0x5a, kPieceBytes); });
+
+        const double reading = best_seconds_of(
+            [&] { team.for_each(kPieces, 1, [&](int64_t index) { kernels.read_memory(piece(index), kPieceBytes); }); });
+        const int64_t tasks = int64_t{32} * team.size();
+        const double multiplying =
+            best_seconds_of([&] { team.for_each(tasks, 1, [&](int64_t /*index*/) { kernels.repeat_dot(kRounds); }); });
+        return {static_cast<double>(memory.bytes()) / reading,
+                static_cast<double>(tasks * kRounds * kernels.dot_operations) / multiplying};
+    }
+
+    void measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) override {
+        work(nullptr);
+        for (double& time : seconds) time = seconds_of([&] { work(nullptr); });
+    }
+
+private:
+    // Found once for each format, in about a millisecond. The lock is not held meanwhile, since a child that another
+    // thread forks would inherit it.
+    const Transpositions& transpositions(const HostTensor& tensor) {
+        const std::pair format{layout_index(tensor.layout), reinterpret_cast<uintptr_t>(tensor.codec.split)};
+        if (const std::lock_guard lock(mutex_); transpositions_.contains(format)) return transpositions_[format];
+        Transpositions found = find_transpositions(tensor.layout, tensor.codec);
+        const std::lock_guard lock(mutex_);
+        return transpositions_.try_emplace(format, std::move(found)).first->second;
+    }
+
+    Context context_;
+    std::unique_ptr<CompatKernels> compat_ = make_compat_kernels(context_);
+    std::mutex mutex_;
+    std::map<std::pair<size_t, uintptr_t>, Transpositions> transpositions_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+Backend cpu_backend() {
+    return {[](const DeviceOptions& options) { return std::vector{cpu::CpuDevice(options).info()}; },
+            [](int index, const DeviceOptions& options) -> std::unique_ptr<Device> {
+                if (index != 0) fail(MOEBLAS_NO_DEVICE, "there is one CPU device, so there is no cpu:{}", index);
+                return std::make_unique<cpu::CpuDevice>(options);
+            }};
+}
+
+}  // namespace moeblas::impl

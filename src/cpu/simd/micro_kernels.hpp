@@ -1,0 +1,147 @@
+// The two micro-kernels. A tile is a few vectors of weight rows by a few tokens, with activations broadcast to all
+// lanes. Each sum takes the same steps in the same order in every shape of tile, so its bits never depend on the batch.
+#pragma once
+
+#include "cpu/simd/vectors.hpp"
+
+namespace moeblas::impl::cpu {
+
+// A dot product that starts at the bits of kIntegerOrigin ends as a float, with no conversion. The multiply-add that
+// applies the scale then takes the origin away again, exactly, since a scale has at most 22 significant bits.
+template <class Isa>
+constexpr uint32_t dot_origin(const CodeForm& form) {
+    return Isa::kFusedMultiplyAdd && !form.extreme_scales ? kIntegerOriginBits : 0;
+}
+
+// What Isa::dot multiplies: one group of one step.
+template <class Source, uint32_t kOrigin>
+struct DotOperands {
+    static constexpr CodeForm kForm = Source::kForm;
+    static constexpr bool kStaged = Source::kStaged;
+    static constexpr int kGroupQuads = kForm.group / 4;
+
+    const Source& source;
+    const TokenStep* const* tokens;
+    size_t step;
+    int group;
+
+    MOEBLAS_INLINE auto codes(int quad, int vector) const {
+        return source.codes(step, group * kGroupQuads + quad, vector);
+    }
+    MOEBLAS_INLINE const int8_t* activations(int token, int quad) const {
+        return tokens[token][step].codes + 4 * (group * kGroupQuads + quad);
+    }
+    MOEBLAS_INLINE uint32_t start(int token) const {
+        return kForm.has_minimum ? kOrigin : tokens[token][step].terms[group];
+    }
+};
+
+// Bound by the integer multipliers: a group of 32 takes 8 dot products and 2 multiply-adds, or 3 with a minimum.
+template <class Isa, class Source, int kTokens, int kVectors>
+void integer_tile(Tile& tile) {
+    using F = typename Isa::F;
+    constexpr CodeForm kForm = Source::kForm;
+    constexpr uint32_t kOrigin = dot_origin<Isa>(kForm);
+    constexpr int kGroups = kForm.groups();
+
+    const TokenStep* tokens[kTokens];
+    MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
+        tokens[t] = reinterpret_cast<const TokenStep*>(tile.inputs[t] + tile.input_offset);
+    }
+    Prefetch prefetch = tile.prefetch;
+#pragma GCC unroll 1
+    for (int row = 0; row < kPanelRows; row += kVectors * Isa::kLanes) {
+        const Source source(tile.weights, row);
+        float* const out = tile.sums + row;
+        F sums[kTokens][kVectors];
+        MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
+            MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
+                sums[t][v] = load<F>(out + t * kSumsStride + v * Isa::kLanes);
+            }
+        }
+        for (size_t step = tile.weights.begin, end = tile.weights.end; step < end; ++step) {
+            prefetch_step(prefetch);
+            MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
+                typename Isa::U dots[kTokens][kVectors];
+                if constexpr (requires { Source::kRowMajor; }) {
+                    dots[0][0] = source.dot(tokens[0][step], step, group);
+                } else {
+                    Isa::dot(DotOperands<Source, kOrigin>{source, tokens, step, group}, dots);
+                }
+                MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
+                    const F scale = source.scale(step, group, v);
+                    MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
+                        const TokenStep& token = tokens[t][step];
+                        if constexpr (kForm.extreme_scales) {
+                            sums[t][v] = Isa::fma(to_float<Isa>(dots[t][v]), scale * token.scale, sums[t][v]);
+                        } else {
+                            F scaled = kOrigin != 0 ? Isa::fma(as<F>(dots[t][v]), scale, scale * -kIntegerOrigin)
+                                                    : to_float<Isa>(dots[t][v]) * scale;
+                            if constexpr (kForm.has_minimum) {
+                                scaled = Isa::fma(-source.minimum(step, group, v),
+                                                  splat<F>(load<float>(&token.terms[group])), scaled);
+                            }
+                            sums[t][v] = Isa::fma(scaled, splat<F>(token.scale), sums[t][v]);
+                        }
+                    }
+                }
+            }
+        }
+        MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
+            MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
+                store(out + t * kSumsStride + v * Isa::kLanes, sums[t][v]);
+            }
+        }
+    }
+    tile.prefetch = prefetch;
+}
+
+// Bound by the multiply-adds. Each call sums from zero, which keeps the rounding error of a long row small.
+template <class Isa, class Source, int kTokens, int kVectors>
+void float_tile(Tile& tile) {
+    using F = typename Isa::F;
+    const float* tokens[kTokens];
+    MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
+        tokens[t] = reinterpret_cast<const float*>(tile.inputs[t] + tile.input_offset);
+    }
+    Prefetch prefetch = tile.prefetch;
+#pragma GCC unroll 1
+    for (int row = 0; row < kPanelRows; row += kVectors * Isa::kLanes) {
+        const Source source(tile.weights, row);
+        F sums[kTokens][kVectors] = {};
+        for (size_t step = 0, steps = tile.weights.steps; step < steps; ++step) {
+            prefetch_step(prefetch);
+            // With four plain columns in the loop's own body, GCC spills sums.
+            constexpr int kColumns = Source::kColumns;
+#pragma GCC unroll 2
+            for (size_t run = step * kStep / kColumns; run < (step + 1) * kStep / kColumns; ++run) {
+                // Either order of the loops gives each sum its columns in turn.
+                constexpr int kTogether = kColumns == 4 ? 1 : kVectors;
+                MOEBLAS_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
+                    MOEBLAS_UNROLL for (int column = 0; column < kColumns; ++column) {
+                        F weights[kTogether];
+                        MOEBLAS_UNROLL for (int v = 0; v < kTogether; ++v) {
+                            weights[v] = source.weights(run, column, first + v);
+                        }
+                        MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
+                            const F input = splat<F>(tokens[t][kColumns * run + column]);
+                            MOEBLAS_UNROLL for (int v = 0; v < kTogether; ++v) {
+                                sums[t][first + v] = Isa::fma(weights[v], input, sums[t][first + v]);
+                            }
+                        }
+                    }
+                }
+            }
+        }
+        float* const first = tile.sums + row;
+        MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
+            MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
+                float* out = first + t * kSumsStride + v * Isa::kLanes;
+                store(out, load<F>(out) + sums[t][v]);
+            }
+        }
+    }
+    tile.prefetch = prefetch;
+}
+
+}  // namespace moeblas::impl::cpu

@@ -1,0 +1,134 @@
+// The pipelined GEMM's other warpgroups: each dequantizes one N tile, multiplies it by the tile, and stores the result.
+#pragma once
+
+#include "cuda/kernels/dequant/to_bf16.cuh"
+#include "cuda/kernels/mainloop/epilogue.cuh"
+#include "cuda/kernels/mainloop/pipeline.cuh"
+
+namespace moeblas::impl::cuda {
+
+// Copies a grid's codebook behind the stages, while the first weights are on their way.
+template <Layout L>
+MOEBLAS_DEVICE const uint8_t* fetch_codebook(const GemmParams& params) {
+    constexpr int kBytes = codebook_bytes(L);
+    if constexpr (kBytes == 0) return nullptr;
+    const uint32_t to = uniform(shared_address(stage_memory) + params.stages * params.stage_bytes);
+    const int threads = blockDim.x - 128;
+    for (int at = 16 * (threadIdx.x - 128); at < kBytes; at += 16 * threads) copy_async(to + at, params.codebook + at);
+    wait_for_copies();
+    asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+    return shared_pointer(to);
+}
+
+// Whether there are registers for the next chunk's units while one is multiplied.
+constexpr bool has_small_units(const Layout& layout) { return Geometry(layout).unit_bytes <= 16; }
+
+// One chunk after the other. A wide tile has registers for no more, and the other warpgroups keep the tensor cores
+// busy.
+template <class Arch, Layout L, int Count>
+MOEBLAS_DEVICE void multiply_in_turn(int size_k, int rows, const ThreadChannels& channels, Pipeline& pipeline,
+                                     float (&sums)[Count]) {
+#pragma unroll 1
+    for (int k = 0; k < size_k; k += kStageK, pipeline.advance()) {
+        pipeline.wait_full();
+        const StageDecoder<L> decoder(shared_pointer(pipeline.strips()), channels, k & kStageK, k + kChunkK < size_k);
+        Unit<L> units[2];
+        uint32_t operands[4][4];
+        decoder.load(0, units);
+        decoder.template dequantize<0>(units, operands);
+        Arch::multiply(sums, operands, pipeline.tokens(), rows);
+        if constexpr (has_small_units(L)) decoder.load(1, units);
+        Arch::template drain<0>(sums);
+        if constexpr (!has_small_units(L)) decoder.load(1, units);
+        decoder.template dequantize<1>(units, operands);
+        Arch::multiply(sums, operands, pipeline.tokens() + kSwizzleBytes, rows);
+        Arch::template drain<0>(sums);
+        pipeline.release();
+    }
+}
+
+// A narrow tile is bound by decoding, so where instructions are asynchronous, a chunk is dequantized while the one
+// before is multiplied. Nothing is in flight at the loop's end, or the compiler would serialize every instruction.
+template <class Arch, Layout L, int Count>
+MOEBLAS_DEVICE void multiply_overlapped(int size_k, int rows, const ThreadChannels& channels, Pipeline& pipeline,
+                                        float (&sums)[Count]) {
+    const auto open = [&](int k, Unit<L>(&first)[2], Unit<L>(&second)[2]) {
+        pipeline.wait_full();
+        const StageDecoder<L> decoder(shared_pointer(pipeline.strips()), channels, k & kStageK, k + kChunkK < size_k);
+        decoder.load(0, first);
+        decoder.load(1, second);
+        return decoder;
+    };
+    if (size_k == 0) return;
+    Unit<L> units[kStageChunks][2];
+    uint32_t operands[kStageChunks][4][4];
+    StageDecoder<L> decoder = open(0, units[0], units[1]);
+    decoder.template dequantize<0>(units[0], operands[0]);
+#pragma unroll 1
+    for (int k = kStageK;; k += kStageK) {
+        const Pipeline current = pipeline;
+        pipeline.advance();
+        Arch::multiply(sums, operands[0], current.tokens(), rows);
+        decoder.template dequantize<1>(units[1], operands[1]);
+        Arch::multiply(sums, operands[1], current.tokens() + kSwizzleBytes, rows);
+        if (k >= size_k) {
+            Arch::template drain<0>(sums);
+            return current.release();
+        }
+        decoder = open(k, units[0], units[1]);
+        Arch::template drain<1>(sums);
+        decoder.template dequantize<0>(units[0], operands[0]);
+        pipeline.wait_full();  // over at once; its branch keeps the compiler from draining ahead of the dequantization
+        Arch::template drain<0>(sums);
+        current.release();
+    }
+}
+
+// A warpgroup with no N tile in an item still counts in the pipeline's barriers.
+MOEBLAS_DEVICE void stand_by(int size_k, Pipeline& pipeline) {
+#pragma unroll 1
+    for (int k = 0; k < size_k; k += kStageK, pipeline.advance()) {
+        pipeline.wait_full();
+        pipeline.release();
+    }
+}
+
+template <class Arch, Layout L>
+MOEBLAS_DEVICE void consume(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline,
+                            const uint8_t* codebook, int warp) {
+    ThreadChannels channels{.extreme = can_be_extreme(L) && params.extreme, .codebook = codebook};
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+        const OperandChannel place = operand_channel(params.gate != nullptr, warp % 4, row);
+        channels.strip_offset[row] = (warp / 4 * 2 + place.strip) * Geometry(L).stage_bytes();
+        channels.slot[row] = channel_slot(place.channel);
+    }
+    for (int round = 0; round < scheduler.rounds(); ++round) {
+        WorkTile item = scheduler.item(round);
+        const int rows = item.tile.m = uniform(item.tile.m);
+        const int n_tile = item.first_n_tile + warp / 4;
+        const auto run = [&](auto block_m) {
+            float sums[block_m / 2] = {};
+            constexpr float kGain = sum_gain(L), kExtremeGain = sum_gain(L, true);
+            float gain = channels.extreme ? kExtremeGain : kGain;
+            if constexpr (Arch::kTokenBytes == 1) {
+                Arch::template multiply_item<L>(params, scheduler, item.tile, channels, pipeline, sums);
+                gain = 1;
+            } else if constexpr (block_m < Arch::kBlockM && has_small_units(L) && Arch::kAsynchronous) {
+                multiply_overlapped<Arch, L>(params.size_k, rows, channels, pipeline, sums);
+            } else {
+                multiply_in_turn<Arch, L>(params.size_k, rows, channels, pipeline, sums);
+            }
+            Epilogue(params, item.tile, scheduler.positions(), n_tile, warp % 4, gain).store(sums);
+        };
+        if (warp / 4 >= item.n_tiles) {
+            stand_by(params.size_k, pipeline);
+        } else if (rows > Arch::kNarrowM) {
+            run(std::integral_constant<int, Arch::kBlockM>{});
+        } else {
+            run(std::integral_constant<int, Arch::kNarrowM>{});
+        }
+    }
+}
+
+}  // namespace moeblas::impl::cuda

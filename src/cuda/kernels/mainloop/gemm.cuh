@@ -1,0 +1,90 @@
+// The GEMM for `auto` precision, from one row an expert to thousands.
+//
+// Tile: up to 4 N tiles of 64 channels, a warpgroup each, by 8 to Arch::kBlockM tokens, in stages 128 deep.
+// Data: weights are dequantized to bf16 in registers, as the matrix instruction's A operand. Tokens are its B operand,
+//   gathered row by row into shared memory as [8 rows][128 bytes] blocks with the 128-byte swizzle. A first warpgroup
+//   only copies. Weights and tokens have producers of their own, so that weights stream while the kernel in front is
+//   still making the tokens.
+// Bound: by memory up to about 64 rows an expert, then by the tensor cores.
+//
+// An Arch is the instruction set: how weights are copied, and how a chunk is multiplied. Every Arch and every tile
+// sums along K in the same order, so a token's bits do not depend on its batch.
+#pragma once
+
+#include "cuda/kernels/mainloop/consumer.cuh"
+#include "cuda/kernels/mainloop/producer.cuh"
+
+namespace moeblas::impl::cuda {
+
+template <class Arch, size_t LayoutIndex>
+__global__ __launch_bounds__((kMaxNTiles + 1) * 128, 1) void pipelined_gemm(const __grid_constant__ GemmParams params) {
+    constexpr Layout L = kLayouts[LayoutIndex];
+    __shared__ SharedStorage shared;
+    constexpr int kWeightThreads = 2 * kMaxNTiles * Arch::kThreadsPerStrip;
+    if (threadIdx.x < params.stages) {
+        StageBarriers& barriers = shared.barriers[threadIdx.x];
+        barrier_init(shared_address(&barriers.full), kWeightThreads + (Arch::kAsynchronous ? 32 : kTokenThreads));
+        barrier_init(shared_address(&barriers.empty), 128 * params.schedule.n_tiles);
+        barrier_init(shared_address(&barriers.landed), kTokenThreads);
+        fence_async_proxy();
+    }
+    await_work(params.work, shared.few);
+    const TileScheduler scheduler(params.work, shared.few, params.schedule);
+    const Pipeline pipeline(params, shared, Arch::kTokenBytes);
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < 4) {
+        Arch::become_producer();
+        if (warp >= 2) {
+            wait_for_previous_kernel();
+            let_next_kernel_start();
+            produce_tokens<Arch>(params, scheduler, pipeline, shared.input_rows);
+        } else if (Arch::kAsynchronous && warp == 1) {
+            publish_tokens(params, scheduler, pipeline);
+        } else if (threadIdx.x < kWeightThreads) {
+            produce_weights<Arch, L>(params, scheduler, pipeline);
+            look_ahead<Arch>(params, shared.few);
+        }
+        wait_for_copies();
+    } else {
+        Arch::become_consumer();
+        const uint8_t* codebook = fetch_codebook<L>(params);
+        wait_for_previous_kernel();
+        let_next_kernel_start();
+        consume<Arch, L>(params, scheduler, pipeline, codebook, warp - 4);
+    }
+}
+
+template <class Arch>
+Kernel<GemmParams> pipelined_gemm_kernel(const Layout& layout) {
+    Kernel<GemmParams> kernel{};
+    unroll<kLayouts.size()>([&](auto index) {
+        if constexpr (is_built(index)) {
+            if (layout == kLayouts[index]) kernel = {pipelined_gemm<Arch, index>};
+        }
+    });
+    return kernel;
+}
+
+// The Arch's instructions alone, on values that toggle bits as real ones do.
+template <class Arch>
+__global__ __launch_bounds__(kPeakThreads, 1) void matrix_peak(const Peak peak) {
+    constexpr int kWords = Arch::kBlockM * kStageK / 2;
+    __shared__ __align__(kSwizzleBytes) uint32_t tokens[kWords];
+    const auto noise = [](uint32_t seed) { return (seed * 2654435761U & 0x80ff80ff) | 0x3f003f00; };
+    for (int i = threadIdx.x; i < kWords; i += kPeakThreads) tokens[i] = noise(i);
+    uint32_t operands[4][4];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) operands[i / 4][i % 4] = noise(16 * threadIdx.x + i);
+    __syncthreads();
+    float sums[Arch::kBlockM / 2] = {};
+#pragma unroll 1
+    for (int64_t chunk = 0; chunk < peak.count; ++chunk) {
+        Arch::multiply_peak(sums, operands, shared_address(tokens));
+    }
+    float total = 0;
+#pragma unroll
+    for (const float sum : sums) total += sum;
+    static_cast<float*>(peak.memory)[blockIdx.x * kPeakThreads + threadIdx.x] = total;
+}
+
+}  // namespace moeblas::impl::cuda

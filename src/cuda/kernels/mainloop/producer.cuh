@@ -1,0 +1,105 @@
+// The pipelined GEMM's first warpgroup, which only moves data into the pipeline.
+#pragma once
+
+#include "cuda/kernels/mainloop/pipeline.cuh"
+
+namespace moeblas::impl::cuda {
+
+template <class Arch, Layout L>
+MOEBLAS_DEVICE void produce_weights(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline) {
+    constexpr Geometry kGeometry(L);
+    const int strip = threadIdx.x / Arch::kThreadsPerStrip;
+    for (int round = 0; round < scheduler.rounds(); ++round) {
+        const WorkTile item = scheduler.item(round);
+        const int n_tile = item.first_n_tile + strip / 2;
+        const uint8_t* from =
+            strip < 2 * item.n_tiles ? find_strip(params, item.tile.expert, n_tile, strip % 2) : nullptr;
+#pragma unroll 1
+        for (int k = 0; k < params.size_k; k += kStageK, pipeline.advance()) {
+            const bool whole = kGeometry.header_scales || k + kChunkK < params.size_k;
+            const int bytes = whole ? kGeometry.stage_bytes() : kGeometry.chunk_bytes();
+            pipeline.wait_empty();
+            Arch::copy_strip(pipeline.strips() + strip * kGeometry.stage_bytes(), from, from != nullptr ? bytes : 0,
+                             item.tile.alone, pipeline.full());
+            const int shared_with_next = kGeometry.header_leads(k & kStageK) ? 0 : kGeometry.header_bytes();
+            if (from != nullptr) from += kGeometry.stage_bytes() - shared_with_next;
+        }
+    }
+}
+
+template <class Arch>
+MOEBLAS_DEVICE void look_ahead(const GemmParams& params, const FewList& few) {
+    const Lookahead& next = params.next;
+    if (next.bytes == 0) return;
+    const TileScheduler scheduler(params.work, few, next.schedule);
+    if (scheduler.rounds() == 0) return;
+    const WorkTile item = scheduler.item(0);
+    const int strip = 2 * item.first_n_tile + threadIdx.x;
+    if (threadIdx.x >= 2 * item.n_tiles || strip >= next.strips) return;
+    Arch::prefetch(next.weights + (int64_t{item.tile.expert} * next.strips + strip) * next.strip_bytes, next.bytes);
+}
+
+// Eight threads copy a row, 128 bytes at a time. Rows past the tile's end stay stale, and are never stored.
+template <class Arch>
+MOEBLAS_DEVICE void produce_tokens(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline,
+                                   uint32_t (&input_rows)[8][kWgmmaBlockM / 8]) {
+    constexpr int kBlocks = Arch::kTokenBytes, kGroupBytes = kBlocks * kSwizzleBytes;
+    const int piece = threadIdx.x % 8, first_row = threadIdx.x % kTokenThreads / 8;
+    const uint32_t row_bytes = params.in_row_bytes;
+    uint32_t* mine = input_rows[first_row];
+    for (int round = 0; round < scheduler.rounds(); ++round) {
+        MTile tile = scheduler.item(round).tile;
+        tile.m = uniform(tile.m);
+        const int count = ceil_div(tile.m - first_row, 8);
+        __syncwarp();
+        for (int i = piece; i < count; i += 8) {
+            const uint32_t position = position_of(scheduler.positions(), tile.first + first_row + 8 * i);
+            mine[i] = params.pairs_per_input_row.quotient(position);
+        }
+        __syncwarp();
+        const std::byte* column = params.in + 16 * piece;
+#pragma unroll 1
+        for (int left = params.size_k; left > 0; left -= kStageK, column += 128 * kBlocks, pipeline.advance()) {
+            uint32_t to = pipeline.tokens() + first_row * 128 + (piece ^ first_row) * 16;
+            pipeline.wait_empty();
+            if (left >= kStageK || Arch::kTokenBytes == 1) {  // E4M3 rows have whole stages
+                // Four rows at a time, chunk by chunk: a copy holds its address register for long, and in this order
+                // each row has a register of its own.
+#pragma unroll 1
+                for (int first = 0; first < count; first += 4, to += 4 * kGroupBytes) {
+                    const auto rows = bits_as<std::array<uint32_t, 4>>(*reinterpret_cast<const uint4*>(mine + first));
+#pragma unroll
+                    for (int i = 0; i < 4 * kBlocks; ++i) {
+                        copy_async_if(i % 4 < count - first, to + i % 4 * kGroupBytes + i / 4 * kSwizzleBytes,
+                                      column + uint64_t{rows[i % 4]} * row_bytes + i / 4 * 128);
+                    }
+                }
+            } else {
+                // Past K, tokens are zeros: a NaN there would survive the padding's zero weights.
+#pragma unroll 1
+                for (int i = 0; i < kStageChunks * count; ++i) {
+                    const int chunk = i % kStageChunks, values = left - chunk * kChunkK - 8 * piece;
+                    copy_async(to + i * kSwizzleBytes,
+                               column + uint64_t{mine[i / kStageChunks]} * row_bytes + 128 * chunk,
+                               2 * min(max(values, 0), 8));
+                }
+            }
+            barrier_arrive_after_copies(Arch::kAsynchronous ? pipeline.landed() : pipeline.full());
+        }
+    }
+}
+
+// Asynchronous matrix instructions read through another proxy than the one that tokens are copied through. The fence
+// between the two is slow, so a spare warp runs it.
+MOEBLAS_DEVICE void publish_tokens(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline) {
+    for (int round = 0; round < scheduler.rounds(); ++round) {
+#pragma unroll 1
+        for (int k = 0; k < params.size_k; k += kStageK, pipeline.advance()) {
+            pipeline.wait_landed();
+            fence_async_proxy();
+            barrier_arrive(pipeline.full());
+        }
+    }
+}
+
+}  // namespace moeblas::impl::cuda

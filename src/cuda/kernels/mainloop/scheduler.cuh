@@ -1,0 +1,168 @@
+// Deals a GEMM's work items, (tile, block of channels), to a persistent grid. Dense GEMM is one expert.
+#pragma once
+
+#include "cuda/kernels/params.hpp"
+#include "cuda/kernels/ptx/ptx.cuh"
+#include "moeblas/ops.h"
+
+namespace moeblas::impl::cuda {
+
+// `Pairs` is Work or Sort.
+template <class Pairs>
+MOEBLAS_DEVICE int expert_at(const Pairs& pairs, uint32_t position) {
+    return pairs.ids.expert(pairs.top_k.quotient(position), pairs.top_k.remainder(position), pairs.experts);
+}
+
+// A block's own list of few pairs, in shared memory.
+struct FewList {
+    MTile tiles[kFewPairs];
+    int32_t positions[kFewPairs];
+    int32_t warp_tiles[kFewPairs / 32];
+    int32_t count;
+};
+
+// Run by the whole block. A thread finds its pair's place by comparing experts with all other pairs, 32 at a time and
+// bit by bit, so every block comes to the same list.
+MOEBLAS_DEVICE void sort_few(const Work& work, FewList& list) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = ceil_div(work.pairs, 32);
+    int32_t* experts = list.positions;  // until the positions are known
+    int expert = work.experts;          // for a pair that is not here
+    if (threadIdx.x < work.pairs) {
+        const int id = expert_at(work, threadIdx.x);
+        if (id >= 0) expert = id;
+    }
+    if (warp < warps) experts[threadIdx.x] = expert;
+    __syncthreads();
+
+    int row = 0, rank = 0, count = 0;
+    for (int others = 0; warp < warps && others < warps; ++others) {
+        const int other = experts[32 * others + lane];
+        uint32_t same = kAllLanes, less = 0;
+#pragma unroll
+        for (int bit = 1 << 12; bit > 0; bit /= 2) {
+            const uint32_t theirs = __ballot_sync(kAllLanes, other & bit), mine = expert & bit ? kAllLanes : 0;
+            less |= same & mine & ~theirs;
+            same &= ~(mine ^ theirs);
+        }
+        row += __popc(less);
+        rank += __popc(same & (others < warp ? kAllLanes : others == warp ? (1U << lane) - 1 : 0));
+        count += __popc(same);
+    }
+    row += rank;
+    const bool here = expert < work.experts, starts_tile = here && work.list.block_m.remainder(rank) == 0;
+    const uint32_t starts = __ballot_sync(kAllLanes, starts_tile);
+    if (lane == 0 && warp < warps) list.warp_tiles[warp] = __popc(starts);
+    __syncthreads();
+
+    const int tiles = lane < warps ? list.warp_tiles[lane] : 0;
+    const int index = __reduce_add_sync(kAllLanes, lane < warp ? tiles : 0) + __popc(starts & ((1U << lane) - 1));
+    const int total = __reduce_add_sync(kAllLanes, tiles);
+    if (here) list.positions[row] = threadIdx.x;
+    const int block_m = work.list.block_m.value();
+    if (starts_tile) list.tiles[index] = {expert, row, min(count - rank, block_m), count <= block_m};
+    if (threadIdx.x == 0) list.count = total;
+}
+static_assert(MOEBLAS_MAX_EXPERTS <= 1 << 12);
+
+// Waits until the work can be known, and ends with a barrier for the whole block.
+MOEBLAS_DEVICE void await_work(const Work& work, FewList& few) {
+    if (!work.settled) wait_for_previous_kernel();
+    if (work.source == Work::kFew) sort_few(work, few);
+    __syncthreads();
+}
+
+struct WorkTile {
+    MTile tile;
+    int first_n_tile, n_tiles;
+};
+
+class TileScheduler {
+public:
+    MOEBLAS_DEVICE TileScheduler(const Work& work, const FewList& few, const TileSchedule& schedule)
+        : work_(work), few_(few), schedule_(schedule) {
+        tiles_ = uniform<uint32_t>(work.source == Work::kDense ? work.list.block_m.quotient(work.pairs - 1) + 1
+                                   : work.source == Work::kFew ? few.count
+                                                               : *work.list.count);
+        const uint32_t items = tiles_ * schedule.blocks.value(), left = schedule.grid.remainder(items);
+        full_rounds_ = schedule.grid.quotient(items);
+        parts_ = 1;
+#pragma unroll
+        for (int parts = 2; parts <= kMaxNTiles; ++parts) {
+            if (parts <= schedule.n_tiles && parts * left <= gridDim.x) parts_ = parts;
+        }
+        rounds_ = full_rounds_ + (place(full_rounds_) < left * parts_ ? 1 : 0);
+    }
+
+    MOEBLAS_DEVICE int rounds() const { return rounds_; }
+
+    MOEBLAS_DEVICE WorkTile item(uint32_t round) const {
+        // Wide tiles are bound by arithmetic and narrow ones by memory, so half of the blocks start from each end.
+        if (work_.source == Work::kListed && 2 * blockIdx.x >= gridDim.x) round = rounds_ - 1 - round;
+        // The items of a last round that would leave blocks idle are cut into parts.
+        const uint32_t parts = round < full_rounds_ ? 1 : parts_;
+        const uint32_t whole = small_quotient(place(round), parts), part = place(round) - whole * parts;
+        const uint32_t begin = small_quotient(part * schedule_.n_tiles, parts);
+        const uint32_t end = small_quotient((part + 1) * schedule_.n_tiles, parts);
+
+        // A band of tiles walks the channels together, so that a round's weights and tokens both stay in L2.
+        constexpr uint32_t kBand = 8;
+        const uint32_t index = round * gridDim.x + whole;
+        const uint32_t first = schedule_.blocks.quotient(index / kBand) * kBand,
+                       within = index - first * schedule_.blocks.value();
+        const uint32_t band = min(kBand, tiles_ - first), block = band == kBand ? within / kBand : within / band;
+        return {tile(first + within - block * band), static_cast<int>(block * schedule_.n_tiles + begin),
+                static_cast<int>(end - begin)};
+    }
+
+    // The positions of a tile's rows; null when they are the sorted rows themselves.
+    MOEBLAS_DEVICE const int32_t* positions() const {
+        return work_.source == Work::kFew ? few_.positions : work_.positions;
+    }
+
+private:
+    // Tiles come widest first, and every other round runs backwards, which evens out the blocks' loads.
+    static MOEBLAS_DEVICE uint32_t place(uint32_t round) { return round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+
+    // For a divisor of 1 to 4 and a dividend below 2^15.
+    static MOEBLAS_DEVICE uint32_t small_quotient(uint32_t dividend, uint32_t divisor) {
+        return divisor == 3 ? dividend * 21846 >> 16 : dividend >> divisor / 2;
+    }
+
+    MOEBLAS_DEVICE MTile tile(int index) const {
+        if (work_.source != Work::kDense) return (work_.source == Work::kFew ? few_.tiles : work_.list.tiles)[index];
+        const int block_m = work_.list.block_m.value(), first = index * block_m;
+        return {0, first, min(block_m, work_.pairs - first), tiles_ == 1};
+    }
+
+    const Work& work_;
+    const FewList& few_;
+    const TileSchedule& schedule_;
+    uint32_t tiles_, full_rounds_, parts_, rounds_;
+};
+
+MOEBLAS_DEVICE int position_of(const int32_t* positions, int sorted_row) {
+    return positions != nullptr ? positions[sorted_row] : sorted_row;
+}
+
+// Which channel row r (`row` 0) or r + 8 (`row` 1) of a warp's operand is. With a gate they are the same channel of
+// gate and up, which so meet in one thread; without, they are neighbours, which one store writes.
+struct OperandChannel {
+    int strip, channel;  // within the N tile, and within the strip
+};
+
+MOEBLAS_DEVICE OperandChannel operand_channel(bool gated, int warp, int row) {
+    const int r = threadIdx.x % 32 / 4;
+    if (gated) return {row, 8 * warp + 2 * (r % 4) + r / 4};
+    return {warp / 2, 16 * (warp % 2) + 2 * r + row};
+}
+
+// An N tile's strip in global memory, or null past the matrix's edge.
+MOEBLAS_DEVICE const uint8_t* find_strip(const GemmParams& params, int expert, int n_tile, int which) {
+    const bool gated = params.gate != nullptr;
+    const int strip = gated ? n_tile : 2 * n_tile + which;
+    if (strip >= params.strips) return nullptr;
+    const uint8_t* matrix = gated && which == 0 ? params.gate : params.weights;
+    return matrix + (int64_t{expert} * params.strips + strip) * params.strip_bytes;
+}
+
+}  // namespace moeblas::impl::cuda

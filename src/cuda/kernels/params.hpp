@@ -1,0 +1,168 @@
+// The kernels and their arguments. The .cu files hold nothing but device code; launching is the host code's job.
+//
+// Every kernel may start before the one in front of it has finished (programmatic dependent launch), and waits for it
+// before it touches anything that the caller or another kernel writes. The exceptions are marked `settled`: a GEMM
+// lets its successor start only after its own wait, so whatever it could read, later kernels may read at once.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "backend/operands.hpp"
+#include "cuda/pack/packed.hpp"
+
+namespace moeblas::impl::cuda {
+
+template <class Arguments>
+struct Kernel {
+    void (*entry)(Arguments);
+};
+
+// A build may leave layouts out, as a bit mask over kLayouts.
+#ifndef MOEBLAS_CUDA_LAYOUTS
+#define MOEBLAS_CUDA_LAYOUTS UINT64_MAX
+#endif
+constexpr bool is_built(size_t layout) { return (uint64_t{MOEBLAS_CUDA_LAYOUTS} >> layout & 1) != 0; }
+
+// Division of numbers below 2^31 as a multiplication. A real one takes a thread some 150 cycles, which shows when a
+// whole layer takes 15 microseconds.
+class Divisor {
+public:
+    constexpr Divisor(int64_t value = 1)  // NOLINT(google-explicit-constructor): it stands for its value
+        : value_(static_cast<uint32_t>(value)),
+          shift_(31 + std::bit_width(value_ - 1)),
+          multiplier_(static_cast<uint32_t>((uint64_t{1} << shift_) / value_ + 1)) {}
+
+    constexpr int32_t value() const { return static_cast<int32_t>(value_); }
+    constexpr uint32_t quotient(uint32_t of) const {
+        return static_cast<uint32_t>(uint64_t{of} * multiplier_ >> shift_);
+    }
+    constexpr uint32_t remainder(uint32_t of) const { return of - quotient(of) * value_; }
+
+private:
+    uint32_t value_, shift_, multiplier_;
+};
+
+// ---- Work lists
+
+// Consecutive sorted pairs of one expert.
+struct alignas(16) MTile {
+    int32_t expert, first, m;
+    int32_t alone;  // the expert's only tile, so its weights are read once
+};
+
+// The tiles, widest first.
+struct TileList {
+    MTile* tiles;
+    int32_t* count;
+    Divisor block_m;  // a multiple of 8
+};
+
+// So few pairs need no sorting kernel: every block of a GEMM sorts them for itself, with a thread for each.
+inline constexpr int kFewPairs = 128;
+
+struct Work {
+    enum Source : uint8_t { kDense, kFew, kListed };
+    Source source;
+    bool settled;
+    int32_t pairs, experts;
+    Divisor top_k;
+    ExpertIds ids;             // kFew
+    const int32_t* positions;  // kListed
+    TileList list;             // kListed; the others use only block_m
+};
+
+// ---- GEMMs
+
+// out[position] = activation(gate, alpha * scale * input weight * sum + bias) + beta * out[position]
+struct EpilogueParams {
+    View out;
+    View bias, gate_bias;
+    const float *scales, *gate_scales;  // by expert; may be null
+    View input_weights;                 // [T][R]
+    View gate_values;                   // f32, by position: the gate, where an earlier pass has computed it
+    Activation activation;
+    float alpha, beta;
+    bool common;  // fits the unrolled epilogue
+};
+
+// How a tile's N tiles are dealt out. An N tile is two strips, and one warpgroup's share.
+struct TileSchedule {
+    int32_t n_tiles;  // an item
+    Divisor blocks;   // items a tile
+    Divisor grid;
+};
+
+// What the next GEMM will read first. A block that has issued its last copy asks L2 for it, so that memory stays
+// busy while one kernel ends and the next starts.
+struct Lookahead {
+    const uint8_t* weights;
+    int64_t strip_bytes;
+    int32_t strips;
+    int32_t bytes;  // of each strip; 0 for none
+    TileSchedule schedule;
+};
+
+struct GemmParams {
+    const uint8_t* weights;
+    const uint8_t* gate;  // same layout and shape; may be null
+    int64_t strip_bytes;
+    int32_t strips, size_n, size_k;
+    int32_t layout;           // in kLayouts
+    bool extreme;             // see is_extreme
+    const uint8_t* codebook;  // of a grid
+    const std::byte* in;      // bf16, or what the kernel says; rows are 16-byte aligned
+    uint32_t in_row_bytes;
+    const float* in_scales;  // by row, for E4M3
+    Divisor pairs_per_input_row;
+    Work work;
+    EpilogueParams epilogue;
+    TileSchedule schedule;
+    // For the pipelined GEMM alone.
+    int32_t stages, stage_bytes;
+    Lookahead next;
+
+    constexpr int32_t total_n_tiles() const { return gate != nullptr ? strips : ceil_div(strips, 2); }
+};
+
+inline constexpr int kMaxNTiles = 4;
+inline constexpr int kMaxStages = 16;
+inline constexpr int kSharedStorageBytes = 4096;  // shared memory beside the stages
+inline constexpr int kWgmmaBlockM = 128;
+inline constexpr int kWgmmaNarrowM = 96;  // up to here, there are registers to overlap decoding and multiplying
+inline constexpr int kMmaBlockM = 64;
+inline constexpr int kSmallM = 16;
+inline constexpr int kTf32BlockM = 32;
+inline constexpr int kTf32Threads = 256;
+
+// The wgmma and FP8 ones exist only in builds that define MOEBLAS_WITH_WGMMA.
+Kernel<GemmParams> wgmma_kernel(const Layout& layout);
+Kernel<GemmParams> mma_kernel(const Layout& layout);
+Kernel<GemmParams> wgmma_small_m_kernel(const Layout& layout);
+Kernel<GemmParams> mma_small_m_kernel(const Layout& layout);
+Kernel<GemmParams> fp8_kernel(const Layout& layout);  // null for most layouts
+Kernel<GemmParams> split_tf32_kernel();
+
+inline constexpr int kDequantizeThreads = 256;
+
+struct Dequantize {
+    const uint8_t *weights, *codebook;
+    int64_t strip_bytes;
+    Divisor strips;  // an expert
+    int32_t layout, size_n, size_k;
+    View to;
+};
+Kernel<Dequantize> dequantize_kernel();
+
+// ---- Ceilings
+
+struct Peak {
+    void* memory;
+    int64_t count;  // 16-byte words to read, or chunks to multiply
+};
+inline constexpr int kPeakThreads = 512;
+Kernel<Peak> read_peak_kernel();
+Kernel<Peak> wgmma_peak_kernel();
+Kernel<Peak> mma_peak_kernel();
+
+}  // namespace moeblas::impl::cuda

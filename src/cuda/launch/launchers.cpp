@@ -1,0 +1,211 @@
+#include "cuda/launch/launchers.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cuda/pack/weights.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+// Whether every row starts on a multiple of `bytes`.
+bool is_aligned(const View& view, int64_t bytes) {
+    return reinterpret_cast<uintptr_t>(view.address.pointer()) % bytes == 0 &&
+           view.stride * element_bytes(view.element) % bytes == 0;
+}
+
+Input as_input(const View& view) {
+    return {view.address.pointer(), view.stride * element_bytes(view.element), nullptr};
+}
+
+const uint8_t* packed(const Projection& projection) {
+    return projection.weights != nullptr ? static_cast<const PackedWeights*>(projection.weights)->data() : nullptr;
+}
+
+bool is_extreme(const Projection& projection) {
+    return projection.weights != nullptr && static_cast<const PackedWeights*>(projection.weights)->extreme();
+}
+
+// Weights that FP8 instructions cannot take exactly are multiplied in bf16.
+Precision reachable(const DeviceContext& device, Precision precision, const Layout& layout,
+                    const std::optional<Layout>& gate) {
+    if (precision != Precision::kFp8) return precision;
+    if (device.kernels.fp8_gemm == nullptr) {
+        fail(MOEBLAS_UNSUPPORTED, "fp8 precision needs the wgmma kernels on a Hopper card, but {} runs {}",
+             device.description, device.kernels.name);
+    }
+    const auto has_kernel = [&](const Layout& of) { return device.kernels.fp8_gemm(of).entry != nullptr; };
+    return has_kernel(layout) && has_kernel(gate.value_or(layout)) ? Precision::kFp8 : Precision::kAuto;
+}
+
+}  // namespace
+
+Grid row_grid(int64_t rows, int64_t columns) {
+    return {dim3(static_cast<unsigned>(rows), static_cast<unsigned>(ceil_div(columns, kRowSpan))), kRowThreads};
+}
+
+bool is_common(const EpilogueParams& epilogue, bool gated, int size_n) {
+    const Activation::Function function = epilogue.activation.function;
+    const bool swish = function == Activation::kSilu || function >= Activation::kSiluClampBefore;
+    return (gated ? swish : function == Activation::kIdentity) && size_n % 2 == 0 && epilogue.out.stride < (1 << 29) &&
+           is_aligned(epilogue.out, 2 * int64_t{element_bytes(epilogue.out.element)}) && epilogue.beta == 0 &&
+           !epilogue.input_weights && !epilogue.gate_values;
+}
+
+bool is_readable(const View& x, Element element) {
+    return x.element == element && is_aligned(x, 16) && x.stride < (1 << 29);
+}
+
+Element operand_element(Precision precision) { return precision == Precision::kF32 ? Element::kF32 : Element::kBf16; }
+
+View take_rows(Arena& arena, int64_t rows, int64_t columns, Element element) {
+    const int64_t stride = round_up(columns, 8);
+    return {{arena.take<std::byte>(rows * stride * element_bytes(element))}, stride, element};
+}
+
+int block_m(const DeviceContext& device, Precision precision, const MoeShape& shape) {
+    return precision == Precision::kF32 ? kTf32BlockM : choose_block_m(device.kernels, shape);
+}
+
+TileList take_tiles(Arena& arena, const MoeShape& shape) {
+    return {arena.take<MTile>(most_tiles(shape, 8)), arena.take<int32_t>(1)};
+}
+
+void launch_sort(const Queue& queue, Sort sort) {
+    constexpr int64_t kMostSlices = 64;  // each counts all the pairs again
+    sort.slice = static_cast<int32_t>(round_up(int64_t{sort.pairs} / kMostSlices + 1, kSortThreads));
+    const auto slices = static_cast<unsigned>(ceil_div(int64_t{sort.pairs}, sort.slice));
+    queue.launch(sort_kernel(), {dim3(slices + 1), kSortThreads}, sort);
+}
+
+void launch_combine(const Queue& queue, int64_t tokens, const Combine& combine) {
+    queue.launch(combine_kernel(), row_grid(tokens, combine.columns), combine);
+}
+
+void launch_reorder(const Queue& queue, int64_t pairs, const Reorder& reorder) {
+    queue.launch(reorder_kernel(), row_grid(pairs, reorder.columns), reorder);
+}
+
+GemmLauncher::GemmLauncher(const DeviceContext& device, Precision precision, const Layout& layout,
+                           const std::optional<Layout>& gate, int64_t rows, int64_t columns,
+                           bool gate_may_have_own_input)
+    : device_(device),
+      precision_(reachable(device, precision, layout, gate)),
+      size_n_(static_cast<int32_t>(rows)),
+      size_k_(static_cast<int32_t>(columns)),
+      main_(make_pass(layout)) {
+    if (gate && (*gate != layout || gate_may_have_own_input)) gate_ = make_pass(*gate);
+}
+
+GemmLauncher::Pass GemmLauncher::make_pass(const Layout& layout) const {
+    const DeviceGuard current(device_.index);
+    const auto loaded = [](Kernel<GemmParams> kernel, int shared_bytes) {
+        check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel.entry),
+                                   cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+              "loading a kernel");
+        return kernel;
+    };
+    Pass pass{layout, built_layout_index(layout), device_.codebook(layout), {}, {}};
+    const int room = device_.shared_bytes - kSharedStorageBytes;
+    if (precision_ == Precision::kF32) {
+        pass.kernel = loaded(split_tf32_kernel(), 0);
+    } else if (precision_ == Precision::kFp8) {
+        pass.kernel = pass.small_m_kernel = loaded(device_.kernels.fp8_gemm(layout), room);
+    } else {
+        pass.kernel = loaded(device_.kernels.gemm(layout), room);
+        pass.small_m_kernel = loaded(device_.kernels.small_m_gemm(layout), room);
+    }
+    return pass;
+}
+
+Input GemmLauncher::take_input(Arena& arena, int64_t rows, bool ready) const {
+    if (precision_ == Precision::kFp8) {
+        const int64_t row_bytes = round_up(size_k_, kStageK);
+        return {arena.take<std::byte>(rows * row_bytes), row_bytes, arena.take<float>(rows)};
+    }
+    return ready ? Input{} : as_input(take_rows(arena, rows, size_k_, operand_element(precision_)));
+}
+
+Input GemmLauncher::input_for(const View& x, const Input& spare) const {
+    const bool readable = precision_ != Precision::kFp8 && is_readable(x, operand_element(precision_));
+    return readable ? as_input(x) : spare;
+}
+
+Input GemmLauncher::prepare_input(const Queue& queue, const View& x, const Input& spare, int64_t rows) const {
+    if (const Input in = input_for(x, spare); in.rows != spare.rows) return in;
+    if (precision_ == Precision::kFp8) {
+        const int threads = size_k_ <= kRowSpan && rows >= 8 * int64_t{device_.sm_count} ? 32 : kRowThreads;
+        queue.launch(device_.kernels.quantize(),
+                     {dim3(static_cast<unsigned>(ceil_div(rows, kRowThreads / threads))), kRowThreads},
+                     Quantize{x, spare.rows, spare.scales, static_cast<int32_t>(rows), size_k_,
+                              static_cast<int32_t>(spare.row_bytes), threads});
+        return spare;
+    }
+    const Element element = operand_element(precision_);
+    const View to{{spare.rows}, spare.row_bytes / element_bytes(element), element};
+    queue.launch(convert_kernel(), row_grid(rows, size_k_), Convert{x, to, size_k_});
+    return spare;
+}
+
+View GemmLauncher::take_gate_values(Arena& arena, int64_t pairs) const {
+    return gate_ ? take_rows(arena, pairs, size_n_, Element::kF32) : View{};
+}
+
+std::string GemmLauncher::kernels() const {
+    const std::string layouts =
+        (gate_ && gate_->layout != main_.layout ? describe(gate_->layout) + ", then " : "") + describe(main_.layout);
+    if (precision_ == Precision::kF32) return fmt::format("split tf32 mma on {}", layouts);
+    return fmt::format("{} {} on {}", precision_ == Precision::kFp8 ? "fp8" : "bf16", device_.kernels.name, layouts);
+}
+
+Launch GemmLauncher::start(const Queue& queue, const MoeShape& shape, const Work& work, Operands operands) const {
+    const bool own_input = operands.gate_in.rows != nullptr;
+    if (gate_ && (own_input || gate_->layout != main_.layout)) {
+        const EpilogueParams store_gate{
+            .out = operands.epilogue.gate_values, .input_weights = operands.epilogue.input_weights, .alpha = 1};
+        const Input& in = own_input ? operands.gate_in : operands.in;
+        queue.launch(prepare(*gate_, shape, work, {operands.gate, {}, in, operands.input_per_pair, store_gate}));
+        operands.gate = {};
+    } else {
+        operands.epilogue.gate_values = {};
+    }
+    return prepare(main_, shape, work, operands);
+}
+
+Launch GemmLauncher::prepare(const Pass& pass, const MoeShape& shape, const Work& work,
+                             const Operands& operands) const {
+    GemmParams params{
+        .weights = packed(operands.projection),
+        .gate = packed(operands.gate),
+        .strip_bytes = Geometry(pass.layout).strip_bytes(size_k_),
+        .strips = ceil_div(size_n_, kStripN),
+        .size_n = size_n_,
+        .size_k = operands.epilogue.alpha == 0 ? 0 : size_k_,
+        .layout = pass.layout_index,
+        .extreme = is_extreme(operands.projection) || is_extreme(operands.gate),
+        .codebook = pass.codebook,
+        .in = operands.in.rows,
+        .in_row_bytes = static_cast<uint32_t>(operands.in.row_bytes),
+        .in_scales = operands.in.scales,
+        .pairs_per_input_row = operands.input_per_pair ? 1 : shape.top_k,
+        .work = work,
+        .epilogue = operands.epilogue,
+    };
+    params.epilogue.bias = operands.projection.bias;
+    params.epilogue.gate_bias = operands.gate.bias;
+    params.epilogue.scales = operands.projection.scales.row<const float>(0);
+    params.epilogue.gate_scales = operands.gate.scales.row<const float>(0);
+    params.epilogue.common = is_common(params.epilogue, params.gate != nullptr, size_n_);
+    if (precision_ == Precision::kF32) {
+        const int quarters = 4 * params.total_n_tiles();
+        const int64_t blocks = std::min(most_tiles(shape, kTf32BlockM) * quarters, int64_t{2} * device_.sm_count);
+        params.schedule = {1, quarters, blocks};
+        return {pass.kernel, {dim3(static_cast<unsigned>(blocks)), kTf32Threads}, params};
+    }
+    Launch launch{work.list.block_m.value() > kSmallM ? pass.kernel : pass.small_m_kernel, {}, params};
+    configure_pipeline(device_, pass.layout, shape, launch);
+    return launch;
+}
+
+}  // namespace moeblas::impl::cuda

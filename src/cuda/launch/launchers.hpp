@@ -1,0 +1,102 @@
+// The launches that plans are made of.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "backend/calls.hpp"
+#include "cuda/heuristics/tiling.hpp"
+
+namespace moeblas::impl::cuda {
+
+// A GPU that is current, and the stream to launch on.
+class Queue {
+public:
+    Queue(const DeviceContext& device, void* stream)
+        : device_(device), current_(device.index), stream_(static_cast<cudaStream_t>(stream)) {}
+
+    template <class Arguments>
+    void launch(Kernel<Arguments> kernel, const Grid& grid, const Arguments& arguments) const {
+        device_.launch(kernel, grid, arguments, stream_);
+    }
+    void launch(const Launch& params) const { launch(params.kernel, params.grid, params.params); }
+
+private:
+    const DeviceContext& device_;
+    DeviceGuard current_;
+    cudaStream_t stream_;
+};
+
+// For the kernels that take kRowSpan columns of a row a block.
+Grid row_grid(int64_t rows, int64_t columns);
+// See Epilogue::common.
+bool is_common(const EpilogueParams& epilogue, bool gated, int size_n);
+// Whether a GEMM whose operands are of this type can read `x` where it is.
+bool is_readable(const View& x, Element element);
+
+// The type of rows between kernels: bf16, or f32 for f32 precision.
+Element operand_element(Precision precision);
+
+// Rows in a workspace, padded to 8 values so that each starts on 16 bytes.
+View take_rows(Arena& arena, int64_t rows, int64_t columns, Element element);
+
+int block_m(const DeviceContext& device, Precision precision, const MoeShape& shape);
+TileList take_tiles(Arena& arena, const MoeShape& shape);
+
+void launch_sort(const Queue& queue, Sort sort);
+void launch_reorder(const Queue& queue, int64_t pairs, const Reorder& reorder);
+void launch_combine(const Queue& queue, int64_t tokens, const Combine& combine);
+
+// Rows as a GEMM reads them.
+struct Input {
+    std::byte* rows;
+    int64_t row_bytes;
+    float* scales;  // of E4M3 rows
+};
+
+// One projection, or gate and up with their activation: in one pass if they share a layout and an input, and otherwise
+// in two.
+class GemmLauncher {
+public:
+    GemmLauncher(const DeviceContext& device, Precision precision, const Layout& layout,
+                 const std::optional<Layout>& gate, int64_t rows, int64_t columns,
+                 bool gate_may_have_own_input = false);
+
+    // Room to convert an input into. One that is `ready`, from take_rows, needs it only on the way to E4M3.
+    Input take_input(Arena& arena, int64_t rows, bool ready = false) const;
+    // `x` itself if GEMMs can read it, and otherwise `spare`.
+    Input input_for(const View& x, const Input& spare) const;
+    // The same, once `x` is converted if it has to be.
+    Input prepare_input(const Queue& queue, const View& x, const Input& spare, int64_t rows) const;
+    // Where the gate waits between two passes; left out if there is never a second.
+    View take_gate_values(Arena& arena, int64_t pairs) const;
+    std::string kernels() const;
+
+    struct Operands {
+        Projection projection, gate;
+        Input in;
+        bool input_per_pair;
+        EpilogueParams epilogue;  // the biases, the scales and the flags are filled in here
+        Input gate_in = {};       // if it has its own
+    };
+    // Launches the gate's own pass, if it has one, and returns the last pass for the caller to launch.
+    Launch start(const Queue& queue, const MoeShape& shape, const Work& work, Operands operands) const;
+
+private:
+    struct Pass {
+        Layout layout;
+        int32_t layout_index;
+        const uint8_t* codebook;
+        Kernel<GemmParams> kernel, small_m_kernel;
+    };
+    Pass make_pass(const Layout& layout) const;
+    Launch prepare(const Pass& pass, const MoeShape& shape, const Work& work, const Operands& operands) const;
+
+    const DeviceContext& device_;
+    Precision precision_;
+    int32_t size_n_, size_k_;
+    Pass main_;
+    std::optional<Pass> gate_;
+};
+
+}  // namespace moeblas::impl::cuda

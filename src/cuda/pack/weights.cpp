@@ -1,0 +1,102 @@
+#include "cuda/pack/weights.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <vector>
+
+#include "cuda/pack/strips.hpp"
+#include "os/parallel.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+constexpr int64_t kBatchBytes = 32 << 20;
+
+// One thread's planes for a strip. Columns past the matrix's edge are never written, and so stay zero.
+struct Scratch {
+    int64_t chunks;
+    PlaneRows rows;
+
+    Scratch(const Layout& layout, int64_t columns)
+        : chunks(Geometry(layout).chunks(columns)), rows(layout, kStripN, chunks * kChunkK) {}
+};
+
+// The rows of a tensor that one strip holds. What its other channels hold is never stored.
+struct StripRows {
+    int64_t expert, first, count;
+
+    StripRows(const Shape& shape, int64_t strip)
+        : expert(strip / ceil_div(shape.rows, kStripN)),
+          first(strip % ceil_div(shape.rows, kStripN) * kStripN),
+          count(std::min<int64_t>(kStripN, shape.rows - first)) {}
+};
+
+}  // namespace
+
+template <class Body>
+void PackedWeights::for_batches(const Body& body) const {
+    const DeviceGuard current(device_.index);
+    const int64_t batch = std::min(strips_, std::max<int64_t>(kBatchBytes / strip_bytes_, threads_));
+    std::vector<uint8_t> staging(static_cast<size_t>(batch * strip_bytes_));
+    for (int64_t first = 0; first < strips_; first += batch) {
+        body(first, std::min(batch, strips_ - first), staging.data());
+    }
+}
+
+PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads)
+    : device_(device),
+      threads_(threads),
+      layout_(built_layout_index(tensor.layout)),
+      shape_(tensor.shape),
+      strips_(tensor.shape.experts * ceil_div(tensor.shape.rows, kStripN)),
+      strip_bytes_(Geometry(tensor.layout).strip_bytes(tensor.shape.columns)),
+      memory_(device.allocate(strips_ * strip_bytes_)) {
+    std::vector<Scratch> scratches(threads_, Scratch(tensor.layout, tensor.shape.columns));
+    for_batches([&](int64_t first, int64_t count, uint8_t* staging) {
+        std::atomic<bool> extreme = false;
+        for_each_index(count, threads_, [&](int64_t i, int thread) {
+            Scratch& scratch = scratches[thread];
+            const StripRows rows(tensor.shape, first + i);
+            for (int64_t row = 0; row < rows.count; ++row) {
+                tensor.codec.split(tensor.row(rows.expert, rows.first + row), tensor.shape.columns, scratch.rows[row]);
+                if (!extreme && is_extreme(tensor.layout, scratch.rows[row], tensor.shape.columns)) extreme = true;
+            }
+            pack_strip(tensor.layout, scratch.rows, scratch.chunks, staging + i * strip_bytes_);
+        });
+        extreme_ = extreme_ || extreme;
+        check(cudaMemcpy(memory_.get() + first * strip_bytes_, staging, count * strip_bytes_, cudaMemcpyHostToDevice),
+              "uploading weights");
+    });
+    // A copy from pageable memory returns once it is staged, and the caller's stream may not wait for ours.
+    const DeviceGuard current(device_.index);
+    check(cudaStreamSynchronize(nullptr), "uploading weights");
+}
+
+void PackedWeights::unpack(const MutableHostTensor& to) const {
+    std::vector<Scratch> scratches(threads_, Scratch(to.layout, to.shape.columns));
+    for_batches([&](int64_t first, int64_t count, uint8_t* staging) {
+        check(cudaMemcpy(staging, memory_.get() + first * strip_bytes_, count * strip_bytes_, cudaMemcpyDeviceToHost),
+              "downloading weights");
+        for_each_index(count, threads_, [&](int64_t i, int thread) {
+            Scratch& scratch = scratches[thread];
+            unpack_strip(to.layout, staging + i * strip_bytes_, scratch.chunks, scratch.rows);
+            const StripRows rows(to.shape, first + i);
+            for (int64_t row = 0; row < rows.count; ++row) {
+                to.codec.join(scratch.rows[row], to.shape.columns, to.row(rows.expert, rows.first + row));
+            }
+        });
+    });
+}
+
+void PackedWeights::expand(int64_t first, int64_t count, const View& to, Stream stream) const {
+    const DeviceGuard current(device_.index);
+    const int64_t strips = strips_ / shape_.experts;
+    device_.launch(
+        dequantize_kernel(), {dim3(static_cast<unsigned>(count * strips)), kDequantizeThreads},
+        Dequantize{data() + first * strips * strip_bytes_, device_.codebook(kLayouts[layout_]), strip_bytes_, strips,
+                   layout_, static_cast<int32_t>(shape_.rows), static_cast<int32_t>(shape_.columns), to},
+        static_cast<cudaStream_t>(stream));
+}
+
+}  // namespace moeblas::impl::cuda

@@ -1,0 +1,167 @@
+#include "cuda/runtime/context.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <string_view>
+#include <vector>
+
+#include "base/error.hpp"
+#include "cuda/pack/strips.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+[[noreturn]] void fail_for_lack_of_code(std::string_view device) {
+    fail(MOEBLAS_UNSUPPORTED, "this build has no code for {}: add it to MOEBLAS_CUDA_ARCHITECTURES", device);
+}
+
+KernelSet choose_kernels(const cudaDeviceProp& device, const KernelChoice& wanted) {
+    std::vector<KernelSet> sets;
+#ifdef MOEBLAS_WITH_WGMMA
+    if (device.major == 9)
+        sets.push_back({"wgmma", wgmma_kernel, wgmma_small_m_kernel, wgmma_peak_kernel, kWgmmaBlockM, 8, fp8_kernel,
+                        quantize_kernel});
+#endif
+#ifdef MOEBLAS_WITH_MMA
+    if (device.major >= 8) sets.push_back({"mma", mma_kernel, mma_small_m_kernel, mma_peak_kernel, kMmaBlockM, 16});
+#endif
+    if (device.major < 8) {
+        fail(MOEBLAS_UNSUPPORTED, "{} has compute capability {}.{}, and 8.0 or later is needed", device.name,
+             device.major, device.minor);
+    }
+    if (sets.empty()) fail_for_lack_of_code(device.name);
+    for (const KernelSet& kernels : sets) {
+        if (wanted.name.empty() || wanted.name == kernels.name) return kernels;
+    }
+    fail(MOEBLAS_UNSUPPORTED, "{} is '{}', but this build offers {} on {}", wanted.source, wanted.name,
+         sets.size() > 1 ? "wgmma and mma" : sets[0].name, device.name);
+}
+
+template <class Arguments>
+cudaFuncAttributes load(Kernel<Arguments> kernel, const std::string& device) {
+    cudaFuncAttributes attributes{};
+    const cudaError_t result = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel.entry));
+    if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
+        cudaGetLastError();
+        fail_for_lack_of_code(device);
+    }
+    check(result, "loading a kernel");
+    return attributes;
+}
+
+// The library links no driver, so that it starts without one.
+template <class Function>
+Function* driver_function(const char* name) {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+          "finding the driver's functions");
+#else
+    check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "finding the driver's functions");
+#endif
+    return reinterpret_cast<Function*>(function);
+}
+
+struct ContextFunctions {
+    decltype(cuCtxGetCurrent)* get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    decltype(cuCtxSetCurrent)* set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
+const ContextFunctions& contexts() {
+    static const ContextFunctions functions;
+    return functions;
+}
+
+}  // namespace
+
+void check(cudaError_t result, const char* doing) {
+    if (result == cudaSuccess) return;
+    cudaGetLastError();  // or a later, unrelated call would report it again
+    fail(result == cudaErrorMemoryAllocation ? MOEBLAS_OUT_OF_MEMORY : MOEBLAS_DEVICE_ERROR, "CUDA failed while {}: {}",
+         doing, cudaGetErrorString(result));
+}
+
+int32_t built_layout_index(const Layout& layout) {
+    const size_t index = layout_index(layout);
+    if (!is_built(index)) fail(MOEBLAS_UNSUPPORTED, "MOEBLAS_CUDA_LAYOUTS left {} out of this build", describe(layout));
+    return static_cast<int32_t>(index);
+}
+
+DeviceGuard::DeviceGuard(int index) {
+    int current = -1;
+    if (contexts().get(&previous_) == CUDA_SUCCESS && previous_ != nullptr) {
+        check(cudaGetDevice(&current), "asking for the current device");
+    }
+    if (current == index) return;
+    check(cudaSetDevice(index), "selecting the device");
+    switched_ = true;
+}
+
+// Not cudaSetDevice: a thread with no context reads as being on GPU 0, and going back there would create one.
+DeviceGuard::~DeviceGuard() {
+    if (switched_) contexts().set(previous_);
+}
+
+void FreeMemory::operator()(void* memory) const noexcept {
+    try {
+        const DeviceGuard current(device);
+        cudaFree(memory);
+    } catch (const std::exception&) {
+        // The driver is shutting down, and takes the memory with it.
+    }
+}
+
+DeviceContext::DeviceContext(int device_index, const KernelChoice& wanted) : index(device_index) {
+    cudaDeviceProp device{};
+    check(cudaGetDeviceProperties(&device, index), "describing the device");
+    description = device.name;
+    memory_bytes = static_cast<int64_t>(device.totalGlobalMem);
+    sm_count = device.multiProcessorCount;
+    shared_bytes = static_cast<int>(device.sharedMemPerBlockOptin);
+    kernels = choose_kernels(device, wanted);
+}
+
+void DeviceContext::open() {
+    const DeviceGuard current(index);
+    load(list_tiles_kernel(), description);
+    load(route_kernel(), description);
+    load(convert_kernel(), description);
+    load(reorder_kernel(), description);
+    load(combine_kernel(), description);
+    load(dequantize_kernel(), description);
+    if (kernels.quantize != nullptr) load(kernels.quantize(), description);
+    // What counts is the code and not the GPU: PTX for sm_80 has no waits, wherever it runs.
+    overlaps = load(sort_kernel(), description).ptxVersion >= 90;
+
+    std::vector<uint8_t> books;
+    for (const Layout& layout : kLayouts) std::ranges::copy(pack_codebook(layout), std::back_inserter(books));
+    codebooks_ = allocate(std::ssize(books));
+    check(cudaMemcpy(codebooks_.get(), books.data(), books.size(), cudaMemcpyHostToDevice), "uploading codebooks");
+    check(cudaStreamSynchronize(nullptr), "uploading codebooks");
+}
+
+const uint8_t* DeviceContext::codebook(const Layout& layout) const {
+    if (layout.codes != Codes::kGrid) return nullptr;
+    const uint8_t* book = codebooks_.get();
+    for (size_t index = 0; kLayouts[index] != layout; ++index) book += codebook_bytes(kLayouts[index]);
+    return book;
+}
+
+Memory DeviceContext::allocate(int64_t bytes) const {
+    const DeviceGuard current(index);
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, static_cast<size_t>(bytes)), fmt::format("allocating {} bytes", bytes).c_str());
+    return {static_cast<uint8_t*>(memory), FreeMemory{index}};
+}
+
+void DeviceContext::launch_untyped(const void* entry, const Grid& grid, const void* arguments,
+                                   cudaStream_t stream) const {
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes), stream,
+                                    &early,      overlaps ? 1U : 0U};
+    void* first = const_cast<void*>(arguments);
+    check(cudaLaunchKernelExC(&config, entry, &first), "launching a kernel");
+}
+
+}  // namespace moeblas::impl::cuda

@@ -1,0 +1,88 @@
+// One GPU as the host code needs it: its limits, its kernels, and launching on it.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <string>
+
+#include "backend/options.hpp"
+#include "cuda/kernels/moe/params.hpp"
+
+namespace moeblas::impl::cuda {
+
+// Throws an Error that starts with `doing`.
+void check(cudaError_t result, const char* doing);
+
+// The position in kLayouts. Throws if the build has no kernels for it.
+int32_t built_layout_index(const Layout& layout);
+
+// Makes a GPU the thread's current one, and then restores the caller's context, or the lack of one.
+class DeviceGuard {
+public:
+    explicit DeviceGuard(int index);
+    ~DeviceGuard();
+    DeviceGuard(const DeviceGuard&) = delete;
+    DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+private:
+    CUcontext previous_ = nullptr;
+    bool switched_ = false;
+};
+
+struct FreeMemory {
+    int device;
+    void operator()(void* memory) const noexcept;
+};
+using Memory = std::unique_ptr<uint8_t, FreeMemory>;
+
+// The instruction set of the pipelined GEMM.
+struct KernelSet {
+    const char* name;
+    Kernel<GemmParams> (*gemm)(const Layout&);
+    Kernel<GemmParams> (*small_m_gemm)(const Layout&);  // for tiles of at most kSmallM
+    Kernel<Peak> (*peak)();
+    int block_m, m_step;
+    Kernel<GemmParams> (*fp8_gemm)(const Layout&) = nullptr;
+    Kernel<Quantize> (*quantize)() = nullptr;
+};
+
+struct Grid {
+    dim3 blocks;
+    int threads;
+    int shared_bytes = 0;
+};
+
+struct DeviceContext {
+    int index;
+    std::string description;
+    int64_t memory_bytes;
+    int sm_count;
+    int shared_bytes;       // the most that one block can have
+    KernelSet kernels;      // the best that the GPU and the build have, unless MOEBLAS_CUDA_KERNELS names one
+    bool overlaps = false;  // kernels wait for their predecessors themselves, so they may start early
+
+    // Only asks the driver. Throws if the GPU is too old.
+    DeviceContext(int device_index, const KernelChoice& wanted);
+    // Creates the context, and loads the codebooks and the small kernels, which a first launch would otherwise wait
+    // for.
+    void open();
+
+    Memory allocate(int64_t bytes) const;
+    // Null for a layout that has none.
+    const uint8_t* codebook(const Layout& layout) const;
+
+    // The GPU must be current.
+    template <class Arguments>
+    void launch(Kernel<Arguments> kernel, const Grid& grid, const Arguments& arguments, cudaStream_t stream) const {
+        launch_untyped(reinterpret_cast<const void*>(kernel.entry), grid, &arguments, stream);
+    }
+
+private:
+    void launch_untyped(const void* entry, const Grid& grid, const void* arguments, cudaStream_t stream) const;
+
+    Memory codebooks_;  // in the order of kLayouts
+};
+
+}  // namespace moeblas::impl::cuda

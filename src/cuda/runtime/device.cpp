@@ -1,0 +1,100 @@
+// The CUDA back end's entry point. The runtime is linked statically and loads the driver on first use, so the library
+// starts on a machine that has none.
+#include "backend/registry.hpp"
+#include "base/error.hpp"
+#include "cuda/compat/compat.hpp"
+#include "cuda/launch/plans.hpp"
+#include "cuda/pack/weights.hpp"
+#include "cuda/runtime/measure.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+DeviceInfo describe(const DeviceContext& device, int threads) {
+    return {fmt::format("cuda:{}", device.index),
+            device.description,
+            device.kernels.name,
+            device.memory_bytes,
+            threads,
+            Addresses::kDevicePointers};
+}
+
+class CudaDevice final : public Device {
+public:
+    CudaDevice(int index, const DeviceOptions& options) : device_(index, options.kernels), threads_(options.threads) {
+        device_.open();
+        compat_ = make_compat_kernels(device_);
+    }
+
+    DeviceInfo info() const override { return describe(device_, threads_); }
+
+    void* allocate(int64_t bytes) override { return device_.allocate(bytes).release(); }
+    void free(void* base) noexcept override { FreeMemory{device_.index}(base); }
+    void write(Address to, const void* from, int64_t bytes) override { copy(to.pointer(), from, bytes); }
+    void read(Address from, void* to, int64_t bytes) override { copy(to, from.pointer(), bytes); }
+
+    void wait(Stream stream) override {
+        const DeviceGuard current(device_.index);
+        check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "running a stream");
+    }
+
+    std::unique_ptr<Weights> pack(const HostTensor& tensor, const PackOptions& /*options*/) override {
+        return std::make_unique<PackedWeights>(device_, tensor, threads_);
+    }
+
+    std::unique_ptr<Plan<GemmCall>> plan(const GemmProblem& problem) override { return make_plan(device_, problem); }
+    std::unique_ptr<Plan<RouteCall>> plan(const Router& router) override { return make_plan(device_, router); }
+    std::unique_ptr<Plan<SortCall>> plan(const SortProblem& problem) override { return make_plan(device_, problem); }
+    std::unique_ptr<Plan<MoeGemmCall>> plan(const MoeGemmProblem& problem) override {
+        return make_plan(device_, problem);
+    }
+    std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(device_, problem); }
+    CompatKernels& compat() override { return *compat_; }
+
+    Ceilings measure_ceilings() override { return find_ceilings(device_); }
+    void measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) override {
+        time_replays(device_, work, seconds);
+    }
+
+private:
+    void copy(void* to, const void* from, int64_t bytes) {
+        const DeviceGuard current(device_.index);
+        check(cudaMemcpy(to, from, static_cast<size_t>(bytes), cudaMemcpyDefault), "copying memory");
+        wait(nullptr);
+    }
+
+    DeviceContext device_;
+    int threads_;
+    std::unique_ptr<CompatKernels> compat_;
+};
+
+std::vector<DeviceInfo> list_devices(const DeviceOptions& options) {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
+    std::vector<DeviceInfo> devices;
+    for (int index = 0; index < count; ++index) {
+        try {
+            devices.push_back(describe(DeviceContext(index, options.kernels), options.threads));
+        } catch (const Error& error) {
+            devices.push_back({.name = fmt::format("cuda:{}", index), .problem = error.what()});
+        }
+    }
+    return devices;
+}
+
+std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
+    int count = 0;
+    const cudaError_t result = cudaGetDeviceCount(&count);
+    if (result == cudaErrorInsufficientDriver) {
+        fail(MOEBLAS_NO_DEVICE, "no CUDA device: the NVIDIA driver is missing, or older than CUDA {} needs",
+             CUDART_VERSION / 1000);
+    }
+    if (result != cudaSuccess) fail(MOEBLAS_NO_DEVICE, "no CUDA device: {}", cudaGetErrorString(result));
+    if (index >= count) fail(MOEBLAS_NO_DEVICE, "there is no cuda:{}: this machine has {} CUDA devices", index, count);
+    return std::make_unique<CudaDevice>(index, options);
+}
+
+}  // namespace
+}  // namespace moeblas::impl::cuda
+
+moeblas::impl::Backend moeblas::impl::cuda_backend() { return {cuda::list_devices, cuda::open_device}; }

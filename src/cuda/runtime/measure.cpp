@@ -1,0 +1,78 @@
+#include "cuda/runtime/measure.hpp"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+namespace moeblas::impl::cuda {
+namespace {
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
+Owned<cudaGraph_t> capture(cudaStream_t stream, const std::function<void(Stream)>& work) {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a capture");
+    try {
+        work(stream);
+    } catch (...) {
+        if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+        throw;
+    }
+    check(cudaStreamEndCapture(stream, &graph), "ending a capture");
+    return {graph, cudaGraphDestroy};
+}
+
+double median_seconds(const DeviceContext& device, Kernel<Peak> kernel, int blocks, const Peak& peak) {
+    std::array<double, 9> seconds{};
+    const auto work = [&](Stream stream) {
+        device.launch(kernel, {dim3(blocks), kPeakThreads}, peak, static_cast<cudaStream_t>(stream));
+    };
+    time_replays(device, work, seconds);
+    std::ranges::sort(seconds);
+    return seconds[seconds.size() / 2];
+}
+
+}  // namespace
+
+void time_replays(const DeviceContext& device, const std::function<void(Stream)>& work, std::span<double> seconds) {
+    const DeviceGuard current(device.index);
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreate(&stream), "creating a stream");
+    const Owned<cudaStream_t> owned_stream(stream, cudaStreamDestroy);
+    cudaGraphExec_t replay = nullptr;
+    check(cudaGraphInstantiate(&replay, capture(stream, work).get()), "instantiating a graph");
+    const Owned<cudaGraphExec_t> owned_replay(replay, cudaGraphExecDestroy);
+
+    std::vector<Owned<cudaEvent_t>> ends;
+    ends.reserve(seconds.size() + 1);
+    for (size_t run = 0; run <= seconds.size(); ++run) {
+        cudaEvent_t event = nullptr;
+        check(cudaEventCreate(&event), "creating an event");
+        ends.emplace_back(event, cudaEventDestroy);
+    }
+    for (const auto& end : ends) {
+        check(cudaGraphLaunch(replay, stream), "launching a graph");
+        check(cudaEventRecord(end.get(), stream), "recording an event");
+    }
+    check(cudaStreamSynchronize(stream), "running a graph");
+    for (size_t run = 0; run < seconds.size(); ++run) {
+        float milliseconds = 0;
+        check(cudaEventElapsedTime(&milliseconds, ends[run].get(), ends[run + 1].get()), "reading a time");
+        seconds[run] = milliseconds * 1e-3;
+    }
+}
+
+Ceilings find_ceilings(const DeviceContext& device) {
+    constexpr int64_t kBytes = int64_t{1} << 30;
+    constexpr int64_t kChunks = 2000;
+    const Memory memory = device.allocate(kBytes);
+    const double reading =
+        median_seconds(device, read_peak_kernel(), kBytes / (16 * 8 * kPeakThreads), {memory.get(), kBytes / 16});
+    const double multiplying = median_seconds(device, device.kernels.peak(), device.sm_count, {memory.get(), kChunks});
+    // A warp multiplies 16 channels.
+    const double operations = 2.0 * device.sm_count * (kPeakThreads / 2.0) * device.kernels.block_m * kChunkK * kChunks;
+    return {kBytes / reading, operations / multiplying};
+}
+
+}  // namespace moeblas::impl::cuda
