@@ -1,4 +1,14 @@
-// One thread's product of some tokens and a few panels: the loops around the micro-kernels, and their prefetching.
+// The main loop: one thread's GEMM of up to 64 tokens by a few panels, as loops around the micro-kernels.
+//
+//     for each panel, and each of its chunks              16 KiB at most, which leaves half of L1 to the tokens
+//         if the weights are borrowed, pack the chunk     on the stack
+//         if the tokens are many, stage it                decode once, to a byte a code
+//         for each tile of a few tokens, run a micro-kernel
+//         for each step that has outliers, run one more
+//
+// Few tokens are bound by memory, so they read the packed bytes directly. Many are bound by the multipliers, and share
+// the decoding. In between, both take about as long, so every micro-kernel prefetches a little of a later chunk at each
+// step. When the tokens would not stay in L2, the two outer loops change places.
 #pragma once
 
 #include "cpu/gemm/inputs.hpp"

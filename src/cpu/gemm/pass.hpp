@@ -1,5 +1,5 @@
-// One product for every sorted pair, with its epilogue, in one parallel-for. gemm is a pass with one expert, and the
-// layer is two passes.
+// A grouped GEMM: one product for every sorted pair, with its epilogue, in one parallel-for. gemm is a pass with one
+// expert, and the layer is two passes.
 #pragma once
 
 #include "backend/calls.hpp"

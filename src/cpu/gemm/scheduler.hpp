@@ -1,5 +1,14 @@
-// Cuts one product of every expert into work items, which threads then take in order from one counter. How the work is
-// cut changes no result.
+// Cuts one GEMM of every expert into work tiles, which threads then take in order from one counter. How the work is cut
+// changes no result.
+//
+//                  panels ->
+//     expert 3    [    0    ][    2    ]     more than 64 pairs: neighbouring tiles share their weights
+//                 [    1    ][    3    ]
+//     expert 7    [  4 ][  5 ][  6 ][  7 ]
+//     expert 9    [8][9][.][.][.][.][.][.]   tiles shrink towards the end, so that threads finish together
+//
+// Nothing is assigned to a thread beforehand, so a slow or absent core just takes fewer tiles. A tile is computed from
+// its index, so there is no list to build.
 #pragma once
 
 #include <cstdint>

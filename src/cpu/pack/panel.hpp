@@ -1,10 +1,17 @@
 // The packed order of weights, which every instruction set shares.
 //
-// A panel is 32 rows, cut along K into chunks, and a chunk into steps of 32 columns. Everything in a chunk is stored in
-// cells: one value of 1, 2 or 4 bytes for each of the 32 rows, side by side. So rows lie across the lanes of a vector
-// of any width, and no kernel ever sums across lanes. A chunk holds its planes one after the other:
+// A file keeps each row together, so a dot product on it ends with a sum across lanes, and with a scale for every 32
+// values that sum is most of the work. Packed, 32 rows lie side by side instead. Each lane then owns a row, activations
+// are broadcast, scales are vectors, and one order serves every vector width.
 //
-//     codes            4-byte cells, `bits` of them a step. A cell covers a quad: four neighbouring columns
+// A panel is 32 rows, cut along K into chunks, and a chunk into steps of 32 columns. Everything in a chunk is stored in
+// cells: one value of 1, 2 or 4 bytes for each of the 32 rows.
+//
+//     panel    | chunk 0: columns 0 to 511 | chunk 1 | ...
+//     chunk    | codes | scales | minimums | tops | super scales | super minimums |
+//     cell     | row 0 | row 1 | ... | row 31 |        of codes: 4 bytes each, for four neighbouring columns (a quad)
+//
+//     codes            4-byte cells, `bits` of them a step
 //     scales           one cell a group
 //     minimums         one cell a group: minimums or zero points. 4-bit minimums share their scale's byte instead
 //     tops             of a grid: one cell a step

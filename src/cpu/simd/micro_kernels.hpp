@@ -1,5 +1,12 @@
 // The two micro-kernels. A tile is a few vectors of weight rows by a few tokens, with activations broadcast to all
-// lanes. Each sum takes the same steps in the same order in every shape of tile, so its bits never depend on the batch.
+// lanes:
+//
+//                  lanes: rows 0 .. 15     rows 16 .. 31
+//     token 0      sums[0][0]              sums[0][1]       += dot(4 codes of each row, 4 activations of the token)
+//     ...
+//     token 5      sums[5][0]              sums[5][1]
+//
+// Each sum takes the same steps in the same order in every shape of tile, so its bits never depend on the batch.
 #pragma once
 
 #include "cpu/simd/vectors.hpp"

@@ -1,4 +1,8 @@
-// Chooses the pipelined GEMM's shape for one launch. No choice here changes a result's bits.
+// Chooses the pipelined GEMM's tile and stages for one launch. No choice here changes a result's bits.
+//
+// The height of the M tiles follows from the batch. More N tiles in a block share its tokens better, and fewer spread
+// the work over more SMs. The host cannot see the routing, so it predicts the time of each choice for uniform routing,
+// give or take a deviation, and takes the least.
 #pragma once
 
 #include "cuda/runtime/context.hpp"

@@ -1,11 +1,21 @@
 // The packed form of weights, shared by the packer and the kernels.
 //
-// A matrix is cut into strips of 32 channels, and a strip into chunks of 64 along K. A strip is contiguous, so any run
-// of its chunks is one plain copy. Strips stand alone: a kernel pairs two of one matrix, or one of gate with one of up.
+// A file stores a row's codes in the order that suits its format. A tensor core wants each thread to hold particular
+// (channel, k) elements, and TMA wants long runs of bytes. So weights are packed once into an order that gives both:
+// a stage of the pipeline is one plain copy, and a thread finds its fragment with one load from shared memory.
 //
-// A chunk holds 128 units and then its scales. A unit is what one thread needs of one channel for four 16-deep matrix
-// instructions: lane j of a quad has pairs 0 to 7, and pair p is the codes at k = 8p + 2j and the next, one in each
-// half of a register. A grid's code spans the lanes, so there a quad shares one unit, which holds the steps too.
+// A matrix is cut into strips of 32 channels, and a strip into chunks of 64 along K. A strip is contiguous. Strips
+// stand alone: a kernel pairs two of one matrix, or one of gate with one of up, so each tensor is packed on its own.
+//
+//     strip      | chunk 0 | chunk 1 | header | chunk 2 | chunk 3 | chunk 4 | ...
+//     chunk      | 128 units: 32 channels by 4 lanes | scales | zero points |
+//
+//     k          0 1 | 2 3 | 4 5 | 6 7 | 8 9 | 10 11 | ... | 62 63
+//     lane        0     1     2     3     0      1            3
+//     pair       <-------- 0 -------->  <------ 1 ...         7
+//
+// A unit is what one thread needs of one channel for four k16 MMAs: its 8 pairs of codes, one code in each half of a
+// register. A grid's code spans the lanes, so there a quad shares one unit, which holds the small scales too.
 //
 // What several chunks share is in a header. A superblock's lies in the middle of its four chunks, so that either half
 // of it is contiguous with the header; that of a group of 128 lies in front of its two.

@@ -1,14 +1,21 @@
-// The GEMM for `auto` precision, from one row an expert to thousands.
+// The main loop for `auto` and `fp8` precision: a persistent, warp-specialized grouped GEMM that serves every layout,
+// from one row an expert to thousands. Hopper's instances are in ../sm90, and other GPUs' in ../sm80.
 //
-// Tile: up to 4 N tiles of 64 channels, a warpgroup each, by 8 to Arch::kBlockM tokens, in stages 128 deep.
-// Data: weights are dequantized to bf16 in registers, as the matrix instruction's A operand. Tokens are its B operand,
-//   gathered row by row into shared memory as [8 rows][128 bytes] blocks with the 128-byte swizzle. A first warpgroup
-//   only copies. Weights and tokens have producers of their own, so that weights stream while the kernel in front is
-//   still making the tokens.
+//                      one block, alone on its SM
+//     weights ---TMA or cp.async---+                      +--> warpgroup 1: dequantize, MMA, epilogue (64 channels)
+//                                  +--> pipeline stages --+--> ...
+//     tokens ---cp.async, gathered-+    (128 deep in K)   +--> warpgroup 4
+//               warpgroup 0: producer.cuh                      consumer.cuh
+//
+// Tile: up to 4 N tiles of 64 channels, a warpgroup each, by 8 to Arch::kBlockM tokens.
+// Data: A and B are swapped. Weights are dequantized to bf16 in registers, as the MMA's A operand. Tokens are its B
+//   operand, whose width is free in steps of 8, so a tile follows its expert's row count and few rows waste little.
+//   They lie in shared memory as [8 rows][128 bytes] blocks with the 128-byte swizzle. Weights and tokens have
+//   producers of their own, so that weights stream while the kernel in front is still making the tokens.
 // Bound: by memory up to about 64 rows an expert, then by the tensor cores.
 //
-// An Arch is the instruction set: how weights are copied, and how a chunk is multiplied. Every Arch and every tile
-// sums along K in the same order, so a token's bits do not depend on its batch.
+// An Arch is the instruction set: how weights are copied, and how a chunk is multiplied. Every Arch and every tile sums
+// along K in the same order, so a token's bits do not depend on its batch.
 #pragma once
 
 #include "cuda/kernels/mainloop/consumer.cuh"

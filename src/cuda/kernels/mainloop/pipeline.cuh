@@ -1,4 +1,11 @@
-// The pipelined GEMM's shared memory: a pipeline of stages that producers fill and consumers empty.
+// The GEMM's shared memory: a ring of stages that producers fill and consumers empty, with mbarriers between them.
+//
+//     a stage    | tokens: block_m by 128 | strip 0 | strip 1 | ... two strips for each N tile |
+//
+//     producers  wait for `empty`, copy, and arrive on `full` (with wgmma, tokens go through `landed` first)
+//     consumers  wait for `full`, multiply, and arrive on `empty`
+//
+// The ring runs on from one work tile to the next, so the next tile's weights arrive during this one's epilogue.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,14 @@
-// Deals a GEMM's work items, (tile, block of channels), to a persistent grid. Dense GEMM is one expert.
+// The tile scheduler of the persistent grid.
+//
+// The host does not know the routing, since reading it back would stall the stream and break graph capture. So the list
+// of M tiles, each some sorted pairs of one expert, is made on the device: by moe/sort.cu, or for few pairs by every
+// block for itself, which saves a launch. A dense GEMM is one expert, and needs no list. A work tile is an M tile by a
+// few N tiles, and each block works out its own from the list's length alone, with no atomics:
+//
+//     block       0   1   2   3
+//     round 0     0   1   2   3      the widest tiles first
+//     round 1     7   6   5   4      backwards, so that a block with a wide tile gets a narrow one next
+//     round 2     8a  8b  9a  9b     a last round that would leave SMs idle is cut along N
 #pragma once
 
 #include "cuda/kernels/params.hpp"
