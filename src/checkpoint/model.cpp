@@ -3,11 +3,16 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "checkpoint/gguf/layers.hpp"
+#include "checkpoint/gguf/reader.hpp"
 #include "checkpoint/safetensors/reader.hpp"
 #include "os/parallel.hpp"
 
 namespace moeblas::impl {
+
+void Model::add_layer(size_t index) {
+    layers.resize(index + 1);
+    layers[index].info.kind = MOEBLAS_LAYER_DENSE;
+}
 
 void Model::set_reader(size_t index, std::function<MoeBlock()> reader) {
     ModelLayer& layer = layers[index];
@@ -82,11 +87,7 @@ std::string Model::moe_layers_text() const {
 
 std::unique_ptr<Model> open_model(const std::string& path) {
     auto model = std::make_unique<Model>();
-    if (safetensors::recognizes(path)) {
-        safetensors::read(path, *model);
-    } else {
-        gguf::find_layers(gguf::read(path, *model), *model);
-    }
+    (safetensors::recognizes(path) ? safetensors::read : gguf::read)(path, *model);
     return model;
 }
 

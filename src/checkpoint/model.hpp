@@ -1,4 +1,14 @@
 // A model as the C interface sees it, whatever its files are like. A reader fills one in.
+//
+//     gguf/reader ----------+                  +-- gguf/layers ---------+
+//                           +--> Model --------+                        +--> MoeBlock --> Recipe
+//     safetensors/reader ---+    tensors, keys +-- safetensors/layers --+    per layer    per load
+//
+// A reader knows a container: it maps the files, and checks every size and offset of their headers. `layers` knows that
+// format's names for tensors and keys. With the architecture's row of recipe/architectures.cpp, it turns a layer's
+// tensors into an MoeBlock, which says where each matrix lies and how to convert it. Only a Recipe reads the weights,
+// so a model opens at once whatever its size. A layer that cannot run keeps the error as its obstacle, and the rest of
+// the model stays usable.
 #pragma once
 
 #include <deque>
@@ -30,6 +40,8 @@ struct Model {
     // The matrices that a name stands for, in order, or none if it is a plain array of numbers.
     std::function<std::vector<LinearWeight>(std::string_view name)> matrices;
 
+    // In rising order. A layer is dense until it gets a reader.
+    void add_layer(size_t index);
     // For a layer with experts. It reads the block once, to describe it or to find the obstacle.
     void set_reader(size_t index, std::function<MoeBlock()> reader);
     // For files that announce a transform of the weights, which the model's maker undoes at run time.

@@ -1,11 +1,11 @@
-#include "checkpoint/gguf/layers.hpp"
-
+// Finds each layer's MoE block among a GGUF model's tensors, as llama.cpp builds it.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 #include <limits>
 
+#include "checkpoint/gguf/reader.hpp"
 #include "checkpoint/recipe/architectures.hpp"
 
 namespace moeblas::impl::gguf {
@@ -17,8 +17,8 @@ const Architecture& architecture_of(std::string_view name) {
 }
 
 // Of a tensor's name after "blk.N.".
-bool is_in_block(std::string_view name, bool is_gemma) {
-    if (is_gemma)
+bool is_in_block(std::string_view name, bool own_norms) {
+    if (own_norms)
         return name.starts_with("ffn_gate_inp.") || name.find("_exps.") != std::string_view::npos ||
                name.starts_with("pre_ffw_norm_2.");
     return (name.starts_with("ffn_") && !name.starts_with("ffn_norm.")) || name.starts_with("exp_probs_b");
@@ -86,8 +86,8 @@ public:
         if (wanted(architecture_.shared, shared_expert_announced())) {
             block.shared =
                 read_experts("shexp", 1, tensors_.take("ffn_down_shexp.weight").tensor().as_weights().columns);
-            block.shared->limit =
-                read_limit("swiglu_clamp_shexp", architecture_.gguf == "deepseek4" ? block.routed.limit : 0);
+            block.shared->limit = read_limit(
+                "swiglu_clamp_shexp", architecture_.activation == MOEBLAS_SILU_CLAMP_BEFORE ? block.routed.limit : 0);
         }
         if (architecture_.shared_gate)
             block.shared_gate =
@@ -105,8 +105,7 @@ private:
     void read_router(MoeBlock& block) {
         const int64_t experts = block.routing.experts;
         const TensorView router = tensors_.take("ffn_gate_inp.weight").of_shape({experts, hidden_});
-        // DeepSeek-V4's first layers look their experts up by the token's id.
-        if (architecture_.gguf == "deepseek4" && tensors_.take_if_there("ffn_gate_tid2eid.weight")) return;
+        if (architecture_.hashed_layers && tensors_.take_if_there("ffn_gate_tid2eid.weight")) return;
         block.router = LinearWeight::as_stored(router, experts, hidden_);
         block.router->require_sizes(experts, hidden_);
         if (architecture_.biases) block.router_bias = tensors_.take_floats("ffn_gate_inp.bias", {experts});
@@ -224,15 +223,15 @@ std::vector<LinearWeight> find_matrices(const Model& model, std::string_view nam
 void find_layers(const Metadata& metadata, Model& model) {
     // Tensors decide which layers there are, since a layer cut out of a model may keep the model's block_count.
     std::map<size_t, LayerTensors> blocks;
+    const Architecture* known = find_architecture(&Architecture::gguf, model.architecture);
     for (const FileTensor& tensor : model.tensors) {
         const std::optional<LayerName> name = split_name(tensor, "blk.");
         if (!name) continue;
         LayerTensors& block = blocks[name->index];
-        if (is_in_block(name->rest, model.architecture == "gemma4")) block.add(name->rest, tensor);
+        if (is_in_block(name->rest, known != nullptr && known->own_norms)) block.add(name->rest, tensor);
     }
     for (auto& [index, tensors] : blocks) {
-        model.layers.resize(index + 1);
-        model.layers[index].info.kind = MOEBLAS_LAYER_DENSE;
+        model.add_layer(index);
         if (!has_experts(tensors)) continue;
         tensors.prefix = fmt::format("blk.{}.", index);
         describe_experts(tensors, model.layers[index].info);

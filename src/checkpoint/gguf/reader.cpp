@@ -283,7 +283,7 @@ std::string_view Metadata::first_starting_with(std::string_view start) const {
     return found != values_.end() && found->first.starts_with(start) ? found->first : "";
 }
 
-const Metadata& read(const std::string& path, Model& model) {
+void read(const std::string& path, Model& model) {
     Header given(model.files.emplace_back(path));
     const int64_t parts = given.metadata().integer("split.count").value_or(1);
     if (parts <= 1) given.move_tensors_to(model);
@@ -295,7 +295,7 @@ const Metadata& read(const std::string& path, Model& model) {
     model.name = metadata.text("general.name").value_or("").substr(0, kMaxNameBytes);
     if (const std::string_view key = metadata.first_starting_with("prism.hadamard."); !key.empty())
         model.refuse_weights(fmt::format("key {:?} says that its weights are stored rotated", key));
-    return metadata;
+    find_layers(metadata, model);
 }
 
 }  // namespace moeblas::impl::gguf

@@ -1,9 +1,6 @@
 // The GGUF container, versions 2 and 3: typed keys, a table of tensors, then their bytes.
 #pragma once
 
-#include <cstdint>
-#include <map>
-
 #include "checkpoint/model.hpp"
 
 namespace moeblas::impl::gguf {
@@ -27,8 +24,10 @@ private:
     std::map<std::string_view, Stored> values_;
 };
 
-// Maps the file, and the other parts of a split model, and fills in all of `model` but its layers. The model owns
-// the result.
-const Metadata& read(const std::string& path, Model& model);
+// Maps the file, and the other parts of a split model, and fills in all of `model`.
+void read(const std::string& path, Model& model);
+
+// Fills in model.layers and model.matrices. A layer that cannot run gets an obstacle.
+void find_layers(const Metadata& metadata, Model& model);
 
 }  // namespace moeblas::impl::gguf

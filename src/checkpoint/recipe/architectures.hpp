@@ -5,6 +5,9 @@
 // for each format apart, because a GGUF file means what it means to llama.cpp and a folder what it means to
 // transformers. The two read different keys and have different defaults, and a key that they do not read for an
 // architecture must change nothing here either.
+//
+// To add an architecture, add its row. Then prove the row: a builder in tools/make_moe_gguf.py has it compared with
+// llama.cpp, and settings in tests/python/model_types.py have it compared with transformers.
 #pragma once
 
 #include <array>
@@ -44,7 +47,7 @@ struct ConfigKeys {
     std::string_view scale_key = "routed_scaling_factor";
     std::string_view shared_key = "n_shared_experts";
     std::string_view activation_key = "hidden_act";
-    std::string_view scoring_key{};
+    std::string_view scoring_key{}, method_key{};
 };
 
 struct Architecture {
@@ -54,7 +57,8 @@ struct Architecture {
     moeblas_scoring scoring = MOEBLAS_SOFTMAX;
     bool renormalize = false;
     Presence selection_bias = Presence::kNever;  // only GGUF files may leave an optional one out
-    bool biases = false;                         // on the router and every projection
+    bool hashed_layers = false;  // some layers look their experts up by the token's id, and have no router here
+    bool biases = false;         // on the router and every projection
     moeblas_activation activation = MOEBLAS_SILU;
     bool gated = true;
     bool weight_on_input = false;

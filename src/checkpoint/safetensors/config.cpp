@@ -23,11 +23,8 @@ void Config::add_file(const std::string& path, std::string_view prefix) {
         if (key_bytes > kMaxJsonBytes) refuse_file(path, "is past the limit of {} bytes of dotted keys", kMaxJsonBytes);
         // As in Python, the last of two counts. A slash is the character after a dot.
         if (values_.erase(key) != 0) values_.erase(values_.lower_bound(key + "."), values_.lower_bound(key + "/"));
-        Value& added = values_[key];
-        if (value.kind == JsonValue::kNumber) added = value.number;
-        if (value.kind == JsonValue::kString) added = texts_.emplace_back(value.text);
-        if (value.kind == JsonValue::kArray) added = List{};
-        if (value.kind == JsonValue::kObject) added = Object{};
+        values_[key] =
+            std::holds_alternative<std::string_view>(value) ? Value(texts_.emplace_back(text_of(value))) : value;
         if (keys.size() == 1) return;
         key.resize(key.size() - keys.back().size() - 1);
         if (List* list = std::get_if<List>(&values_[key])) ++list->length;

@@ -1,4 +1,13 @@
 // GPTQ, AWQ and compressed-tensors: w = scale * (code - zero), packed in three ways.
+//
+// Each puts eight 4-bit codes into an i32, lowest nibble first. They differ in which eight, for output n and input k:
+//
+//     GPTQ                 word [k / 8][n]    k+0 k+1 k+2 k+3 k+4 k+5 k+6 k+7
+//     AWQ                  word [k][n / 8]    n+0 n+2 n+4 n+6 n+1 n+3 n+5 n+7
+//     compressed-tensors   word [n][k / 8]    k+0 k+1 k+2 k+3 k+4 k+5 k+6 k+7
+//
+// So a dialect only says how to get a row's codes and zero points. Int4Linear puts those into planes, and the target
+// format's own codec joins the planes into blocks. No weight is rounded on the way.
 #include <algorithm>
 #include <array>
 #include <cmath>

@@ -10,7 +10,6 @@ namespace moeblas::impl {
 namespace {
 
 using Json = nlohmann::json;
-using enum JsonValue::Kind;
 
 std::string quote_python_words(std::string_view text) {
     std::string result;
@@ -39,15 +38,15 @@ public:
     SaxHandler(const std::string& path, const std::function<void(JsonKeys, const JsonValue&)>& visit)
         : path_(path), visit_(visit) {}
 
-    bool null() { return pass_on({kNull}); }
-    bool boolean(bool value) { return pass_on({kNumber, value ? 1.0 : 0.0}); }
-    bool number_integer(int64_t value) { return pass_on({kNumber, static_cast<double>(value)}); }
-    bool number_unsigned(uint64_t value) { return pass_on({kNumber, static_cast<double>(value)}); }
-    bool number_float(double value, const std::string& /*text*/) { return pass_on({kNumber, value}); }
-    bool string(const std::string& text) { return pass_on({kString, 0, text}); }
+    bool null() { return pass_on(Keys::Null{}); }
+    bool boolean(bool value) { return pass_on(value ? 1.0 : 0.0); }
+    bool number_integer(int64_t value) { return pass_on(static_cast<double>(value)); }
+    bool number_unsigned(uint64_t value) { return pass_on(static_cast<double>(value)); }
+    bool number_float(double value, const std::string& /*text*/) { return pass_on(value); }
+    bool string(const std::string& text) { return pass_on(std::string_view(text)); }
     bool binary(const Json::binary_t& /*bytes*/) { return null(); }
-    bool start_object(size_t /*size*/) { return enter(kObject); }
-    bool start_array(size_t /*size*/) { return enter(kArray); }
+    bool start_object(size_t /*size*/) { return enter(Keys::Object{}); }
+    bool start_array(size_t /*size*/) { return enter(Keys::List{}); }
     bool end_object() { return leave(); }
     bool end_array() { return leave(); }
     bool key(const std::string& name) {
@@ -69,12 +68,12 @@ private:
         return true;
     }
 
-    bool enter(JsonValue::Kind kind) {
+    bool enter(const JsonValue& value) {
         if (keys_.size() == kMaxJsonDepth)
             refuse_file(path_, "is damaged: its JSON is nested more than {} deep", kMaxJsonDepth);
-        pass_on({kind});
+        pass_on(value);
         keys_.emplace_back();
-        counts_.push_back(kind == kArray ? 0 : kInObject);
+        counts_.push_back(std::holds_alternative<Keys::List>(value) ? 0 : kInObject);
         return true;
     }
 

@@ -1,21 +1,19 @@
 // JSON as a stream of values. No tree is built, so memory goes only to what a reader keeps.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <span>
-#include <string>
-#include <string_view>
+
+#include "checkpoint/keys.hpp"
 
 namespace moeblas::impl {
 
-struct JsonValue {
-    enum Kind : uint8_t { kNull, kNumber, kString, kArray, kObject };
+using JsonValue = Keys::Value;  // a List has no length yet when it is visited
 
-    Kind kind;
-    double number = 0;  // true is 1
-    std::string_view text{};
-};
+// "" for a value of another kind.
+inline std::string_view text_of(const JsonValue& value) {
+    return std::holds_alternative<std::string_view>(value) ? std::get<std::string_view>(value) : "";
+}
 
 // The keys that lead to a value, outermost first. An array's keys are "0", "1" and so on.
 using JsonKeys = std::span<const std::string>;

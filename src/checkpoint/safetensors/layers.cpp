@@ -145,11 +145,9 @@ private:
     // Leaves the block without a router if it chooses in a way that ours cannot.
     void read_router(const LinearWeight& router, MoeBlock& block) {
         const int64_t experts = router.rows;
-        // DeepSeek-V4's first layers look their experts up by the token's id.
-        if (architecture_.model_type == "deepseek_v4" && tensors_.take_if_there("gate.tid2eid")) return;
+        if (architecture_.hashed_layers && tensors_.take_if_there("gate.tid2eid")) return;
         // DeepSeek-V2 ranks a group by its best expert, not its best two.
-        if (architecture_.model_type == "deepseek_v2" &&
-            config_.text(not_null({"topk_method"})).value_or("greedy") != "greedy")
+        if (!keys_.method_key.empty() && config_.text(not_null({keys_.method_key})).value_or("greedy") != "greedy")
             return;
         block.router = router;
         if (architecture_.biases) block.router_bias = tensors_.take_floats("router.bias", {experts});
@@ -250,14 +248,14 @@ std::string_view layers_prefix(const Model& model) {
 }
 
 // Drops the name of the module that holds the block, which says nothing.
-void add_if_in_block(const FileTensor& tensor, std::string_view name, bool is_gemma, LayerTensors& block) {
+void add_if_in_block(const FileTensor& tensor, std::string_view name, bool own_norms, LayerTensors& block) {
     const auto starts_with_any = [&](Names starts) {
         return std::ranges::any_of(starts, [&](const char* start) { return name.starts_with(start); });
     };
     const bool held =
-        !is_gemma && starts_with_any({"mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe."});
+        !own_norms && starts_with_any({"mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe."});
     const bool beside = starts_with_any({"experts.", "router.", "share_expert.", "shared_mlp."}) ||
-                        (is_gemma && name.starts_with("pre_feedforward_layernorm_2."));
+                        (own_norms && name.starts_with("pre_feedforward_layernorm_2."));
     if (held) name.remove_prefix(name.find('.') + 1);
     if (held || (beside && block.prefix.empty()))
         block.prefix = tensor.name.substr(0, tensor.name.size() - name.size());
@@ -300,16 +298,15 @@ std::string text_prefix(const Config& config) {
 
 void find_layers(const Config& config, Model& model) {
     const std::string_view prefix = layers_prefix(model);
-    const bool is_gemma = text_type(config) == "gemma4_text";
+    const Architecture* known = find_architecture(&Architecture::model_type, text_type(config));
     const auto quantization = std::make_shared<const QuantizationConfig>(config);
     std::map<size_t, LayerTensors> blocks;
     for (const FileTensor& tensor : model.tensors) {
         if (const auto name = split_name(tensor, prefix))
-            add_if_in_block(tensor, name->rest, is_gemma, blocks[name->index]);
+            add_if_in_block(tensor, name->rest, known != nullptr && known->own_norms, blocks[name->index]);
     }
     for (auto& [index, tensors] : blocks) {
-        model.layers.resize(index + 1);
-        model.layers[index].info.kind = MOEBLAS_LAYER_DENSE;
+        model.add_layer(index);
         if (!has_experts(tensors)) continue;
         model.set_reader(index, [&config, quantization, index = index, tensors = std::move(tensors)] {
             return MoeBlockReader(config, *quantization, static_cast<int64_t>(index), tensors).read();

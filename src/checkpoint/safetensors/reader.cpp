@@ -71,20 +71,21 @@ struct Entry {
 void read_field(const std::string& path, JsonKeys keys, const JsonValue& value, Entry& entry) {
     if (keys[0] == "dtype" && keys.size() == 1) {
         entry.tensor.type_name.clear();
-        for (const unsigned char letter : value.text.substr(0, 32))
+        for (const unsigned char letter : text_of(value).substr(0, 32))
             entry.tensor.type_name += std::isalnum(letter) != 0 ? static_cast<char>(std::tolower(letter)) : '_';
     }
     const bool of_shape = keys[0] == "shape";
     if (!of_shape && keys[0] != "data_offsets") return;
     std::vector<int64_t>& numbers = of_shape ? entry.tensor.shape : entry.offsets;
-    if (keys.size() == 1 && value.kind == JsonValue::kArray) {
+    if (keys.size() == 1 && std::holds_alternative<Keys::List>(value)) {
         entry.has_shape = entry.has_shape || of_shape;
         return numbers.clear();
     }
-    if (keys.size() == 1 || value.kind != JsonValue::kNumber || value.number < 0 || value.number > kMaxValues ||
-        value.number != std::floor(value.number) || numbers.size() == kMaxAxes)
+    const double* number = std::get_if<double>(&value);
+    if (keys.size() == 1 || number == nullptr || *number < 0 || *number > kMaxValues ||
+        *number != std::floor(*number) || numbers.size() == kMaxAxes)
         refuse_numbers(path, entry, of_shape);
-    numbers.push_back(static_cast<int64_t>(value.number));
+    numbers.push_back(static_cast<int64_t>(*number));
 }
 
 // Checks the whole, and finds its type.
@@ -168,12 +169,12 @@ std::map<std::string, std::string> read_index(const fs::path& path) {
     read_json(path, MappedFile(path).bytes(), [&](JsonKeys keys, const JsonValue& value) {
         if (keys.size() != 2 || keys[0] != "weight_map") return;
         require_short(path, keys[1]);
-        require_short(path, value.text);
-        if (!stays_in_folder(value.text)) {
+        require_short(path, text_of(value));
+        if (!stays_in_folder(text_of(value))) {
             refuse_file(path, "puts tensor {:?} in {:?}, which is not a file inside the model's folder", keys[1],
-                        value.text);
+                        text_of(value));
         }
-        shards[keys[1]] = fs::path(value.text).lexically_normal();
+        shards[keys[1]] = fs::path(text_of(value)).lexically_normal();
         if (shards.size() > kMaxTensors) refuse_file(path, "is past the limit of {} tensors", kMaxTensors);
     });
     if (shards.empty()) refuse_file(path, "is damaged: it has no weight_map");
