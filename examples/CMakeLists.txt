@@ -4,9 +4,13 @@ foreach(source gemm.c layer.cpp q8_gemm.c grouped_gemm.cpp scaled_gemm.cpp)
     target_link_libraries(example_${name} PRIVATE moeblas::moeblas)
     add_test(NAME example_${name} COMMAND example_${name})
 endforeach()
+# It needs a model file, so tests/python runs it.
+add_executable(example_model model.c)
+target_link_libraries(example_model PRIVATE moeblas::moeblas)
 # The C headers must stay plain C99.
-set_target_properties(example_gemm PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+set_target_properties(example_gemm example_model PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_options(example_gemm PRIVATE -Wpedantic)
+target_compile_options(example_model PRIVATE -Wpedantic)
 target_link_libraries(example_gemm PRIVATE m)
 
 # These two call their API themselves, so unlike the library they link its loader.

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import subprocess
 
 import gguf
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from library import Model, Refused
 from make_moe_gguf import BUILDERS
-from support import Contents, attempt, moeblas, normal, refusal, row_errors
+from support import BUILD, Contents, attempt, moeblas, normal, refusal, row_errors
 
 
 @pytest.fixture
@@ -175,6 +176,15 @@ def test_weights_that_are_stored_rotated(obstacle, model, x_file, tmp_path):
     assert '"prism.hadamard.version"' in obstacle(contents)
     files = ["--input", x_file, "--output", tmp_path / "y.npy"]
     assert "rotated" in refusal("gemm", tmp_path / "changed.gguf", "--tensor", "blk.0.attn_q.weight", *files)
+
+
+def test_the_example_in_c(run, model):
+    command = [BUILD / "bin/example_model", model]
+    printed = subprocess.run([*command, "1"], capture_output=True, text=True, check=True).stdout
+    x = np.float32(np.arange(256) % 7 - 3)[None]
+    np.testing.assert_allclose(np.float32(printed.split()), run(model, x)[0], rtol=1e-5)
+    failed = subprocess.run([*command, "2"], capture_output=True, text=True)
+    assert (failed.returncode, "layers with experts: 0-1" in failed.stderr) == (1, True)
 
 
 def test_inspect(make_model):
