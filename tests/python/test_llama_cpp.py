@@ -29,6 +29,11 @@ OUTPUT_NODES = {
     "nemotron_h_moe": "ffn_moe_out+ffn_shexp",
     "gemma4": "ffn_moe_out",
     "step35": "ffn_out",
+    "glm-dsa": "ffn_out",
+    "granitehybrid": "ffn_out",
+    "minimax-m2": "ffn_moe_out",
+    "qwen3next": "ffn_out",
+    "qwen3vlmoe": "ffn_moe_out",
 }
 # Elsewhere, the block's input is the router's.
 INPUT_NODES = {"gemma4": "ffn_norm_2"}
@@ -87,7 +92,7 @@ def test_gate_and_up_in_one_tensor(compare, make_model):
     compare(make_model("deepseek2", "f16", merged=True), "Q4_K_M", "deepseek2")
 
 
-@pytest.mark.parametrize("architecture", ["deepseek2", "glm4moe"])
+@pytest.mark.parametrize("architecture", ["deepseek2", "glm4moe", "glm-dsa"])
 def test_defaults_of_missing_routing_keys(compare, make_model, tmp_path, architecture):
     contents = Contents(make_model(architecture, "f16"))
     for key in ("expert_gating_func", "expert_weights_norm", "expert_weights_scale"):

@@ -120,6 +120,11 @@ def test_early_glm_flash_files_route_by_sigmoid(make_model, tmp_path):
     assert "by sigmoid" in moeblas("inspect", contents.save(tmp_path / "flash.gguf"))
 
 
+def test_deepseek32(same, make_model):
+    """No llama.cpp that the tests install knows it. Later ones build the same block for it as for GLM-5."""
+    same(make_model("deepseek32"), make_model("glm-dsa"))
+
+
 def test_deepseek4(run, make_model, tmp_path):
     """No llama.cpp that the tests install knows it, so this is its block in NumPy."""
     contents, x = Contents(make_model("deepseek4")), normal(9, 256)
