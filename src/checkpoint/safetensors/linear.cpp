@@ -245,7 +245,7 @@ LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& q
     if (role == "qweight" && quantization.method == "gptq") return read_gptq(weight, module, quantization);
     if (role == "qweight" && quantization.method == "awq") return read_awq(weight, module, quantization);
     if (role == "weight_packed" && quantization.method == "compressed-tensors")
-        return read_packed_int4(weight, module, quantization);
+        return read_pack_quantized(weight, module, quantization);
     weight.refuse(MOEBLAS_BAD_FILE, "is packed, but config.json does not say how: its quant_method is {:?}",
                   quantization.method);
 }

@@ -51,10 +51,10 @@ private:
 // Without its bias. Only floats may be `transposed`, as [K][N].
 LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& quantization, bool transposed = false);
 
-// In int4.cpp. The codes are i32, and have two axes.
+// In packed_ints.cpp. The codes are i32, and have two axes.
 LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization);
 LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization);
-LinearWeight read_packed_int4(const TensorView& codes, const LinearModule& module,
-                              const QuantizationConfig& quantization);
+LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& module,
+                                 const QuantizationConfig& quantization);
 
 }  // namespace moeblas::impl::safetensors

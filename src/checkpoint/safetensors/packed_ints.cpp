@@ -6,7 +6,7 @@
 //     AWQ                  word [k][n / 8]    n+0 n+2 n+4 n+6 n+1 n+3 n+5 n+7
 //     compressed-tensors   word [n][k / 8]    k+0 k+1 k+2 k+3 k+4 k+5 k+6 k+7
 //
-// So a dialect only says how to get a row's codes and zero points. Int4Linear puts those into planes, and the target
+// So a dialect only says how to get a row's codes and zero points. IntLinear puts those into planes, and the target
 // format's own codec joins the planes into blocks. No weight is rounded on the way.
 #include <algorithm>
 #include <array>
@@ -31,7 +31,7 @@ void unpack_words(const TensorView& words, int64_t first, int64_t step, int64_t 
     }
 }
 
-struct Int4Linear {
+struct IntLinear {
     TensorView codes, scales;
     int64_t rows, columns;
     bool scales_by_row;  // [N][groups], or else [groups][N]
@@ -147,7 +147,7 @@ struct Int4Linear {
 LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization) {
     const int64_t words = codes.shape()[0];
     const int64_t rows = codes.shape()[1];
-    Int4Linear source{codes, module.take("scales"), rows, 8 * words, false};
+    IntLinear source{codes, module.take("scales"), rows, 8 * words, false};
     source.group_index = module.take_if_there("g_idx");
     if (quantization.act_order) source.group_index = module.take("g_idx");
     source.choose_group(quantization.groups);
@@ -170,7 +170,7 @@ LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, cons
 LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization) {
     const int64_t columns = codes.shape()[0];
     const int64_t words = codes.shape()[1];
-    Int4Linear source{codes, module.take("scales"), 8 * words, columns, false};
+    IntLinear source{codes, module.take("scales"), 8 * words, columns, false};
     source.choose_group(quantization.groups);
     const TensorView zeros = module.take("qzeros").of_type({"i32"}).of_shape({source.groups, words});
     const auto place = [](int64_t row) { return row % 8 / 2 + row % 2 * 4; };
@@ -190,8 +190,8 @@ LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const
 }
 
 // weight_packed is [N][K/8], and weight_zero_point [N/8][groups], or in older files signed bytes [N][groups].
-LinearWeight read_packed_int4(const TensorView& codes, const LinearModule& module,
-                              const QuantizationConfig& quantization) {
+LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& module,
+                                 const QuantizationConfig& quantization) {
     const int64_t rows = codes.shape()[0];
     const int64_t words = codes.shape()[1];
     int64_t columns = 8 * words;
@@ -206,7 +206,7 @@ LinearWeight read_packed_int4(const TensorView& codes, const LinearModule& modul
         }
         columns = axis(1);
     }
-    Int4Linear source{codes, module.take("weight_scale"), rows, columns, true};
+    IntLinear source{codes, module.take("weight_scale"), rows, columns, true};
     source.group_index = module.take_if_there("weight_g_idx");
     if (quantization.act_order) source.group_index = module.take("weight_g_idx");
     source.choose_group(quantization.groups);
