@@ -21,6 +21,8 @@ CUT = b"\n--\n"
 DIALECTS = {
     "bf16": floats(bfloat16),
     "fp8": fp8(),
+    "gptq-3": gptq(32, bits=3),
+    "packed-8": packed_int4(32, bits=8),
     "fp8-rows": fp8(1, None, "weight_scale"),
     "gptq": gptq(32, act_order=True, whole_words=True),
     "gptq-symmetric": gptq(32, symmetric=True),

@@ -13,11 +13,14 @@ E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 BLOCK = "model.layers.1.mlp."
 
 
-def words(nibbles, axis, places=range(8)):
-    """Eight along the axis to an int32. The i-th goes to nibble places[i]."""
-    eights = np.moveaxis(nibbles, axis, -1).astype(np.uint32)
-    eights = eights.reshape(*eights.shape[:-1], -1, 8) << 4 * np.array(places, np.uint32)
-    return np.moveaxis(eights.sum(axis=-1, dtype=np.uint32), -1, axis).view(np.int32)
+def words(codes, axis, places=None, bits=4):
+    """Packs along the axis into int32, lowest bits first. With `places`, the i-th of eight goes to nibble places[i]."""
+    codes = np.moveaxis(codes, axis, -1).astype(np.uint8)
+    if places:
+        codes = codes.reshape(*codes.shape[:-1], -1, 8)[..., np.argsort(places)].reshape(codes.shape)
+    stream = np.unpackbits(codes[..., None], -1, bits, "little").reshape(*codes.shape[:-1], -1)
+    stream = np.pad(stream, [(0, 0)] * (codes.ndim - 1) + [(0, -stream.shape[-1] % 32)])
+    return np.moveaxis(np.packbits(stream, -1, "little").copy().view(np.int32), -1, axis)
 
 
 def pairs(nibbles):
@@ -46,24 +49,26 @@ def fp8(height=128, width=128, name="weight_scale_inv", dtype=np.float32):
     return pack, {"quant_method": "fp8"} | ({"weight_block_size": [height, width]} if width else {})
 
 
-def int4(random, n, k, group, symmetric, shuffled, dtype=np.float16, size=1):
+def int4(random, n, k, group, symmetric, shuffled, dtype=np.float16, size=1, bits=4):
     index = np.arange(k) // (group if group > 0 else k)
     index = random.permutation(index) if shuffled else index
-    codes = random.integers(0, 16, (n, k))
-    scales = (size * random.uniform(0.1, 0.3, (n, index.max() + 1)) / k**0.5).astype(dtype)
-    zeros = np.full(scales.shape, 8) if symmetric else random.integers(0, 16, scales.shape)
+    codes = random.integers(0, 2**bits, (n, k))
+    scales = (size * 2.0 ** (4 - bits) * random.uniform(0.1, 0.3, (n, index.max() + 1)) / k**0.5).astype(dtype)
+    zeros = np.full(scales.shape, 2 ** (bits - 1)) if symmetric else random.integers(0, 2**bits, scales.shape)
     return codes, scales, zeros, index.astype(np.int32), scales.astype(np.float64)[:, index] * (codes - zeros[:, index])
 
 
-def gptq(group, symmetric=False, act_order=False, version="gptq", whole_words=False):
+def gptq(group, symmetric=False, act_order=False, version="gptq", whole_words=False, bits=4):
     def pack(random, n, k):
-        codes, scales, zeros, index, exact = int4(random, n, k, group, symmetric, act_order)
-        stored = words((zeros.T - (version == "gptq")) % 16, 1)
+        codes, scales, zeros, index, exact = int4(random, n, k, group, symmetric, act_order, bits=bits)
+        stored = words((zeros.T - (version == "gptq")) % 2**bits, 1, bits=bits)
         if whole_words:
-            stored = (words(zeros.T, 1).view(np.uint32) - np.uint32(0x11111111)).view(np.int32)
-        return {"qweight": words(codes.T, 0), "qzeros": stored, "scales": scales.T, "g_idx": index}, exact
+            stored = (words(zeros.T, 1, bits=bits).view(np.uint32) - np.uint32(0xFFFFFFFF // (2**bits - 1))).view(
+                np.int32
+            )
+        return {"qweight": words(codes.T, 0, bits=bits), "qzeros": stored, "scales": scales.T, "g_idx": index}, exact
 
-    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": symmetric, "desc_act": act_order}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": symmetric, "desc_act": act_order}
     return pack, config | {"checkpoint_format": version, "meta": {"quantizer": ["gptqmodel:2.2.0"] * whole_words}}
 
 
@@ -76,14 +81,18 @@ def awq(group):
     return pack, {"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM", "zero_point": True}
 
 
-def packed_int4(group, symmetric=True, act_order=False, dtype=bfloat16, size=1):
+def packed_int4(group, symmetric=True, act_order=False, dtype=bfloat16, size=1, bits=4):
     def pack(random, n, k):
-        codes, scales, zeros, index, exact = int4(random, n, k, group, symmetric, act_order, dtype, size)
-        tensors = {"weight_packed": words(codes, 1), "weight_scale": scales, "weight_shape": np.array([n, k])}
+        codes, scales, zeros, index, exact = int4(random, n, k, group, symmetric, act_order, dtype, size, bits)
+        tensors = {
+            "weight_packed": words(codes, 1, bits=bits),
+            "weight_scale": scales,
+            "weight_shape": np.array([n, k]),
+        }
         tensors |= {} if symmetric else {"weight_zero_point": words(zeros, 0)}
         return tensors | ({"weight_g_idx": index} if act_order else {}), exact
 
-    weights = {"num_bits": 4, "type": "int", "symmetric": symmetric, "group_size": group if group > 0 else None}
+    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "group_size": group if group > 0 else None}
     groups = {"group_0": {"weights": weights | {"actorder": "group" if act_order else None}}}
     return pack, {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 

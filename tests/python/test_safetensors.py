@@ -28,6 +28,11 @@ DIALECTS = {
     "gptq act-order": (gptq(128, act_order=True), "int4_g128"),
     "gptq by gptqmodel": (gptq(32, whole_words=True), "int4_g32"),
     "gptq v2 act-order": (gptq(32, act_order=True, version="gptq_v2"), "int4_g32"),
+    "gptq 2 bits": (gptq(32, whole_words=True, bits=2), "int4_g32"),
+    "gptq 3 bits": (gptq(128, act_order=True, bits=3), "int4_g128"),
+    "gptq 3 bits symmetric": (gptq(64, symmetric=True, bits=3), "q4_0"),
+    "gptq 8 bits": (gptq(128, symmetric=True, act_order=True, bits=8), "q8_0"),
+    "packed 8 bits": (packed_int4(-1, bits=8), "q8_0"),
     "awq": (awq(128), "int4_g128"),
     "awq 64": (awq(64), "int4_g32"),
     "packed": (packed_int4(32), "q4_0"),
@@ -116,6 +121,38 @@ def test_stacked_floats_with_square_matrices(agrees, tmp_path, transposed, width
     for name, stack in {"gate_up_proj": np.concatenate([gate, up], axis=1), "down_proj": np.array(down)}.items():
         checkpoint.tensors[f"{BLOCK}experts.{name}"] = np.float16(stack.swapaxes(1, 2) if transposed else stack)
     agrees(checkpoint.save(tmp_path / "model"), checkpoint.expected(X))
+
+
+@pytest.mark.parametrize("sizes", [(128, 128), (1, None), (64, 256)])
+def test_stacked_fp8_that_is_stored_inputs_first(agrees, tmp_path, sizes):
+    checkpoint = Checkpoint(fp8(*sizes), hidden=192, width=384)
+    stored, checkpoint.tensors = checkpoint.tensors, {BLOCK + "gate.weight": checkpoint.tensors[BLOCK + "gate.weight"]}
+    for name, parts in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+        for role, suffix in ("weight", ""), ("weight_scale_inv", "_scale_inv"):
+            stack = [np.concatenate([stored[f"{BLOCK}experts.{e}.{p}_proj.{role}"] for p in parts]).T for e in range(3)]
+            checkpoint.tensors[f"{BLOCK}experts.{name}_proj{suffix}"] = np.stack(stack)
+    agrees(checkpoint.save(tmp_path / "model"), checkpoint.expected(X))
+
+
+@pytest.mark.parametrize("writer", ["gptq", "compressed-tensors"])
+def test_widths_and_groups_that_differ_between_modules(agrees, run, tmp_path, writer):
+    if writer == "gptq":
+        checkpoint = Checkpoint(gptq(128, symmetric=True))
+        own = {"gate": gptq(64, bits=2), "down": gptq(32, symmetric=True, act_order=True, bits=8)}
+        checkpoint.config["quantization_config"]["dynamic"] = {
+            rf"+:.*\.{name}_proj": {key: settings[key] for key in ("bits", "group_size", "sym", "desc_act")}
+            for name, (_, settings) in own.items()
+        }
+    else:
+        checkpoint, own = Checkpoint(packed_int4(32)), {"down": packed_int4(64, bits=8)}
+        groups = checkpoint.config["quantization_config"]["config_groups"]
+        groups["another"] = own["down"][1]["config_groups"]["group_0"]
+    for name, (pack, _) in own.items():
+        for stem in [stem for stem in checkpoint.exact if stem.endswith(f".{name}_proj")]:
+            checkpoint.add(stem, *checkpoint.exact[stem].shape, pack)
+    folder = checkpoint.save(tmp_path / "model")
+    agrees(folder, checkpoint.expected(X))
+    assert row_errors(run(folder, X), checkpoint.expected(X)).max() < 2e-2
 
 
 def test_biases_follow_the_order_of_down(agrees, tmp_path):
@@ -460,7 +497,12 @@ def test_a_bad_tensor_is_named(refused, tmp_path, dialect, role, change, words):
 @pytest.mark.parametrize(
     ("dialect", "settings", "words"),
     [
-        (gptq(32), {"bits": 8}, "has 8 bits a weight"),
+        (gptq(32), {"bits": 5}, "has 5 bits a weight"),
+        (gptq(32, symmetric=True), {"bits": 8}, "has shape"),
+        (gptq(32, bits=8), {}, "only if they are symmetric"),
+        (gptq(32, bits=8), {"sym": None}, "must be symmetric"),
+        (awq(32), {"bits": 8}, "has 8 bits a weight"),
+        (gptq(128), {"dynamic": {"+:.*up.*": {"group_size": 96}}}, "fits groups of both"),
         (gptq(32), {"checkpoint_format": "marlin"}, '"marlin"'),
         (gptq(32), {"quant_method": "auto-round"}, '"auto-round"'),
         (gptq(32), {"quant_method": None}, "does not say how"),
@@ -478,7 +520,8 @@ def test_unsupported_settings(refused, tmp_path, dialect, settings, words):
     message = refused(checkpoint.save(tmp_path / "model"))
     assert f'"{BLOCK}experts.0.' in message
     assert words in message
-    assert "layer 1: cannot run" in moeblas("inspect", tmp_path / "model")
+    if settings != {"sym": None}:  # which only the data can tell
+        assert "layer 1: cannot run" in moeblas("inspect", tmp_path / "model")
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,9 @@ def test_a_router_that_ours_cannot_follow(run, tmp_path, model_type, changes, la
     assert "checks passed" in moeblas("check", tmp_path / "model", "--layer", layer, "--activations", "f32")
 
 
-@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"])
+@pytest.mark.parametrize(
+    "preset", ["W4A16", "W4A16_ASYM", "W8A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"]
+)
 def test_compressed_tensors(tmp_path, preset):
     package = pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import apply_quantization_config, fake_quantize
@@ -85,6 +87,8 @@ def test_compressed_tensors(tmp_path, preset):
     groups = linear.weight.reshape(rows, 256 // rows, columns, -1)
     whole = generate_gparam(groups.min(), groups.max()) if hasattr(linear, "weight_global_scale") else None
     scales, zeros = calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), args, whole)
+    if preset == "W8A16":  # as a bf16 model has them; finer ones are refused
+        scales = scales.bfloat16()
     for name, value in {"weight_scale": scales, "weight_zero_point": zeros, "weight_global_scale": whole}.items():
         if hasattr(linear, name):
             getattr(linear, name).data.copy_(value.reshape(getattr(linear, name).shape))
@@ -115,22 +119,27 @@ def read_back(folder, tensors, quantization):
     return Model(folder).values("linear.weight", (256, 384))
 
 
-def on_a_grid(groups):
-    """A layer whose weights are four-bit already, with its scales and zero points as [N][groups]."""
+def on_a_grid(groups, bits=4):
+    """A layer whose weights are quantized already, with its scales and zero points as [N][groups]."""
     torch.manual_seed(0)
-    scales, zeros = torch.randint(64, 128, (256, 3)) / 4096, torch.randint(1, 16, (256, 3))
+    scales, zeros = torch.randint(64, 128, (256, 3)) / 4096, torch.randint(1, 2**bits, (256, 3))
+    if bits == 8:
+        zeros.fill_(128)
     linear = torch.nn.Linear(384, 256, bias=False).requires_grad_(False)
-    linear.weight.copy_(scales[:, groups] * (torch.randint(16, (256, 384)) - zeros[:, groups]))
+    linear.weight.copy_(scales[:, groups] * (torch.randint(2**bits, (256, 384)) - zeros[:, groups]))
     return linear, scales, zeros
 
 
 @pytest.mark.parametrize("act_order", [False, True])
-def test_auto_gptq(tmp_path, monkeypatch, act_order):
-    packed = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda", monkeypatch).QuantLinear(4, 128, 384, 256, False)
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_auto_gptq(tmp_path, monkeypatch, act_order, bits):
+    packed = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda", monkeypatch).QuantLinear(
+        bits, 128, 384, 256, False
+    )
     groups = ((torch.randperm if act_order else torch.arange)(384) // 128).int()
-    linear, scales, zeros = on_a_grid(groups)
+    linear, scales, zeros = on_a_grid(groups, bits)
     packed.pack(linear, scales, zeros.float(), groups)
-    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": act_order}
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": 128, "sym": bits == 8, "desc_act": act_order}
     np.testing.assert_array_equal(read_back(tmp_path, packed.state_dict(), settings), linear.weight)
 
 

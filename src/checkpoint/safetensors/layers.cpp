@@ -217,7 +217,7 @@ private:
         bool transposed = false;
         if (both.has("weight") && down.has("weight")) {
             const TensorView first = both.take("weight").of_rank(2, "outputs, inputs");
-            transposed = first.is_float() &&
+            transposed = (first.is_float() || first.type() == "f8_e4m3") &&
                          first.shape()[1] == 2 * down.take("weight").of_rank(2, "outputs, inputs").shape()[0];
         }
         const LinearWeight matrix = read_projection(both, transposed);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "checkpoint/limits.hpp"
 
@@ -13,6 +14,23 @@ std::string lower_case(std::string_view text) {
     std::string lower;
     for (const unsigned char letter : text.substr(0, 64)) lower += static_cast<char>(std::tolower(letter));
     return lower;
+}
+
+void add_choice(std::vector<int64_t>& choices, int64_t value) {
+    if (std::ranges::count(choices, value) == 0) choices.push_back(value);
+    if (choices.size() > kMaxGroupSizes)
+        fail(MOEBLAS_UNSUPPORTED, "it has over {} group sizes or widths", kMaxGroupSizes);
+}
+
+// GPTQModel's settings for the modules that match a pattern.
+void read_dynamic(const Config& config, const std::string& prefix, QuantizationConfig& to) {
+    for (const std::string_view key : config.under(prefix + "dynamic.")) {
+        if (key.ends_with(".bits")) add_choice(to.bits, *config.integer(key));
+        if (key.ends_with(".group_size")) add_choice(to.groups, *config.integer(key));
+        if (key.ends_with(".group_size") && config.integer(key) < 0) to.act_order = false;
+        if (key.ends_with(".desc_act") && config.integer(key) == 0) to.act_order = false;
+        if (key.ends_with(".sym")) (config.integer(key) == 0 ? to.symmetric : to.asymmetric) = false;
+    }
 }
 
 // compressed-tensors may treat groups of layers differently.
@@ -30,12 +48,12 @@ void read_config_groups(const Config& config, const std::string& prefix, Quantiz
         if (is("actorder") && std::holds_alternative<std::string_view>(*config.find(key)) &&
             config.text(key) == "group")
             ++reordered;
-        if (is("group_size") && std::ranges::count(to.groups, value()) == 0) to.groups.push_back(value());
-        if (to.groups.size() > kMaxGroupSizes) fail(MOEBLAS_UNSUPPORTED, "it has over {} group sizes", kMaxGroupSizes);
+        if (is("group_size")) add_choice(to.groups, value());
         if (is("block_structure.0")) to.block_rows = value();
         if (is("block_structure.1")) to.block_columns = value();
     }
-    if (!bits.empty() && std::ranges::count(bits, 4) == 0) to.bits = bits[0];
+    if (!bits.empty()) to.bits.clear();
+    for (const int64_t width : bits) add_choice(to.bits, width);
     to.asymmetric = !symmetric.empty() && std::ranges::count(symmetric, 0) == std::ssize(symmetric);
     to.act_order = reordered > 0 && reordered == bits.size();
     to.groups.push_back(-1);
@@ -67,29 +85,36 @@ TensorView take_scales(const LinearModule& module) {
     return module.take("weight_scale");
 }
 
-// A scale for each block, for each row, or for the whole.
-LinearWeight read_fp8(const TensorView& weight, const TensorView& scales, const QuantizationConfig& quantization) {
+// A scale for each block, for each row, or for the whole. Transposed weights have transposed scales.
+LinearWeight read_fp8(const TensorView& weight, const TensorView& scales, const QuantizationConfig& quantization,
+                      bool transposed) {
     const Format* format = find_format(MOEBLAS_FP8);
-    const int64_t rows = weight.shape()[0];
-    const int64_t columns = weight.shape()[1];
+    const int64_t rows = weight.shape()[transposed ? 1 : 0];
+    const int64_t columns = weight.shape()[transposed ? 0 : 1];
     int64_t height = quantization.block_rows;
     int64_t width = quantization.block_columns;
     scales.of_type({"f32", "f16", "bf16", "f8_e8m0"});
-    if (scales.has_shape({ceil_div(rows, height), ceil_div(columns, width)})) {
+    std::array blocks{ceil_div(rows, height), ceil_div(columns, width)};
+    if (transposed) std::swap(blocks[0], blocks[1]);
+    if (scales.has_shape({blocks[0], blocks[1]})) {
         if (width < columns && width % format->block_values != 0)
             scales.refuse(MOEBLAS_UNSUPPORTED, "has a scale for every {} columns, which is no multiple of 128", width);
     } else if (scales.has_shape({rows}) || scales.size() == 1) {
         height = scales.size() == 1 ? rows : 1;
         width = columns;
     } else {
-        scales.refuse_shape(fmt::format("{}, {}", ceil_div(rows, height), ceil_div(columns, width)));
+        scales.refuse_shape(fmt::format("{}, {}", blocks[0], blocks[1]));
     }
     const auto convert = [=] {
         return RowConverter{[=, values = scales.floats()](int64_t row, std::byte* to) {
             for (int64_t k = 0; k < columns; k += format->block_values, to += format->block_bytes) {
                 const int64_t count = std::min(format->block_values, columns - k);
-                std::memcpy(to, &values[row / height * ceil_div(columns, width) + k / width], sizeof(float));
-                std::memcpy(to + sizeof(float), weight.data() + row * columns + k, count);
+                const int64_t block = transposed ? k / width * ceil_div(rows, height) + row / height
+                                                 : row / height * ceil_div(columns, width) + k / width;
+                std::memcpy(to, &values[block], sizeof(float));
+                if (!transposed) std::memcpy(to + sizeof(float), weight.data() + row * columns + k, count);
+                for (int64_t j = 0; transposed && j < count; ++j)
+                    to[sizeof(float) + j] = weight.data()[(k + j) * rows + row];
                 std::memset(to + sizeof(float) + count, 0, format->block_values - count);
             }
         }};
@@ -174,7 +199,7 @@ void QuantizationConfig::read(const Config& config) {
     block_rows = integer("weight_block_size.0", block_rows);
     block_columns = integer("weight_block_size.1", block_columns);
     if (method == "gptq" || method == "awq") {
-        bits = integer("bits", integer("w_bit", bits));
+        bits = {integer("bits", integer("w_bit", 4))};
         groups = {integer("group_size", integer("q_group_size", 128))};
     }
     if (method == "gptq") {
@@ -183,8 +208,10 @@ void QuantizationConfig::read(const Config& config) {
             why_unsupported = fmt::format("its format is {:?}, not gptq or gptq_v2", format);
         if (integer("is_marlin_format", 0) != 0) why_unsupported = "it is in Marlin's order";
         symmetric = integer("sym", 0) != 0;
+        asymmetric = integer("sym", 1) == 0;
         act_order = integer("desc_act", 0) != 0 && integer("static_groups", 0) == 0 && groups[0] > 0;
         zeros_less_one = format == "gptq";
+        read_dynamic(config, prefix, *this);
         for (const std::string_view key : config.under(prefix + "meta.quantizer"))
             zeros_borrow = zeros_borrow || config.text(key).value_or("").starts_with("gptqmodel");
     } else if (method == "awq") {
@@ -236,12 +263,10 @@ LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& q
     if (!quantization.why_unsupported.empty())
         weight.refuse(MOEBLAS_UNSUPPORTED, "is quantized in a way that is not supported: {}",
                       quantization.why_unsupported);
-    if (weight.type() == "f8_e4m3") return read_fp8(weight, take_scales(module), quantization);
+    if (weight.type() == "f8_e4m3") return read_fp8(weight, take_scales(module), quantization, transposed);
     if (role != "qweight" && (weight.type() == "u8" || weight.type() == "i8")) return read_nibble_pairs(module, weight);
     if (weight.type() != "i32" || role == "weight")
         weight.refuse(MOEBLAS_UNSUPPORTED, "has type {}, which is not supported", weight.type());
-    if (quantization.bits != 4)
-        weight.refuse(MOEBLAS_UNSUPPORTED, "has {} bits a weight, and 4 are supported", quantization.bits);
     if (role == "qweight" && quantization.method == "gptq") return read_gptq(weight, module, quantization);
     if (role == "qweight" && quantization.method == "awq") return read_awq(weight, module, quantization);
     if (role == "weight_packed" && quantization.method == "compressed-tensors")

@@ -15,9 +15,10 @@ struct QuantizationConfig {
     explicit QuantizationConfig(const Config& config);
 
     std::string method;
-    std::string why_unsupported;                        // why no quantized tensor can be read
-    int64_t bits = 4;                                   // of integers
-    std::vector<int64_t> groups;                        // the sizes that it names; -1 is a whole row
+    std::string why_unsupported;  // why no quantized tensor can be read
+    // Layers may differ, so these are all that it names, and a layer's tensors tell which are its own.
+    std::vector<int64_t> bits{4};                       // of integers
+    std::vector<int64_t> groups;                        // -1 is a whole row
     bool symmetric = false, asymmetric = false;         // if it says so of all weights
     bool act_order = false;                             // likewise: columns have their groups in a table
     bool zeros_less_one = false, zeros_borrow = false;  // GPTQ's first format
@@ -48,7 +49,7 @@ private:
     int64_t expert_, experts_;
 };
 
-// Without its bias. Only floats may be `transposed`, as [K][N].
+// Without its bias. Only floats and FP8 may be `transposed`, as [K][N].
 LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& quantization, bool transposed = false);
 
 // In packed_ints.cpp. The codes are i32, and have two axes.

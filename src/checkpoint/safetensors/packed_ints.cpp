@@ -6,10 +6,14 @@
 //     AWQ                  word [k][n / 8]    n+0 n+2 n+4 n+6 n+1 n+3 n+5 n+7
 //     compressed-tensors   word [n][k / 8]    k+0 k+1 k+2 k+3 k+4 k+5 k+6 k+7
 //
+// Other widths are packed alike, and codes of 3 bits run on from one word into the next. Those of 2 and 3 bits become
+// 4-bit ones, and symmetric ones of 8 bits become Q8_0.
+//
 // So a dialect only says how to get a row's codes and zero points. IntLinear puts those into planes, and the target
 // format's own codec joins the planes into blocks. No weight is rounded on the way.
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "base/small_floats.hpp"
@@ -20,9 +24,18 @@ namespace {
 
 int nibble(uint32_t word, int64_t index) { return static_cast<int>(word >> 4 * index & 15); }
 
-// Eight codes of a row from each word, of words that lie `step` apart.
-void unpack_words(const TensorView& words, int64_t first, int64_t step, int64_t count, uint8_t* codes) {
-    for (int64_t j = 0; j < count; ++j) {
+// Value `index` of those that are packed into the words `first`, `first + step` and so on.
+int field(const TensorView& words, int64_t first, int64_t step, int64_t bits, int64_t index) {
+    const int64_t at = first + index * bits / 32 * step;
+    const int64_t shift = index * bits % 32;
+    const uint64_t next = shift + bits > 32 ? words.at<uint32_t>(at + step) : 0;
+    return static_cast<int>((words.at<uint32_t>(at) | next << 32) >> shift & ((1 << bits) - 1));
+}
+
+// All the values in `count` of those words.
+void unpack_words(const TensorView& words, int64_t first, int64_t step, int64_t count, int64_t bits, uint8_t* codes) {
+    for (int64_t k = 0; bits != 4 && k < count * 32 / bits; ++k) codes[k] = field(words, first, step, bits, k);
+    for (int64_t j = 0; bits == 4 && j < count; ++j) {
         uint64_t spread = words.at<uint32_t>(first + j * step);
         spread = (spread | spread << 16) & 0x0000ffff0000ffff;
         spread = (spread | spread << 8) & 0x00ff00ff00ff00ff;
@@ -31,18 +44,35 @@ void unpack_words(const TensorView& words, int64_t first, int64_t step, int64_t 
     }
 }
 
+// The one of the config's widths that `fits` the tensors' shapes, or else its first, so that a message names the
+// misfit.
+int64_t choose_bits(const TensorView& codes, const QuantizationConfig& quantization,
+                    std::initializer_list<int64_t> supported, const std::function<bool(int64_t)>& fits) {
+    const auto is_supported = [&](int64_t bits) { return std::ranges::count(supported, bits) > 0; };
+    const auto found =
+        std::ranges::find_if(quantization.bits, [&](int64_t bits) { return bits > 0 && bits <= 32 && fits(bits); });
+    const int64_t bits = found != quantization.bits.end() ? *found : quantization.bits[0];
+    if (!is_supported(bits))
+        codes.refuse(MOEBLAS_UNSUPPORTED, "has {} bits a weight, and {} are supported", bits,
+                     fmt::join(supported, " or "));
+    if (bits == 8 && quantization.asymmetric)
+        codes.refuse(MOEBLAS_UNSUPPORTED, "has 8 bits a weight, which are supported only if they are symmetric");
+    return bits;
+}
+
 struct IntLinear {
     TensorView codes, scales;
     int64_t rows, columns;
     bool scales_by_row;  // [N][groups], or else [groups][N]
+    int64_t bits = 4;
     int64_t group = 0, groups = 0;
     std::optional<TensorView> group_index{}, zeros{};
     bool symmetric = false;
-    // A row's codes, rounded up to eight.
+    // A row's codes, rounded up to whole words.
     std::function<void(int64_t row, uint8_t* to)> read_codes{};
-    std::function<int(int64_t row, int64_t group)> zero = [](int64_t, int64_t) { return 8; };
+    std::function<int(int64_t row, int64_t group)> zero{};  // empty if all are in the middle
 
-    // Takes the first of the sizes that fits the scales' shape.
+    // Takes the one of the sizes that fits the scales' shape.
     void choose_group(const std::vector<int64_t>& sizes) {
         scales.of_floats();
         const auto fits = [&](int64_t size) {
@@ -50,10 +80,16 @@ struct IntLinear {
             groups = ceil_div(columns, group);
             return scales_by_row ? scales.has_shape({rows, groups}) : scales.has_shape({groups, rows});
         };
-        if (std::ranges::none_of(sizes, fits)) {
-            fits(sizes[0]);
-            scales.refuse_shape(fmt::format("{}, {}", scales_by_row ? rows : groups, scales_by_row ? groups : rows));
+        std::optional<int64_t> chosen;
+        for (const int64_t size : sizes) {
+            if (!fits(size)) continue;
+            if (chosen.value_or(group) != group)
+                scales.refuse(MOEBLAS_UNSUPPORTED, "fits groups of both {} and {}, and config.json has both", *chosen,
+                              group);
+            chosen = group;
         }
+        if (!fits(chosen.value_or(sizes[0])))
+            scales.refuse_shape(fmt::format("{}, {}", scales_by_row ? rows : groups, scales_by_row ? groups : rows));
         if (groups > 1 && group % 32 != 0)
             scales.refuse(MOEBLAS_UNSUPPORTED, "has a scale for every {} weights, which is no multiple of 32", group);
         if (group_index) group_index->of_type({"i32"}).of_shape({columns});
@@ -97,16 +133,21 @@ struct IntLinear {
         return std::ldexp(1.0F, exponent);
     }
 
+    int middle() const { return 1 << (bits - 1); }
+    // What is added to narrower codes and their zero points, so that their middle is that of 4 bits.
+    int lift() const { return std::max(8 - middle(), 0); }
+
     RowConverter converter(const Format& format) const {
         const Layout& layout = format.layout;
         std::vector<float> values = scales.floats();
         const float taken_out = layout.scales == Scales::kF16 ? narrow(values) : 1;
         std::vector<int32_t> sorted = order();
         auto write_row = [*this, &format, values = std::move(values), sorted, scratch = PlaneRows(layout, 1, columns),
-                          natural = std::vector<uint8_t>(round_up(columns, 8))](int64_t row, std::byte* to) mutable {
+                          natural = std::vector<uint8_t>(round_up(columns, 32))](int64_t row, std::byte* to) mutable {
             const Planes planes = scratch[0];
             read_codes(row, sorted.empty() ? planes.codes : natural.data());
             for (size_t k = 0; k < sorted.size(); ++k) planes.codes[k] = natural[sorted[k]];
+            for (int64_t k = 0; bits < 4 && k < columns; ++k) planes.codes[k] += lift();
             write_groups(format.layout, values, row, planes);
             format.codec.join(planes, columns, to);
         };
@@ -123,45 +164,61 @@ struct IntLinear {
             } else {
                 std::memcpy(planes.scales + 4 * block, &scale, 4);
             }
-            const int point = zero(row, index);
-            if (symmetric && point != 8 && zeros) {
+            const int point = zero ? zero(row, index) : middle();
+            if (symmetric && point != middle()) {
                 zeros->refuse(
                     MOEBLAS_BAD_FILE,
-                    "has the zero point {}, and config.json says that all are 8 (is its checkpoint_format right?)",
-                    point);
+                    "has the zero point {}, and config.json says that all are {} (is its checkpoint_format right?)",
+                    point, middle());
             }
-            if (layout.offsets == Offsets::kZeroPoint) planes.minimums[block] = static_cast<uint8_t>(point);
+            if (bits == 8 && point != middle())
+                zeros->refuse(MOEBLAS_UNSUPPORTED, "has the zero point {}, and 8-bit weights must be symmetric", point);
+            if (layout.offsets == Offsets::kZeroPoint) planes.minimums[block] = static_cast<uint8_t>(point + lift());
         }
     }
 
     LinearWeight matrix() const {
         const bool wide = groups == 1 || group % 128 == 0;
-        const Format* format = find_format(wide ? MOEBLAS_INT4_G128 : symmetric ? MOEBLAS_Q4_0 : MOEBLAS_INT4_G32);
+        const Format* format = find_format(bits == 8   ? MOEBLAS_Q8_0
+                                           : wide      ? MOEBLAS_INT4_G128
+                                           : symmetric ? MOEBLAS_Q4_0
+                                                       : MOEBLAS_INT4_G32);
         return {codes, format, rows, columns, [*this, format] { return converter(*format); }};
     }
 };
 
 }  // namespace
 
-// qweight is [K/8][N], and qzeros [groups][N/8].
+// With 4 bits, qweight is [K/8][N], and qzeros [groups][N/8].
 LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization) {
     const int64_t words = codes.shape()[0];
     const int64_t rows = codes.shape()[1];
-    IntLinear source{codes, module.take("scales"), rows, 8 * words, false};
+    const TensorView zeros = module.take("qzeros").of_type({"i32"});
+    const int64_t bits = choose_bits(codes, quantization, {2, 3, 4, 8}, [&](int64_t width) {
+        return !zeros.shape().empty() && zeros.shape().back() == ceil_div(rows * width, 32);
+    });
+    const int64_t zero_words = ceil_div(rows * bits, 32);
+    IntLinear source{codes, module.take("scales"), rows, words * 32 / bits, false, bits};
     source.group_index = module.take_if_there("g_idx");
     if (quantization.act_order) source.group_index = module.take("g_idx");
     source.choose_group(quantization.groups);
-    const TensorView zeros = module.take("qzeros").of_type({"i32"}).of_shape({source.groups, ceil_div(rows, 8)});
-    source.zeros = zeros;
+    source.zeros = zeros.of_shape({source.groups, zero_words});
     source.symmetric = quantization.symmetric;
-    source.read_codes = [=](int64_t row, uint8_t* to) { unpack_words(codes, row, rows, words, to); };
-    // The first format stores one less, so 0 becomes 15. GPTQModel subtracts from whole words, and then also borrows
-    // from the next nibble.
+    source.read_codes = [=](int64_t row, uint8_t* to) { unpack_words(codes, row, rows, words, bits, to); };
+    // The first format stores one less, so 0 becomes all ones. GPTQModel subtracts from whole words, and then also
+    // borrows from the next value.
     source.zero = [=, less_one = quantization.zeros_less_one, borrow = quantization.zeros_borrow](int64_t row,
                                                                                                   int64_t group) {
-        const auto word = zeros.at<uint32_t>(group * ceil_div(rows, 8) + row / 8);
-        if (!less_one) return nibble(word, row % 8);
-        return borrow ? nibble(word + 0x11111111, row % 8) : (nibble(word, row % 8) + 1) % 16;
+        const int ones = (1 << bits) - 1;
+        const int stored = field(zeros, group * zero_words, 1, bits, row);
+        if (!less_one) return stored;
+        if (!borrow || bits == 3) {
+            if (borrow && stored == ones)
+                zeros.refuse(MOEBLAS_UNSUPPORTED, "has a zero point of 0, which GPTQModel's 3-bit words do not keep");
+            return (stored + 1) & ones;
+        }
+        const uint32_t word = zeros.at<uint32_t>(group * zero_words + row * bits / 32) + UINT32_MAX / ones;
+        return static_cast<int>(word >> row * bits % 32) & ones;
     };
     return source.matrix();
 }
@@ -170,6 +227,7 @@ LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, cons
 LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization) {
     const int64_t columns = codes.shape()[0];
     const int64_t words = codes.shape()[1];
+    choose_bits(codes, quantization, {4}, [](int64_t /*width*/) { return true; });
     IntLinear source{codes, module.take("scales"), 8 * words, columns, false};
     source.choose_group(quantization.groups);
     const TensorView zeros = module.take("qzeros").of_type({"i32"}).of_shape({source.groups, words});
@@ -189,31 +247,34 @@ LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const
     return source.matrix();
 }
 
-// weight_packed is [N][K/8], and weight_zero_point [N/8][groups], or in older files signed bytes [N][groups].
+// With 4 bits, weight_packed is [N][K/8], and weight_zero_point [N/8][groups], or in older files signed bytes
+// [N][groups].
 LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& module,
                                  const QuantizationConfig& quantization) {
     const int64_t rows = codes.shape()[0];
     const int64_t words = codes.shape()[1];
-    int64_t columns = 8 * words;
-    if (const std::optional<TensorView> shape = module.take_if_there("weight_shape")) {
+    const std::optional<TensorView> shape = module.take_if_there("weight_shape");
+    const auto axis = [&](int64_t index) {
         shape->of_type({"i32", "i64"}).of_shape({2});
-        const auto axis = [&](int64_t index) {
-            return shape->type() == "i32" ? shape->at<int32_t>(index) : shape->at<int64_t>(index);
-        };
-        if (axis(0) != rows || axis(1) > columns || axis(1) <= columns - 8) {
-            shape->refuse(MOEBLAS_BAD_FILE, "says {} by {}, but with 4 bits a weight there are {} by {}", axis(0),
-                          axis(1), rows, columns);
-        }
-        columns = axis(1);
+        return shape->type() == "i32" ? shape->at<int32_t>(index) : shape->at<int64_t>(index);
+    };
+    const auto fits = [&](int64_t width) {
+        return shape ? axis(1) <= words * 32 / width && axis(1) > (words - 1) * 32 / width : width == 4;
+    };
+    const int64_t bits = choose_bits(codes, quantization, {4, 8}, fits);
+    if (shape && (axis(0) != rows || !fits(bits))) {
+        shape->refuse(MOEBLAS_BAD_FILE, "says {} by {}, but with {} bits a weight there are {} by {}", axis(0), axis(1),
+                      bits, rows, words * 32 / bits);
     }
-    IntLinear source{codes, module.take("weight_scale"), rows, columns, true};
+    IntLinear source{codes, module.take("weight_scale"), rows, shape ? axis(1) : words * 32 / bits, true, bits};
     source.group_index = module.take_if_there("weight_g_idx");
     if (quantization.act_order) source.group_index = module.take("weight_g_idx");
     source.choose_group(quantization.groups);
-    source.read_codes = [=](int64_t row, uint8_t* to) { unpack_words(codes, row * words, 1, words, to); };
+    source.read_codes = [=](int64_t row, uint8_t* to) { unpack_words(codes, row * words, 1, words, bits, to); };
     source.symmetric = !quantization.asymmetric && !module.has("weight_zero_point");
     if (source.symmetric) return source.matrix();
     const TensorView zeros = module.take("weight_zero_point").of_type({"i32", "i8"});
+    if (bits == 8) zeros.refuse(MOEBLAS_UNSUPPORTED, "has zero points, and 8-bit weights must be symmetric");
     const bool packed = zeros.type() == "i32";
     zeros.of_shape({packed ? ceil_div(rows, 8) : rows, source.groups});
     source.zero = [=, groups = source.groups](int64_t row, int64_t group) {
