@@ -1,3 +1,4 @@
+option(MOEBLAS_CUDA_NATIVE "Without MOEBLAS_CUDA_ARCHITECTURES, build only for the cards that are present" OFF)
 if(MOEBLAS_CUDA STREQUAL "AUTO")
     include(CheckLanguage)
     check_language(CUDA)
@@ -22,7 +23,6 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # CMake learned this only i
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 set(MOEBLAS_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;90a;ptx. Empty: every card from sm_80 on")
-option(MOEBLAS_CUDA_NATIVE "Without MOEBLAS_CUDA_ARCHITECTURES, build only for the cards that are present" OFF)
 set(architectures ${MOEBLAS_CUDA_ARCHITECTURES})
 if(NOT architectures)
     include(architectures.cmake)

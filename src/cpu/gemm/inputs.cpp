@@ -35,11 +35,12 @@ void Inputs::gather(const Kernels& kernels, const View& x, int64_t token, const 
         const auto count = static_cast<int>(std::min(kPiece, columns_ - column));
         if (order != nullptr) pick_elements(element_at(x, token, 0), columns_, order + column, count, picked);
         kernels.load(order != nullptr ? picked : element_at(x, token, column), x.element, count, values);
-        write(kernels, index, column, values, count);
+        write(kernels, index, column, values, count, kInputOutliers);
     }
 }
 
-void Inputs::write(const Kernels& kernels, int64_t index, int64_t column, float* values, int count) const {
+void Inputs::write(const Kernels& kernels, int64_t index, int64_t column, float* values, int count,
+                   OutlierTest test) const {
     const int steps = ceil_div(count, kStep);
     std::fill(values + count, values + steps * kStep, 0.0F);
     std::byte* to = at(index, column);
@@ -51,7 +52,7 @@ void Inputs::write(const Kernels& kernels, int64_t index, int64_t column, float*
     const int64_t first = column / kStep;
     kernels.quantize(
         values, steps, form_,
-        {reinterpret_cast<TokenStep*>(to), reinterpret_cast<TokenStep*>(to + residual_offset_), flags + first});
+        {reinterpret_cast<TokenStep*>(to), reinterpret_cast<TokenStep*>(to + residual_offset_), flags + first, test});
     if (column + count == columns_) std::fill(flags + first + steps, flags + flag_bytes_, 0);
 }
 

@@ -31,7 +31,7 @@ public:
     // Row `index`, from the columns of row `token` of `x` that `order` names, or all in turn if it is null.
     void gather(const Kernels& kernels, const View& x, int64_t token, const int32_t* order, int64_t index) const;
     // Part of a row, from a whole number of steps in. Clears the rest of the last step of `values`.
-    void write(const Kernels& kernels, int64_t index, int64_t column, float* values, int count) const;
+    void write(const Kernels& kernels, int64_t index, int64_t column, float* values, int count, OutlierTest test) const;
     // For a row that comes quantized, and so has no residuals. The caller fills in its steps.
     TokenStep* start_quantized_row(int64_t index) const;
 

@@ -99,7 +99,7 @@ private:
         }
 
         if (pass_.next_inputs != nullptr) {
-            pass_.next_inputs->write(kernels_, item.first_pair + pair, column, values, count);
+            pass_.next_inputs->write(kernels_, item.first_pair + pair, column, values, count, kActivatedOutliers);
         } else if (pass_.combiner != nullptr) {
             kernels_.store(values, count, Element::kF32, outputs_[pair]);
         } else {

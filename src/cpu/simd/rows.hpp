@@ -73,18 +73,19 @@ public:
     static void quantize(const float* from, int steps, const InputForm& input, const QuantizedSteps& out) {
         const InputForm form = input;
         const QuantizedSteps to = out;
+        for (int step = 0; step < steps; ++step) round_step(from + step * kStep, form, to.steps[step]);
+        // A loop of its own, so that reading the codes does not wait for their stores.
         for (int step = 0; step < steps; ++step, from += kStep) {
-            I codes[kStep / kLanes];
-            const float scale = round_step(from, form, codes, to.steps[step]);
-            const bool outliers = has_outliers(from, codes) && scale != 0;
+            const TokenStep& rounded = to.steps[step];
+            const bool outliers = has_outliers(from, rounded, to.test);
             to.has_outliers[step] = outliers ? 1 : 0;
             if (!outliers) continue;
             float residual[kStep];
             MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
-                const F rounded = to_float<Isa>(as<U>(codes[at / kLanes]));
-                store(residual + at, Isa::fma(rounded, splat<F>(-scale), load<F>(from + at)));
+                const F codes = to_float<Isa>(Isa::load_bytes(rounded.codes + at));
+                store(residual + at, Isa::fma(codes, splat<F>(-rounded.scale), load<F>(from + at)));
             }
-            round_step(residual, form, codes, to.residuals[step]);
+            round_step(residual, form, to.residuals[step]);
         }
     }
 
@@ -94,8 +95,7 @@ private:
     using I = typename Isa::I;
     static constexpr int kLanes = Isa::kLanes;
 
-    // Returns the scale.
-    MOEBLAS_INLINE static float round_step(const float* from, const InputForm& form, I* codes, TokenStep& to) {
+    MOEBLAS_INLINE static void round_step(const float* from, const InputForm& form, TokenStep& __restrict to) {
         // Compared as integers, a NaN is the largest, so it reaches the result through the scale.
         I largest{};
         MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
@@ -105,39 +105,35 @@ private:
         // The reciprocal of a tiny peak would overflow, and that of a huge one would be subnormal.
         const F shift = peak < 1.0F ? splat<F>(0x1p40F) : splat<F>(0x1p-40F);
         const F inverse = 127.0F / at_least(peak * shift, splat<F>(0x1p-110F));
-        const float scale = to.scale = peak[0] * (1.0F / 127);
+        to.scale = peak[0] * (1.0F / 127);
 
         U halves[2] = {};
         MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
             const U rounded = as<U>(Isa::fma(load<F>(from + at) * shift, inverse, splat<F>(kIntegerOrigin)));
             Isa::store_bytes(to.codes + at, rounded);
-            codes[at / kLanes] = as<I>(rounded - kIntegerOriginBits);
             halves[at / 16] += rounded - kIntegerOriginBits;
         }
         // Both sums travel across the lanes at once, in 16 bits each.
-        const uint32_t both = sum_of_lanes(halves[0] + (halves[1] << 16));
+        const uint32_t both = across_lanes(halves[0] + (halves[1] << 16), [](U a, U b) { return a + b; })[0];
         const int low = static_cast<int16_t>(both);
         const int high = static_cast<int32_t>(both - low) >> 16;
         to.terms[0] = term(form, form.group == kStep ? low + high : low);
         to.terms[1] = term(form, high);
-        return scale;
     }
 
-    // Whether a few loud values have left the others too few levels: 28 of the 32 codes are within 8 of zero, or 20
-    // values that are not zero are within 1. docs/numerics.md gives the reasons.
-    MOEBLAS_INLINE static bool has_outliers(const float* values, const I* codes) {
-        I small{}, lost{};  // a comparison that holds is -1
-        MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
-            const U code = as<U>(codes[at / kLanes]);
-            small -= code + 8 <= 16;
-            lost -= (code + 1 <= 2) & (load<F>(values + at) != 0.0F);
-        }
-        const uint32_t counts = sum_of_lanes(as<U>(small + (lost << 16)));
-        return (counts & 0xffff) >= 28 || counts >> 16 >= 20;
-    }
-
-    MOEBLAS_INLINE static uint32_t sum_of_lanes(U values) {
-        return across_lanes(values, [](U a, U b) { return a + b; })[0];
+    MOEBLAS_INLINE static bool has_outliers(const float* values, const TokenStep& step, OutlierTest test) {
+        using Bytes = uint8_t __attribute__((vector_size(16)));
+        using Words = uint64_t __attribute__((vector_size(16)));
+        const auto is_small = [&](int at) {  // -1 where it is
+            return load<Bytes>(step.codes + at) + test.small_code <= static_cast<uint8_t>(2 * test.small_code);
+        };
+        const auto counts = as<Words>(-is_small(0) - is_small(16));
+        const auto small = static_cast<int>((counts[0] + counts[1]) * 0x0101010101010101U >> 56);
+        if (small < test.lost_count || step.scale == 0) return false;
+        if (small >= OutlierTest::kSmallCount) return true;
+        int lost = 0;
+        for (int i = 0; i < kStep; ++i) lost += (static_cast<uint8_t>(step.codes[i] + 1) <= 2) & (values[i] != 0);
+        return lost >= test.lost_count;
     }
 
     static uint32_t term(const InputForm& form, int sum) {
