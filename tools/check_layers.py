@@ -25,6 +25,8 @@ USES = {
     **{folder: [] for folder in ("include", "cli", "python", "integrations", "examples", "bench")},
 }
 SUFFIXES = {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh", ".inc", ".cl", ".comp"}
+# Within src/, only src/os may use these.
+SYSTEM_HEADER = re.compile(r"(sys/.*|linux/.*|dlfcn|fcntl|omp|pthread|sched|semaphore|unistd|windows)\.h")
 INCLUDE = re.compile(r'\s*#\s*include\s*["<](.+)[">]')
 
 
@@ -44,6 +46,8 @@ def faults(source: Path) -> Iterator[str]:
         return
     for number, line in enumerate(source.read_text().splitlines(), 1):
         for name in INCLUDE.findall(line):
+            if SYSTEM_HEADER.fullmatch(name) and layer.startswith("src/") and layer != "src/os":
+                yield f"{source.relative_to(ROOT)}:{number}: only src/os may call the operating system"
             for target in ((folder / name).resolve() for folder in (source.parent, ROOT / "src")):
                 if target.is_file() and target.is_relative_to(ROOT) and layer_of(target) not in allowed(layer):
                     yield f"{source.relative_to(ROOT)}:{number}: {layer} may not use {layer_of(target)}"

@@ -15,9 +15,9 @@
 #include <memory>
 
 #include "checkpoint/keys.hpp"
-#include "checkpoint/mapped_file.hpp"
 #include "checkpoint/recipe/moe_block.hpp"
 #include "moeblas/model.h"
+#include "os/files.hpp"
 
 namespace moeblas::impl {
 

@@ -1,12 +1,13 @@
 #include "compute/cache.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+
+#include "os/files.hpp"
 
 namespace moeblas::impl::compute {
 namespace {
@@ -48,16 +49,8 @@ std::string load_cached(uint64_t key) {
 
 void store_cached(uint64_t key, std::string_view binary) {
     if (folder().empty() || binary.empty()) return;
-    std::error_code error;
-    std::filesystem::create_directories(folder(), error);
-    std::string temporary = path_of(key).string() + ".XXXXXX";
-    const int descriptor = mkstemp(temporary.data());
-    if (descriptor < 0) return;
     const uint64_t check = fingerprint(binary, key);
-    const bool written = write(descriptor, binary.data(), binary.size()) == std::ssize(binary) &&
-                         write(descriptor, &check, sizeof(check)) == sizeof(check);
-    if (close(descriptor) == 0 && written) std::filesystem::rename(temporary, path_of(key), error);
-    std::filesystem::remove(temporary, error);
+    try_to_replace_file(path_of(key), std::string(binary).append(reinterpret_cast<const char*>(&check), sizeof(check)));
 }
 
 }  // namespace moeblas::impl::compute

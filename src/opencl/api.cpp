@@ -1,20 +1,19 @@
 #include "opencl/api.hpp"
 
-#include <dlfcn.h>
-
 #include "base/error.hpp"
+#include "os/libraries.hpp"
 
 namespace moeblas::impl::opencl {
 namespace {
 
 Api load() {
-    void* library = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_LOCAL);
-    if (library == nullptr) library = dlopen("libOpenCL.so", RTLD_NOW | RTLD_LOCAL);  // Android's name
+    void* library = load_library("libOpenCL.so.1");
+    if (library == nullptr) library = load_library("libOpenCL.so");  // Android's name
     if (library == nullptr) fail(MOEBLAS_NO_DEVICE, "no OpenCL device: libOpenCL.so.1 is not installed");
     const auto find = [&](const char* name) {
         // What the program already has comes first, as it would if we were linked: its own loader, or a tool's.
-        void* function = dlsym(RTLD_DEFAULT, name);
-        if (function == nullptr) function = dlsym(library, name);
+        void* function = program_symbol(name);
+        if (function == nullptr) function = library_symbol(library, name);
         if (function == nullptr) fail(MOEBLAS_NO_DEVICE, "OpenCL 1.2 is needed, but the loader has no {}", name);
         return function;
     };

@@ -1,9 +1,9 @@
 #include "os/processors.hpp"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <strings.h>
+#include <sys/auxv.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +12,7 @@
 #include <sstream>
 
 #include "base/sizes.hpp"
+#include "os/libraries.hpp"
 
 namespace moeblas::impl {
 namespace {
@@ -19,7 +20,7 @@ namespace {
 // A function of the OpenMP runtime, or null if the program has none.
 template <class Function>
 Function* openmp_function(const char* name) {
-    return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+    return reinterpret_cast<Function*>(program_symbol(name));
 }
 
 class ProcessorSet {
@@ -81,6 +82,11 @@ std::string processor_name() {
     }
     return "unnamed processor";
 }
+
+#ifdef __aarch64__
+bool has_arm_dot_products() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+bool has_arm_i8mm() { return (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
+#endif
 
 std::optional<int> cgroup_quota(const std::filesystem::path& root) {
     std::optional<int> tightest;

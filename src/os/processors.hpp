@@ -11,6 +11,9 @@ namespace moeblas::impl {
 inline constexpr int kMaxThreads = 4096;
 
 std::string processor_name();
+// Only on Arm, where a program must ask the system what its processor can do.
+bool has_arm_dot_products();
+bool has_arm_i8mm();
 
 // OMP_NUM_THREADS, or else the processors that both this thread's affinity and the cgroups' quotas allow. In a program
 // that runs OpenMP itself, it is at most OpenMP's current count.

@@ -1,8 +1,7 @@
 #include "vulkan/api.hpp"
 
-#include <dlfcn.h>
-
 #include "base/error.hpp"
+#include "os/libraries.hpp"
 
 namespace moeblas::impl::vulkan {
 
@@ -22,9 +21,8 @@ void check(VkResult result, const char* doing) {
 }
 
 PFN_vkGetInstanceProcAddr system_loader() {
-    static void* const library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
-    return library != nullptr ? reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(library, "vkGetInstanceProcAddr"))
-                              : nullptr;
+    static void* const library = load_library("libvulkan.so.1");
+    return reinterpret_cast<PFN_vkGetInstanceProcAddr>(library_symbol(library, "vkGetInstanceProcAddr"));
 }
 
 Api::Api(PFN_vkGetInstanceProcAddr loader, VkInstance instance) : loader(loader), instance(instance) {

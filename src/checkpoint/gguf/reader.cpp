@@ -11,6 +11,7 @@
 
 #include "base/sizes.hpp"
 #include "checkpoint/limits.hpp"
+#include "checkpoint/wrong_file.hpp"
 
 namespace moeblas::impl::gguf {
 namespace {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "checkpoint/mapped_file.hpp"
 #include "formats/quantize.hpp"
+#include "os/files.hpp"
 #include "os/parallel.hpp"
 
 namespace moeblas::impl {

@@ -1,8 +1,8 @@
 #include "checkpoint/safetensors/config.hpp"
 
 #include "checkpoint/limits.hpp"
-#include "checkpoint/mapped_file.hpp"
 #include "checkpoint/safetensors/json.hpp"
+#include "os/files.hpp"
 
 namespace moeblas::impl::safetensors {
 

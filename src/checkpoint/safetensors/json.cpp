@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "checkpoint/limits.hpp"
-#include "checkpoint/mapped_file.hpp"
+#include "checkpoint/wrong_file.hpp"
+#include "os/files.hpp"
 
 namespace moeblas::impl {
 namespace {

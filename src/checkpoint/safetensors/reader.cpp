@@ -13,6 +13,7 @@
 #include "checkpoint/limits.hpp"
 #include "checkpoint/safetensors/json.hpp"
 #include "checkpoint/safetensors/linear.hpp"
+#include "checkpoint/wrong_file.hpp"
 
 namespace moeblas::impl::safetensors {
 namespace {

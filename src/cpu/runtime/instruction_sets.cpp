@@ -5,11 +5,10 @@
 
 #include "base/error.hpp"
 #include "cpu/kernels.hpp"
+#include "os/processors.hpp"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
 #endif
 
 namespace moeblas::impl::cpu {
@@ -33,8 +32,8 @@ std::vector<InstructionSet> instruction_sets() {
     [[maybe_unused]] const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                                              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__)
-    [[maybe_unused]] const bool has_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-    [[maybe_unused]] const bool has_i8mm = (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+    [[maybe_unused]] const bool has_dot = has_arm_dot_products();
+    [[maybe_unused]] const bool has_i8mm = has_arm_i8mm();
 #endif
     return {
 #ifdef MOEBLAS_WITH_AVX512

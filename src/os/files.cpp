@@ -1,4 +1,4 @@
-#include "checkpoint/mapped_file.hpp"
+#include "os/files.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -89,15 +89,15 @@ void forget_file_pages(const void* start, int64_t bytes) {
     if (bytes > 0) madvise(const_cast<char*>(static_cast<const char*>(start)) - skew, bytes + skew, MADV_DONTNEED);
 }
 
-std::string describe_stranger(std::string_view bytes) {
-    if (bytes.empty()) return "it is empty";
-    if (bytes.starts_with("version https://git-lfs")) {
-        return "it is a Git LFS pointer, which stands in for the model: fetch the real file with `git lfs pull`";
-    }
-    if (bytes.starts_with("<!") || bytes.starts_with("<html")) return "it is a web page: the download failed";
-    if (bytes.starts_with("\x93NUMPY")) return "it is a NumPy array";
-    if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return "it is UTF-16 text, not UTF-8";
-    return fmt::format("it starts with {:?}", bytes.substr(0, 4));
+void try_to_replace_file(const std::filesystem::path& path, std::string_view bytes) {
+    std::error_code error;
+    std::filesystem::create_directories(path.parent_path(), error);
+    std::string temporary = path.string() + ".XXXXXX";
+    const int descriptor = mkstemp(temporary.data());
+    if (descriptor < 0) return;
+    const bool written = write(descriptor, bytes.data(), bytes.size()) == std::ssize(bytes);
+    if (close(descriptor) == 0 && written) std::filesystem::rename(temporary, path, error);
+    std::filesystem::remove(temporary, error);
 }
 
 }  // namespace moeblas::impl

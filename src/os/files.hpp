@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <ctime>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -44,7 +45,7 @@ template <class... Args>
     fail(MOEBLAS_BAD_FILE, "{:?} {}", path, fmt::format(format, std::forward<Args>(args)...));
 }
 
-// What a file that is not of the expected kind seems to be.
-std::string describe_stranger(std::string_view bytes);
+// For caches: other processes see the old file or the whole new one, and a failure is ignored.
+void try_to_replace_file(const std::filesystem::path& path, std::string_view bytes);
 
 }  // namespace moeblas::impl
