@@ -1,9 +1,8 @@
-"""The shapes that `moeblas bench` knows by name: experts, experts a token, hidden size and width; or N and K."""
+"""The shapes that `moeblas bench` knows by name, from its own table."""
 
-LAYERS = {
-    "qwen3-30b-a3b": (128, 8, 2048, 768),
-    "gpt-oss-20b": (32, 4, 2880, 2880),
-    "mixtral-8x7b": (8, 2, 4096, 14336),
-    "deepseek-v3": (256, 8, 7168, 2048),
-}
-SHAPES: dict[str, tuple[int, ...]] = {**LAYERS, "dense": (14336, 4096)}
+import re
+from pathlib import Path
+
+_ROWS = re.findall(r'\{"(\S+)", "([\d/]+)"\}', (Path(__file__).parents[1] / "cli/shapes.hpp").read_text())
+SHAPES = {name: tuple(map(int, sizes.split("/"))) for name, sizes in _ROWS}
+LAYERS = {name: sizes for name, sizes in SHAPES.items() if len(sizes) == 4}

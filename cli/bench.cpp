@@ -10,6 +10,7 @@
 #include "bench_report.hpp"
 #include "compat_calls.hpp"
 #include "loading.hpp"
+#include "shapes.hpp"
 #include "text.hpp"
 
 namespace moeblas::cli {
@@ -17,14 +18,6 @@ namespace {
 
 constexpr int64_t kMostTokens = 1 << 20;
 constexpr int64_t kLargestSide = 1 << 17;
-
-constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kNamedShapes = {{
-    {"qwen3-30b-a3b", "128/8/2048/768"},
-    {"gpt-oss-20b", "32/4/2880/2880"},
-    {"mixtral-8x7b", "8/2/4096/14336"},
-    {"deepseek-v3", "256/8/7168/2048"},
-    {"dense", "14336/4096"},
-}};
 
 struct Shape {
     std::string name;

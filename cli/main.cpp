@@ -6,6 +6,7 @@
 
 #include "moeblas/core.h"
 #include "options.hpp"
+#include "shapes.hpp"
 #include "text.hpp"
 
 namespace moeblas::cli {
@@ -29,7 +30,7 @@ struct CommandLine {
         command.add_option("--device", on.name, "cpu, cuda, vulkan or opencl; a GPU may be numbered, as in cuda:1")
             ->capture_default_str()
             ->group(group);
-        command.add_option("--threads", on.threads, "Host threads (default: one for each processor)")
+        command.add_option("--threads", on.threads, "Host threads (default: one for each usable processor)")
             ->check(CLI::Range(0, 4096).description(""))
             ->group(group);
         command.add_option("--activations", on.activations, "auto is the fastest mode within the error bars")
@@ -93,15 +94,15 @@ void add_gemm(CommandLine& line) {
 void add_bench(CommandLine& line) {
     CLI::App& command = line.add_computation("bench", "Time a layer, and compare it with the device's limits");
     BenchOptions& options = line.bench;
-    const auto add_list = [&](const char* name, std::vector<std::string>& list, const char* description) {
+    const auto add_list = [&](const char* name, std::vector<std::string>& list, const std::string& description) {
         return command.add_option(name, list, description)->delimiter(',')->allow_extra_args(false)->type_name("LIST");
     };
     auto* file = command.add_option("FILE", options.file, kModelHelp);
     command.add_option("--layer", options.layer, "The layer of FILE (default: the first that can run)")->needs(file);
     add_quantize(command, options.quantize)->needs(file);
-    auto* shape = add_list("--shape", options.shapes,
-                           "qwen3-30b-a3b, gpt-oss-20b, mixtral-8x7b, deepseek-v3, dense,\n"
-                           "or sizes: E/R/H/I for a layer, N/K for one product");
+    std::string names;
+    for (const auto& [name, sizes] : kNamedShapes) names.append(name).append(", ");
+    auto* shape = add_list("--shape", options.shapes, names + "\nor sizes: E/R/H/I for a layer, N/K for one product");
     auto* type = add_list("--type", options.types, "Weight types for --shape, such as q4_0,q4_k");
     auto* operation = add_list("--op", options.operations,
                                "For --shape, in the place of --type: operations on weights in place.\n"
