@@ -34,21 +34,22 @@ struct OpenMp {
 bool is_forked = false;
 const bool sees_forks = pthread_atfork(nullptr, nullptr, [] { is_forked = true; }) == 0;
 
-// OpenMP's barrier waits a time slice for a worker that has no core. The more often that happens, the longer OpenMP is
-// then avoided, so that such waits cost a small share of the time.
+// OpenMP's barrier waits a time slice for a worker that has no core. Such stalls may take a twentieth of the time: each
+// runs up a debt, and once that is more than a passing hiccup's, OpenMP is avoided until it is paid.
 class Backoff {
 public:
     bool is_over() const { return Clock::now() >= until_; }
 
     void record(Clock::duration worked, Clock::duration waited) {
-        const bool stalled = waited > std::chrono::milliseconds(1) && waited > worked / 4;
-        factor_ = std::clamp(stalled ? 2 * factor_ : factor_ - 1, 1, 128);
-        if (stalled) until_ = Clock::now() + std::min<Clock::duration>(factor_ * waited, std::chrono::seconds(2));
+        using namespace std::chrono_literals;
+        if (waited < 1ms || waited < worked / 4) return;
+        const Clock::time_point now = Clock::now();
+        paid_at_ = std::min<Clock::time_point>(std::max(paid_at_, now) + 20 * waited, now + 5s);
+        if (paid_at_ > now + 500ms) until_ = paid_at_;
     }
 
 private:
-    int factor_ = 1;
-    Clock::time_point until_;
+    Clock::time_point paid_at_, until_;
 };
 // Each thread that uses OpenMP has a team of its own.
 thread_local Backoff backoff;
