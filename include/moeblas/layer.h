@@ -36,6 +36,11 @@ typedef struct moeblas_layer_desc {
     int32_t weight_on_input;           /* as in moeblas_moe_desc */
     const moeblas_experts* shared;     /* one expert that every token takes; optional */
     const moeblas_tensor* shared_gate; /* [1][H], optional: the shared expert is weighted by the sigmoid of this */
+    /* [E], optional, for a layer that holds only some of the routed experts: where each of the router's E experts is in
+     * `experts`, whose tensors may then have any count, or -1 if it is not here. Ids are always the router's. */
+    const int32_t* expert_map;
+    /* 0 means 1. It multiplies the sum of the routed and shared experts, but not a call's addend. */
+    double output_scale;
 } moeblas_layer_desc;
 
 typedef struct moeblas_layer_options {
@@ -52,8 +57,11 @@ typedef struct moeblas_layer_args {
     moeblas_view x;               /* [T][H], already normalized */
     moeblas_view y;               /* [T][H]; may be x */
     moeblas_view ids;             /* i32 [T][R], optional: takes the router's place... */
-    moeblas_view routing_weights; /* f32 [T][R]: ...with these, used as they are */
+    moeblas_view routing_weights; /* f32 [T][R]: ...with these, used as they are. Left out, all are 1 */
     moeblas_view addend;          /* [T][H], optional; may be x or y */
+    /* What the router chose, as from moeblas_route. Each is optional, and needs a call that brings no `ids`. */
+    moeblas_view chosen_ids;     /* out: i32 [T][R] */
+    moeblas_view chosen_weights; /* out: f32 [T][R] */
 } moeblas_layer_args;
 
 /* Immutable, like a plan. */

@@ -1,6 +1,7 @@
 #include "api/checks.hpp"
 
 #include <cmath>
+#include <span>
 #include <utility>
 
 #include "api/guard.hpp"
@@ -152,12 +153,22 @@ StoredLayer checked_layer(const moeblas_layer_desc* from) {
     const moeblas_layer_desc desc = read_struct(from, "desc");
     const moeblas_route_desc routing = read_struct(desc.routing, "routing");
     check_pairs(routing.experts, routing.top_k);
-    StoredLayer layer{.experts = checked_experts(desc.experts, routing.experts, 0, "experts"),
+    require(std::isfinite(static_cast<float>(desc.output_scale)), "output_scale must be finite, but is {}",
+            desc.output_scale);
+    int64_t held = routing.experts;
+    if (desc.expert_map != nullptr) {
+        held = checked_tensor(read_struct(desc.experts, "experts").up, "experts.up").shape.experts;
+        for (const int32_t place : std::span(desc.expert_map, routing.experts))
+            check_range(place, -1, held - 1, "an entry of expert_map");
+    }
+    StoredLayer layer{.experts = checked_experts(desc.experts, held, 0, "experts"),
                       .routing = routing,
                       .router_bias = desc.router_bias,
                       .selection_bias = desc.selection_bias,
                       .expert_scale = desc.expert_scale,
-                      .weight_on_input = desc.weight_on_input != 0};
+                      .weight_on_input = desc.weight_on_input != 0,
+                      .expert_map = desc.expert_map,
+                      .output_scale = desc.output_scale != 0 ? desc.output_scale : 1};
     if (desc.router != nullptr) {
         checked_router(routing);
         layer.router = shaped_tensor(desc.router, {1, routing.experts, layer.hidden()}, "router");

@@ -1,6 +1,7 @@
 // moeblas_layer, composed from a back end's operations. The shared expert and the caller's addend are summed in f32 in
 // the workspace and enter the routed experts' combine as its addend, so the output is rounded once.
 #include <algorithm>
+#include <vector>
 
 #include "api/checks.hpp"
 #include "api/guard.hpp"
@@ -94,10 +95,25 @@ private:
     std::unique_ptr<Plan<RouteCall>> route_;
 };
 
+// A scale on the output goes into down's scales and biases, so that no kernel needs to know of it.
+OwnedProjection scaled_down(const DeviceRef& device, const StoredExperts& experts, double scale,
+                            const moeblas_weights_options* options) {
+    if (scale == 1) return {device, experts.down, experts.down_bias, options, experts.down_scales};
+    const auto scaled = [&](const float* values, int64_t count) {
+        std::vector<float> result(count);
+        for (int64_t i = 0; i < count; ++i) result[i] = static_cast<float>(scale * (values != nullptr ? values[i] : 1));
+        return result;
+    };
+    const Shape& shape = experts.down.shape;
+    const bool biased = experts.down_bias != nullptr;
+    return {device, experts.down, biased ? scaled(experts.down_bias, shape.experts * shape.rows).data() : nullptr,
+            options, scaled(experts.down_scales, shape.experts).data()};
+}
+
 class ExpertStage {
 public:
     ExpertStage(const DeviceRef& device, const StoredExperts& experts, int32_t top_k, bool weight_on_input,
-                Precision precision, const moeblas_weights_options* options)
+                double output_scale, Precision precision, const moeblas_weights_options* options)
         : plan_(device->backend->plan(MoeProblem{
               .experts = static_cast<int32_t>(experts.up.shape.experts),
               .top_k = top_k,
@@ -112,7 +128,7 @@ public:
               .reordered = experts.up_order != nullptr,
           })),
           up_(device, experts.up, experts.up_bias, options, experts.up_scales, experts.up_order),
-          down_(device, experts.down, experts.down_bias, options, experts.down_scales) {
+          down_(scaled_down(device, experts, output_scale, options)) {
         if (!experts.gate) return;
         // Equal orders share one table, and so one gather.
         const int64_t entries = experts.up_order != nullptr ? experts.up.shape.experts * experts.up.shape.columns : 0;
@@ -149,8 +165,10 @@ public:
           hidden_(block.hidden()),
           top_k_(block.routing.top_k),
           max_tokens_(checked_max_tokens(options.max_tokens, top_k_)),
-          routed_(device_, block.experts, top_k_, block.weight_on_input, checked_precision(options.precision),
-                  options.weights),
+          routed_(device_, block.experts, top_k_, block.weight_on_input, block.output_scale,
+                  checked_precision(options.precision), options.weights),
+          expert_map_(*device_->backend, block.expert_map, 1, block.routing.experts),
+          map_size_(block.expert_map != nullptr ? block.routing.experts : 0),
           kernels_("experts: " + routed_.kernels()) {
         if (block.router) {
             router_.emplace(device_, *block.router, checked_router(block.routing), block.router_bias,
@@ -158,7 +176,8 @@ public:
             kernels_ += "; router: " + router_->kernels();
         }
         if (block.shared) {
-            shared_.emplace(device_, *block.shared, 1, false, checked_precision(options.precision), nullptr);
+            shared_.emplace(device_, *block.shared, 1, false, block.output_scale, checked_precision(options.precision),
+                            nullptr);
             kernels_ += "; shared expert: " + shared_->kernels();
         }
         if (block.shared_gate) {
@@ -190,19 +209,25 @@ public:
         const Address start = device_->memory.workspace(workspace, workspace_bytes(tokens), tokens);
         const TokenViews views = checked_token_views(device_->memory, args, hidden_, top_k_, !router_);
         require(views.ids || !views.routing_weights, "routing_weights must come with ids");
+        const Operand chosen_ids = checked_choice(args.chosen_ids, Holds::kI32, "chosen_ids", tokens, views);
+        const Operand chosen_weights =
+            checked_choice(args.chosen_weights, Holds::kF32, "chosen_weights", tokens, views);
+        check_apart(chosen_ids, {chosen_weights});
         CheckedStream checked(*device_, stream);
         if (tokens == 0) return;
 
-        const Workspace at = lay_out(start, tokens);
+        Workspace at = lay_out(start, tokens);
+        if (chosen_ids) at.routing.ids = chosen_ids;
+        if (chosen_weights) at.routing.weights = chosen_weights;
         MoeCall call{.tokens = tokens,
-                     .ids = {views.ids},
+                     .ids = {views.ids, expert_map_.view(), map_size_},
                      .x = views.x,
                      .routing_weights = views.routing_weights,
                      .addend = views.addend,
                      .y = views.y};
         if (router_ && !views.ids) {
             router_->run(tokens, views.x, at.routing, at.scratch, checked.get());
-            call.ids = {at.routing.ids};
+            call.ids.ids = at.routing.ids;
             call.routing_weights = at.routing.weights;
         }
         if (shared_gate_) shared_gate_->run(tokens, views.x, at.gating, at.scratch, checked.get());
@@ -225,6 +250,14 @@ private:
         Address scratch;  // each stage's own, in turn
     };
 
+    Operand checked_choice(const moeblas_view& view, Holds holds, const char* name, int64_t tokens,
+                           const TokenViews& others) const {
+        const Operand choice = device_->memory.optional_view(view, holds, tokens, top_k_, name);
+        require(!choice || !others.ids, "{} is what the router chose, so it cannot come with ids", name);
+        check_apart(choice, {others.x, others.addend, others.y});
+        return choice;
+    }
+
     Workspace lay_out(const Address& start, int64_t tokens) const {
         Carver carver(start);
         Workspace at;
@@ -240,6 +273,8 @@ private:
     int32_t top_k_;
     int64_t max_tokens_;
     ExpertStage routed_;
+    DeviceTable expert_map_;
+    int64_t map_size_;
     std::optional<ExpertStage> shared_;
     std::optional<RouterStage> router_, shared_gate_;
     std::string kernels_;

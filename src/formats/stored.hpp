@@ -32,6 +32,8 @@ struct StoredLayer {
     bool weight_on_input;
     std::optional<StoredExperts> shared;
     std::optional<StoredTensor> shared_gate;
+    const int32_t* expert_map;  // of routing.experts entries, or null
+    double output_scale;
 
     int64_t hidden() const { return experts.up.shape.columns; }
 };

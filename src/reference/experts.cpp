@@ -54,12 +54,15 @@ Routing choose(const StoredLayer& block, const moeblas_reference_layer_args& arg
 // An expert at a time, so that each is decoded once.
 void add_routed(const StoredLayer& block, const Routing& routing, std::span<const double> x, double* y) {
     const int64_t hidden = block.hidden();
-    std::vector<std::vector<int64_t>> pairs(static_cast<size_t>(block.routing.experts));
+    std::vector<std::vector<int64_t>> pairs(static_cast<size_t>(block.experts.up.shape.experts));
     for (int64_t pair = 0; const int32_t id : routing.ids) {
-        if (id >= 0 && id < block.routing.experts) pairs[id].push_back(pair);
+        if (id >= 0 && id < block.routing.experts) {
+            const int32_t place = block.expert_map != nullptr ? block.expert_map[id] : id;
+            if (place >= 0) pairs[place].push_back(pair);
+        }
         ++pair;
     }
-    for (int64_t expert = 0; expert < block.routing.experts; ++expert) {
+    for (int64_t expert = 0; expert < std::ssize(pairs); ++expert) {
         if (pairs[expert].empty()) continue;
         std::vector<double> inputs;
         for (const int64_t pair : pairs[expert]) {
@@ -127,7 +130,7 @@ void layer(const StoredLayer& block, const moeblas_reference_layer_args& args) {
         for (int64_t i = 0; i < std::ssize(y); ++i) y[i] *= sigmoid(logits[i / hidden]);
     }
     add_routed(block, routing, x, y.data());
-    std::ranges::copy(y, args.y);
+    std::ranges::transform(y, args.y, [&](double value) { return value * block.output_scale; });
 }
 
 }  // namespace moeblas::impl::reference

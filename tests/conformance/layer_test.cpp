@@ -16,6 +16,9 @@ struct LayerCase {
     bool shared_gate = false, own_ids = false, borrow = false;
     Placement x;
     Sharing sharing = Sharing::kNoAddend;
+    std::vector<int32_t> expert_map;
+    double output_scale = 0;
+    bool without_weights = false;
 };
 
 void check_layer(const LayerCase& c, moeblas_precision precision) {
@@ -24,7 +27,8 @@ void check_layer(const LayerCase& c, moeblas_precision precision) {
     const int32_t count = c.routing.experts;
     current_case = text(c.name, ": ");
     Random random(1);
-    Experts experts = random_experts(random, count, c.experts);
+    Experts experts =
+        random_experts(random, c.expert_map.empty() ? count : std::ranges::max(c.expert_map) + 1, c.experts);
     std::optional<Experts> shared = c.shared ? std::optional(random_experts(random, 1, *c.shared)) : std::nullopt;
     const int64_t hidden = experts.up.columns;
     const Tensor router = Tensor(c.router.value_or(MOEBLAS_F32), 1, count, hidden).randomize(random);
@@ -42,10 +46,12 @@ void check_layer(const LayerCase& c, moeblas_precision precision) {
                                   .expert_scale = or_null(expert_scale),
                                   .weight_on_input = c.weight_on_input,
                                   .shared = shared ? shared->get() : nullptr,
-                                  .shared_gate = c.shared_gate ? &tensors[1] : nullptr};
+                                  .shared_gate = c.shared_gate ? &tensors[1] : nullptr,
+                                  .expert_map = or_null(c.expert_map),
+                                  .output_scale = c.output_scale};
     const std::vector<float> x = inputs(random, kTokens, hidden, Inputs::kGaussian, c.x.type);
     const std::vector<int32_t> ids = skewed_ids(random, c.own_ids ? kTokens : 0, top_k, count);
-    const std::vector<float> weights = routing_weights(random, std::ssize(ids));
+    const std::vector<float> weights = routing_weights(random, c.without_weights ? 0 : std::ssize(ids));
     const Tokens tokens(random, x, hidden, c.x, c.sharing);
 
     const std::vector<double>& expected = remembered([&] {
@@ -129,8 +135,78 @@ TEST_P(WholeLayer, FollowsEveryRecipe) {
          .shared = q4,
          .own_ids = true},
         {.name = "no router", .experts = q4, .routing = {0, 6, 3}, .router = std::nullopt, .own_ids = true},
+        {.name = "ids without weights",
+         .experts = q4,
+         .routing = {0, 6, 3, MOEBLAS_SOFTMAX, 1, 3},
+         .own_ids = true,
+         .without_weights = true},
+        {.name = "a share of the experts, scaled",
+         .experts = q4,
+         .routing = {0, 8, 4, MOEBLAS_SOFTMAX, 1},
+         .shared = q4,
+         .sharing = Sharing::kOwnAddend,
+         .expert_map = {-1, 2, -1, -1, 0, -1, 1, -1},
+         .output_scale = 0.22},
+        {.name = "mapped ids, and a scale on biases",
+         .experts = oai,
+         .routing = {0, 6, 3},
+         .own_ids = true,
+         .expert_map = {1, 0, -1, 1, 3, 2},
+         .output_scale = -3},
+        {.name = "a scale on scales", .experts = gptq, .routing = {0, 6, 3, MOEBLAS_SOFTMAX, 1}, .output_scale = 2.5},
     };
     for (const LayerCase& c : cases) check_layer(c, precision());
+}
+
+TEST_P(WholeLayer, TellsWhatItsRouterChose) {
+    constexpr int32_t kExperts = 8, kTopK = 3;
+    Random random(1);
+    Experts experts = random_experts(random, 4, all_of_type(MOEBLAS_Q4_0));
+    const int64_t hidden = experts.up.columns;
+    const Tensor router = Tensor(MOEBLAS_F32, 1, kExperts, hidden).randomize(random);
+    const moeblas_tensor router_tensor = router.get();
+    const auto routing = sized(moeblas_route_desc{0, kExperts, kTopK, MOEBLAS_SOFTMAX, 1});
+    const std::array<int32_t, kExperts> map = {3, -1, 2, -1, 1, -1, 0, -1};
+    const Layer layer(device(),
+                      {.experts = experts.get(),
+                       .routing = &routing,
+                       .router = &router_tensor,
+                       .expert_map = map.data(),
+                       .output_scale = 2},
+                      {.precision = precision()});
+    for (const int64_t tokens : {1, 66}) {
+        const std::vector<float> x = gaussian(random, tokens * hidden);
+        std::vector<double> logits(tokens * kExperts), expected_weights(tokens * kTopK);
+        std::vector<int32_t> expected_ids(tokens * kTopK);
+        reference::gemm({.tokens = tokens, .weights = &router_tensor, .x = x.data(), .y = logits.data()});
+        const std::vector<float> narrow(logits.begin(), logits.end());
+        reference::route(routing, {.tokens = tokens,
+                                   .logits = narrow.data(),
+                                   .ids = expected_ids.data(),
+                                   .weights = expected_weights.data()});
+
+        const Matrix device_x(x, hidden);
+        const auto output_of = [&](moeblas_layer_args args) {
+            const Matrix y = Matrix::output(tokens, hidden);
+            args.tokens = tokens;
+            args.x = device_x.view();
+            args.y = y.view();
+            run(layer, args);
+            return y.floats();
+        };
+        const Matrix ids = Matrix::output(tokens, kTopK, {MOEBLAS_I32, 2, 1});
+        const Matrix weights = Matrix::output(tokens, kTopK, {MOEBLAS_F32, 1, 3});
+        const std::vector<float> y = output_of({});
+        EXPECT_EQ(output_of({.chosen_ids = ids.view()}), y);
+        EXPECT_EQ(output_of({.chosen_weights = weights.view()}), y);
+        EXPECT_EQ(ids.integers(), expected_ids);
+        for (size_t pair = 0; const float weight : weights.floats())
+            EXPECT_NEAR(weight, expected_weights[pair++], 1e-5);
+        EXPECT_EQ(output_of({.ids = ids.view(), .routing_weights = weights.view()}), y);
+
+        EXPECT_THROW(output_of({.ids = ids.view(), .chosen_weights = weights.view()}), Error);
+        EXPECT_THROW(output_of({.chosen_weights = device_x.view()}), Error);
+    }
 }
 
 }  // namespace

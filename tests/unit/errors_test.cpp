@@ -255,6 +255,9 @@ TEST(Errors, Layers) {
     spoil(&D::router, &stack, "router must be [1][4][8], but is [4][6][8]");
     spoil(&D::shared, good.experts, "shared.up must be [1][6][8]");
     spoil(&D::shared_gate, &stack, "there is a shared_gate but no shared expert");
+    const std::array<int32_t, 4> beyond = {0, -1, 4, 1};
+    spoil(&D::expert_map, beyond.data(), "an entry of expert_map must be from -1 to 3, but is 4");
+    spoil(&D::output_scale, NAN, "output_scale must be finite");
 
     const Layer layer(Device(), good);
     const Buffer workspace(Device(), layer.workspace(1));

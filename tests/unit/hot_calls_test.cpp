@@ -148,6 +148,18 @@ TEST(CompatCalls, AllocateNothing) {
     EXPECT_EQ(allocations(), before);
 }
 
+TEST(SetUpCalls, StopWhenTheCheckSaysSo) {
+    const Tensor floats(MOEBLAS_F32, 4, 256, 256);
+    int checks = 0;
+    moeblas_set_interrupt_check([](void* count) -> int32_t { return ++*static_cast<int*>(count) == 3 ? 1 : 0; },
+                                &checks);
+    const auto work = [&] { quantize(floats.get(), MOEBLAS_Q8_0, {.threads = 1}); };
+    EXPECT_EQ(status_of(work), MOEBLAS_INTERRUPTED);
+    moeblas_set_interrupt_check(nullptr, nullptr);
+    EXPECT_EQ(status_of(work), MOEBLAS_OK);
+    EXPECT_EQ(checks, 3);
+}
+
 TEST(Lifetimes, PlansAndWeightsOutliveTheirDevice) {
     std::optional<Device> cpu(std::in_place);
     const Weights weights(*cpu, Tensor(MOEBLAS_F32, 1, 1, 2).fill(3).get());

@@ -48,6 +48,9 @@ TEST(Reference, BiasesWeightsAndTheSharedExpert) {
     const Tensor zero = scalar(0);
     const moeblas_tensor gate = zero.get();
     EXPECT_EQ(through_layer({.experts = routed.get(), .shared = shared.get(), .shared_gate = &gate}), 79 + 500);
+    EXPECT_EQ(through_layer({.experts = routed.get(), .shared = shared.get(), .output_scale = 0.5}), (79 + 1000) / 2.0);
+    const int32_t elsewhere = -1;
+    EXPECT_EQ(through_layer({.experts = routed.get(), .shared = shared.get(), .expert_map = &elsewhere}), 1000);
 }
 
 TEST(Reference, Routers) {
