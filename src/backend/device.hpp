@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/calls.hpp"
+#include "backend/layer.hpp"
 #include "base/error.hpp"
 #include "layout/planes.hpp"
 
@@ -78,6 +78,8 @@ public:
     virtual std::unique_ptr<Plan<SortCall>> plan(const SortProblem& problem) = 0;
     virtual std::unique_ptr<Plan<MoeGemmCall>> plan(const MoeGemmProblem& problem) = 0;
     virtual std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) = 0;
+    // A whole layer in fewer steps than those above would take. Null leaves it to be composed from them.
+    virtual std::unique_ptr<Plan<LayerCall>> fuse(const LayerProblem& /*problem*/) { return nullptr; }
     // See compat.hpp. Asked for only while planning, by any number of threads; it lives as long as the device.
     virtual CompatKernels& compat() = 0;
 
