@@ -35,6 +35,11 @@ def test_ids_beyond_32_bits_name_no_expert(device):
     assert torch.equal(layer(x, ids), layer(x, torch.tensor([[-1, 3], [-1, -1]], dtype=torch.int32, device=device)))
 
 
+def test_a_long_call_goes_in_pieces(device):
+    layer, x = MoELayer(make_recipe("everything"), device, precision="f32"), tensor(16387, HIDDEN, device=device)
+    assert error(layer(x), torch.cat([layer(part) for part in x.split(4000)])) < 1e-5
+
+
 def test_forward_mode_derivatives_are_refused():
     recipe, x, forward_ad = make_recipe(), tensor(3, HIDDEN), torch.autograd.forward_ad
     layer, plain, matrix = MoELayer(recipe), moeblas.MoELayer(recipe), moeblas.Weights(normal(4, HIDDEN))
