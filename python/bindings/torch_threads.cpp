@@ -3,14 +3,14 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include <algorithm>
 #include <atomic>
-#include <chrono>
+
+#include "backoff.hpp"
 
 namespace moeblas::python {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using Clock = Backoff::Clock;
 
 // A process can hold several OpenMP runtimes. A preloaded one replaces GNU's for PyTorch, but cannot replace LLVM's.
 template <class Function>
@@ -34,23 +34,6 @@ struct OpenMp {
 bool is_forked = false;
 const bool sees_forks = pthread_atfork(nullptr, nullptr, [] { is_forked = true; }) == 0;
 
-// OpenMP's barrier waits a time slice for a worker that has no core. Such stalls may take a twentieth of the time: each
-// runs up a debt, and once that is more than a passing hiccup's, OpenMP is avoided until it is paid.
-class Backoff {
-public:
-    bool is_over() const { return Clock::now() >= until_; }
-
-    void record(Clock::duration worked, Clock::duration waited) {
-        using namespace std::chrono_literals;
-        if (waited < 1ms || waited < worked / 4) return;
-        const Clock::time_point now = Clock::now();
-        paid_at_ = std::min<Clock::time_point>(std::max(paid_at_, now) + 20 * waited, now + 5s);
-        if (paid_at_ > now + 500ms) until_ = paid_at_;
-    }
-
-private:
-    Clock::time_point paid_at_, until_;
-};
 // Each thread that uses OpenMP has a team of its own.
 thread_local Backoff backoff;
 
@@ -75,7 +58,8 @@ void run_region(void* openmp, int32_t tasks, void (*task)(void*, int32_t), void*
     const Clock::time_point start = Clock::now();
     // Always PyTorch's whole team, since OpenMP ends and starts threads whenever the size changes.
     region.openmp.parallel([](void* self) { static_cast<Region*>(self)->run(); }, &region, 0, 0);
-    backoff.record(region.worked, Clock::now() - start - region.worked);
+    const Clock::time_point end = Clock::now();
+    backoff.record(end, region.worked, end - start - region.worked);
 }
 
 }  // namespace
@@ -83,7 +67,7 @@ void run_region(void* openmp, int32_t tasks, void (*task)(void*, int32_t), void*
 std::optional<moeblas_threads> torch_threads(int32_t count) {
     static OpenMp openmp;
     const bool found = openmp.parallel != nullptr && openmp.max_threads != nullptr && openmp.thread_number != nullptr;
-    if (!found || !sees_forks || is_forked || count > openmp.max_threads() || !backoff.is_over()) return {};
+    if (!found || !sees_forks || is_forked || count > openmp.max_threads() || !backoff.is_over(Clock::now())) return {};
     return moeblas_threads{sizeof(moeblas_threads), count, &openmp, run_region};
 }
 

@@ -9,7 +9,7 @@
 namespace moeblas::python {
 
 // Empty where the library's own threads are better: in a forked child, whose OpenMP would wait for workers that it does
-// not have; for more threads than PyTorch has; and for a while after a worker was found to have no core.
+// not have; for more threads than PyTorch has; and while its workers are short of cores.
 std::optional<moeblas_threads> torch_threads(int32_t count);
 
 }  // namespace moeblas::python
