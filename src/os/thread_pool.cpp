@@ -119,7 +119,8 @@ private:
         Worker* next = nullptr;
     };
 
-    struct Notice {
+    // Aligned so that Clang loads and stores it in one instruction.
+    struct alignas(uint64_t) Notice {
         uint32_t serial;
         int32_t threads;
     };

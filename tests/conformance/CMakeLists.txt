@@ -10,7 +10,7 @@ endif()
 foreach(target cpu_portable cpu_avx2 cpu_avxvnni cpu_avx512 cpu_neon cpu_neoni8mm cuda_wgmma cuda_mma)
     add_test(NAME conformance_${target} COMMAND moeblas_conformance --gtest_filter=*/${target}:*/${target}_*)
     # Spinning workers would starve the tests that run beside this one.
-    set_tests_properties(conformance_${target} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
+    set_tests_properties(conformance_${target} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
 if(MOEBLAS_SANITIZE)
@@ -18,6 +18,6 @@ if(MOEBLAS_SANITIZE)
         add_test(NAME sanitized_${target} COMMAND moeblas_conformance
                  --gtest_filter=*/${target}:*/${target}_*-*Outliers*:*LaunchGrid*:*Skew*:*Larger*)
         set_tests_properties(sanitized_${target} PROPERTIES SKIP_RETURN_CODE 77
-                             ENVIRONMENT "MOEBLAS_TEST_BRIEF=1;OMP_WAIT_POLICY=passive")
+                             ENVIRONMENT MOEBLAS_TEST_BRIEF=1)
     endforeach()
 endif()

@@ -16,5 +16,5 @@ if(CMAKE_CROSSCOMPILING_EMULATOR)
     add_test(NAME cpu_neon_emulated COMMAND moeblas_conformance --gtest_filter=*/cpu_neon:*/cpu_neon_*-${too_long})
     add_test(NAME cpu_neoni8mm_emulated COMMAND moeblas_conformance --gtest_filter=*/cpu_neoni8mm_auto*-${too_long})
     set_tests_properties(cpu_neon_emulated cpu_neoni8mm_emulated PROPERTIES
-                         ENVIRONMENT "MOEBLAS_TEST_BRIEF=1;OMP_WAIT_POLICY=passive")
+                         ENVIRONMENT MOEBLAS_TEST_BRIEF=1)
 endif()
