@@ -347,6 +347,15 @@ def test_adapters(tmp_path):
             adapt(load())
 
 
+def test_adapters_under_the_names_of_separate_experts(make_model):
+    model, layer = from_pretrained(make_model()), "model.layers.0."
+    for module in "mlp.shared_experts.up_proj", "shared_mlp.input_linear":
+        assert model.load_state_dict({f"{layer}{module}.lora_A.weight": torch.ones(1)}, strict=False).unexpected_keys
+    for module in "mlp.experts.3.up_proj", "block_sparse_moe.input_linear":
+        with pytest.raises(NotImplementedError, match=module):
+            model.load_state_dict({f"{layer}{module}.lora_A.weight": torch.ones(1)}, strict=False)
+
+
 def test_a_model_can_be_pickled_and_is_freed_at_once(make_model):
     model = from_pretrained(make_model())
     assert torch.equal(pickle.loads(pickle.dumps(model))(TOKENS).logits, model(TOKENS).logits)

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 # In the names of an adapter's tensors, and in none of a MoELayer's own.
-_ADAPTER = re.compile(r"(^|\.)(experts|input_linear|output_linear)\.(.*\.)?(base_layer|lora_\w+|default)(\.|$)")
+_ADAPTER = re.compile(r"(^|\.)(experts|block_sparse_moe\.(in|out)put_linear)\.(.*\.)?(base_layer|lora_\w+|default)\b")
 
 
 def refuse_adapters_on_experts(model: transformers.PreTrainedModel, parameters: list[str]) -> None:
