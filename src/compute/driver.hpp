@@ -31,7 +31,7 @@ using uint = uint32_t;
 #undef STORAGE_FIELDS
 #undef TABLE_FIELDS
 
-using Constants = std::array<uint32_t, kKeepsF16Subnormals + 1>;
+using Constants = std::array<uint32_t, kPrepares + 1>;
 
 // How a product multiplies. The first two work on any device; see kernels/lanes.inc.
 enum class Engine : uint8_t { kFloat, kDot, kMatrix };

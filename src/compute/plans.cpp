@@ -147,7 +147,8 @@ class MoePlan final : public Plan<MoeCall> {
 public:
     MoePlan(Context& context, const MoeProblem& problem)
         : problem_(problem),
-          up_(context, {problem.precision, problem.up, problem.gate, problem.width, problem.hidden, problem.reordered}),
+          up_(context, {problem.precision, problem.up, problem.gate, problem.width, problem.hidden, problem.reordered,
+                        is_int8(context.capabilities(), problem)}),
           down_(context, {problem.precision, problem.down, {}, problem.hidden, problem.width}),
           sorter_(context),
           combiner_(context) {}
@@ -184,9 +185,9 @@ public:
                           .ids = call.ids,
                           .weights = problem_.weight_on_input ? call.routing_weights : View{},
                           .lists = listed && by_row};
-        if (by_row && !up_.takes_floats() && !down_.takes_floats()) {
+        if (by_row && up_.prepares()) {
             up_.run(work, input, call.up, call.gate, at.up,
-                    {.y = {at.down.prepared}, .activation = problem_.activation, .prepares = true}, stream);
+                    {.y = {at.down.prepared}, .activation = problem_.activation}, stream);
             down_.multiply(work, at.down.prepared, call.down, {at.products}, false, stream);
         } else {
             up_.run(work, input, call.up, call.gate, at.up, {at.activated, problem_.activation}, stream);
@@ -197,6 +198,11 @@ public:
     }
 
 private:
+    static bool is_int8(const Capabilities& device, const MoeProblem& problem) {
+        return choose_engine(device, problem.up, problem.precision) != Engine::kFloat &&
+               choose_engine(device, problem.down, problem.precision) != Engine::kFloat;
+    }
+
     MoeProblem problem_;
     Projector up_, down_;
     Sorter sorter_;

@@ -67,10 +67,11 @@ Preparer::Preparer(Context& context, Engine engine, int64_t columns)
     : is_float_(engine == Engine::kFloat),
       columns_(columns),
       kernel_(context.kernel({"prepare", kPointersOf<PrepareArguments>, is_float_ ? Engine::kFloat : Engine::kDot,
-                              group_constants(kRowThreads, 0, 0, kRowThreads)})) {}
+                              group_constants(kRowThreads, 0, 0, 2 * kRowThreads)})) {}
 
 int64_t Preparer::bytes(int64_t rows) const {
-    return rows * round_up(ceil_div(columns_, kBlockValues) * (is_float_ ? 128 : 36), 16);
+    const int64_t blocks = ceil_div(columns_, kBlockValues);
+    return rows * (is_float_ ? 128 * blocks : 2 * round_up(36 * blocks, 16));  // as in kernels/prepared.inc
 }
 
 uint32_t Preparer::run(const Work& work, const Input& input, const View& order, Address to, Stream stream) const {
@@ -89,7 +90,8 @@ uint32_t Preparer::run(const Work& work, const Input& input, const View& order, 
                                .x_stride = stride_of(input.x),
                                .pairs = static_cast<uint32_t>(load.pairs()),
                                .order_stride = stride_of(order),
-                               .weights_stride = stride_of(input.weights)};
+                               .weights_stride = stride_of(input.weights),
+                               .is_activated = input.per_pair ? 1U : 0U};
     set_ids(arguments, load, input.ids);
     const int64_t groups = groups_for(rows * ceil_div(columns_, kBlockValues), kernel_.threads() / 8);
     launch(kernel_, arguments, std::max(groups, input.lists ? ceil_div(load.pairs(), kernel_.threads()) : 0), stream);
@@ -122,12 +124,15 @@ Product::Start Product::start_for(const Tiles& tiles, int64_t channels) const {
             2 * weights * std::max(tiling.rows, kRowsOfAMemoryRead), static_cast<uint32_t>(std::countr_zero(band))};
 }
 
-Projector::Pass::Pass(Context& context, const Problem& problem, const Layout& layout, uint32_t matrices)
+Projector::Pass::Pass(Context& context, const Problem& problem, const Layout& layout, uint32_t matrices, bool prepares)
     : engine(choose_engine(context.capabilities(), layout, problem.precision)),
       preparer(context, engine, problem.columns),
       table(context.table(layout)),
-      product(context, problem.columns,
-              [&](const Capabilities& device) { return choose_tilings(device, engine, layout, matrices); }) {}
+      product(context, problem.columns, [&](const Capabilities& device) {
+          std::vector<Tiling> tilings = choose_tilings(device, engine, layout, matrices);
+          tilings[0].program.constants[kPrepares] = prepares ? 1 : 0;
+          return tilings;
+      }) {}
 
 void Projector::Pass::run(const Work& work, ProductArguments arguments, const Weights* weights, const Weights* gate,
                           Stream stream) const {
@@ -146,8 +151,8 @@ void Projector::Pass::run(const Work& work, ProductArguments arguments, const We
 Projector::Projector(Context& context, const Problem& problem)
     : problem_(problem),
       together_(problem.gate == problem.layout && !problem.reordered),
-      main_(context, problem, problem.layout, together_ ? 2 : 1) {
-    if (problem.gate && !together_) gate_.emplace(context, problem, *problem.gate, 1);
+      main_(context, problem, problem.layout, together_ ? 2 : 1, problem.prepares) {
+    if (problem.gate && !together_) gate_.emplace(context, problem, *problem.gate, 1, false);
 }
 
 std::string Projector::kernels() const {
@@ -187,7 +192,7 @@ ProductArguments Projector::arguments(const Projection& projection, const Projec
             .bias_stride = stride_of(projection.bias),
             .gate_bias_stride = stride_of(gate.bias),
             .mode = static_cast<uint32_t>(output.y.element) | uint32_t{output.activation.function} << kActivationShift |
-                    (output.alpha_and_beta ? kAffine : 0) | (output.prepares ? kPrepares : 0),
+                    (output.alpha_and_beta ? kAffine : 0),
             .first = first,
             .second = second};
 }

@@ -116,7 +116,6 @@ struct Output {
     View y;
     Activation activation;
     std::optional<std::pair<float, float>> alpha_and_beta;  // in the place of an activation
-    bool prepares = false;  // y is to be prepared int8 rows, which only tiles of one row can write
 };
 
 // A projection, with its gate if it has one. They run together if they can, and otherwise the gate goes first.
@@ -128,6 +127,7 @@ public:
         std::optional<Layout> gate;
         int64_t rows, columns;
         bool reordered = false;
+        bool prepares = false;  // tiles of one row write prepared int8 rows, for the next product
     };
     struct Scratch {
         Address prepared, gate_values;
@@ -136,7 +136,7 @@ public:
     Projector(Context& context, const Problem& problem);
 
     std::string kernels() const;
-    bool takes_floats() const { return main_.preparer.is_float(); }
+    bool prepares() const { return problem_.prepares; }
     int64_t tile_rows(int64_t wanted) const;
     Scratch take(Carver& carver, const Load& load, bool prepared_per_pair) const;
 
@@ -148,7 +148,7 @@ public:
 
 private:
     struct Pass {
-        Pass(Context& context, const Problem& problem, const Layout& layout, uint32_t matrices);
+        Pass(Context& context, const Problem& problem, const Layout& layout, uint32_t matrices, bool prepares);
         void run(const Work& work, ProductArguments arguments, const Weights* weights, const Weights* gate,
                  Stream stream) const;
 

@@ -86,9 +86,10 @@ Constants tile_constants(const TileShape& shape, const Fragment& fragment, const
     const uint32_t scales = shape.depth * (operands.groups * (1 + operands.minimums) * shape.channels +
                                            (1 + operands.groups * operands.minimums) * shape.tokens);
     const uint32_t staged = rows + (operands.quads == 2 ? scales / 4 : 0);
+    const uint32_t marks = operands.quads == 2 ? 33 * kMarkWords : 0;
     const uint32_t results = token_teams * run * fragment.tokens * (shape.channels + 4) / 4;
-    Constants constants =
-        group_constants(channel_teams * token_teams * fragment.lanes, std::max(staged, results), 0, shape.tokens);
+    Constants constants = group_constants(channel_teams * token_teams * fragment.lanes, std::max(staged, results), 0,
+                                          shape.tokens + marks);
     constants[kDepth] = shape.depth;
     constants[kChannelTeams] = channel_teams;
     constants[kTokenTeams] = token_teams;
@@ -156,8 +157,8 @@ Constants fit_row(const Capabilities& device, const Operands& operands) {
     const uint32_t threads = group_size(device, device.is_software ? 128 : 256);
     uint32_t depth = operands.quads == 2 && !device.is_software ? 4 : 1;
     for (;; depth /= 2) {
-        Constants constants =
-            group_constants(threads, 0, threads * depth * operands.groups * (1 + operands.minimums), 64);
+        Constants constants = group_constants(threads, operands.quads == 2 ? 3 * depth * threads / 32 : 0,
+                                              threads * depth * operands.groups * (1 + operands.minimums), 4 + 64);
         constants[kDepth] = depth;
         if (depth == 1 || fits(device, constants)) return constants;
     }

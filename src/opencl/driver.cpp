@@ -22,7 +22,8 @@ void check_in_order(cl_command_queue queue) {
 class BuiltKernel final : public compute::Kernel {
 public:
     // `images` is null for a kernel that reads none.
-    BuiltKernel(cl_program built, const compute::Program& program, cl_command_queue default_queue, const Images* images)
+    BuiltKernel(cl_program built, const compute::Program& program, std::string_view tier,
+                cl_command_queue default_queue, const Images* images)
         : Kernel(program),
           pointers_(program.pointers),
           matrices_(program.constants[compute::kMatrices]),
@@ -31,12 +32,14 @@ public:
         cl_int result = CL_SUCCESS;
         kernel_.reset(cl().CreateKernel(built, "entry", &result));
         check(result, "creating a kernel");
+        // NVIDIA's driver answers less than it runs, since it fits a kernel's registers to the required size of a
+        // group.
+        if (tier == "ptx") return;
+        auto* device = query<cl_device_id>(cl().GetCommandQueueInfo, default_queue, CL_QUEUE_DEVICE);
+        most_threads_ = query<size_t>(cl().GetKernelWorkGroupInfo, kernel_.get(), device, CL_KERNEL_WORK_GROUP_SIZE);
     }
 
-    uint32_t most_threads() const override {
-        auto* device = query<cl_device_id>(cl().GetCommandQueueInfo, default_queue_, CL_QUEUE_DEVICE);
-        return query<size_t>(cl().GetKernelWorkGroupInfo, kernel_.get(), device, CL_KERNEL_WORK_GROUP_SIZE);
-    }
+    uint32_t most_threads() const override { return most_threads_; }
 
     void launch(const Arguments& arguments, int64_t groups, int64_t /*group_operations*/,
                 Stream stream) const override {
@@ -68,7 +71,7 @@ public:
 
 private:
     Owned<cl_kernel> kernel_{nullptr, cl().ReleaseKernel};
-    uint32_t pointers_, matrices_;
+    uint32_t pointers_, matrices_, most_threads_ = threads();
     cl_command_queue default_queue_;
     const Images* images_;
     mutable std::mutex mutex_;
@@ -159,7 +162,7 @@ public:
             built = build(program);
             binary = binary_of(built.get());
         }
-        return std::make_unique<BuiltKernel>(built.get(), program, queue_.get(),
+        return std::make_unique<BuiltKernel>(built.get(), program, capabilities_.tier, queue_.get(),
                                              reads_images(program, dialect_) ? &images_ : nullptr);
     }
 

@@ -47,6 +47,7 @@ if(TARGET moeblas_vulkan)
     moeblas_add_sample(vulkan_dot vulkan_dot ENVIRONMENT ${validated} MOEBLAS_GPU_PIECE_BYTES=15000
                        MOEBLAS_VULKAN_SUBMISSION_OPERATIONS=5000000
                        CASES Moe.HoldsTheBar/@_auto_q4_0 MoeGemmKinds.HaveTheSameBits*/@_auto Reuse.Replays*/@_auto
+                             LoudChannels.*/@ Residuals.*/@
                              CompatTables.*/@)
     # Debian 12's lavapipe has no matrices, and its layers do not know them. tools/deps.sh fetches newer ones.
     set(newer ${MOEBLAS_NEWER_VULKAN}/share/vulkan)
@@ -57,12 +58,14 @@ if(TARGET moeblas_vulkan)
     else()
         set(validated)
     endif()
-    moeblas_add_sample(vulkan_matrix vulkan_matrix ENVIRONMENT ${validated} CASES Moe.HoldsTheBar/@_auto_q4_k)
+    moeblas_add_sample(vulkan_matrix vulkan_matrix ENVIRONMENT ${validated} CASES Moe.HoldsTheBar/@_auto_q4_k
+                       LoudChannelsOfEveryType.*/@_auto_q4_k)
 endif()
 
 if(TARGET moeblas_opencl)
     foreach(tier ptx dot portable)
-        moeblas_add_sample(opencl_${tier} opencl_${tier} CASES Moe.HoldsTheBar/@_auto_q4_0 Route.Survives*/@)
+        moeblas_add_sample(opencl_${tier} opencl_${tier} CASES Moe.HoldsTheBar/@_auto_q4_0 Route.Survives*/@
+                           Residuals.Reach*/@)
     endforeach()
     # With the smallest groups that the kernels can do with.
     moeblas_add_sample(opencl_images opencl_portable ENVIRONMENT MOEBLAS_OPENCL_IMAGES=1 MOEBLAS_GPU_PIECE_BYTES=100000

@@ -147,7 +147,7 @@ protected:
         uint32_t count = 1;
         VkPhysicalDevice physical = nullptr;
         ASSERT_GE(api.EnumeratePhysicalDevices(instance, &count, &physical), VK_SUCCESS);
-        const uint32_t family = vk::inspect(api, physical, "vulkan").queue_family;
+        const uint32_t family = vk::inspect(api, physical, "vulkan", {}).queue_family;
         const float priority = 1;
         const VkDeviceQueueCreateInfo queue_info{
             VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, nullptr, 0, family, 1, &priority};
@@ -234,14 +234,13 @@ TEST_F(Vulkan, EveryTypeDecodesWhateverTheDriverDoesWithF16) {
 }
 
 TEST_F(Vulkan, AProbeThatDoesNotCompileLowersTheTier) {
-    vk::Offer offer = vk::inspect(*handles_.api, handles_.physical_device, "vulkan");
+    vk::Offer offer = vk::inspect(*handles_.api, handles_.physical_device, "vulkan", {});
     offer.capabilities.engine = impl::compute::Engine::kMatrix;
     offer.capabilities.fragment = {32, 16, 16, 32};
     watch.compilation = VK_ERROR_INITIALIZATION_FAILED;
     EXPECT_EQ(vk::make_driver(handles_, offer)->capabilities().tier, "dot");
-    setenv("MOEBLAS_VULKAN_KERNELS", "matrix", 1);
+    offer.tier_is_forced = true;
     EXPECT_THROW(vk::make_driver(handles_, offer), impl::Error);
-    unsetenv("MOEBLAS_VULKAN_KERNELS");
 }
 
 TEST(VulkanModels, TakeMatricesOnlyWhereTheyPay) {

@@ -4,6 +4,7 @@
 //     sum = fused(dot * x.scale, w.scale, sum)
 //     sum = fused(the sum of x's codes * x.scale, -w.minimum, sum)     where there are minimums
 //
+// After the last block come the residuals of those that have one, in the same order and in the same way.
 // An integer dot is exact, however it is computed. An f32 one runs from a block's first value to its last.
 
 #ifdef FLOAT_OPERANDS
@@ -23,6 +24,14 @@ FUNCTION int add_dot(uint4 w, uint4 x, int sum) {
 #endif
 
 VALUE(kGroupQuads, BLOCK_QUADS / kGroups)
+
+FUNCTION float group_dot(Operand w, Activations x, uint group) {
+    Dot sum = ZERO_DOT;
+    UNROLL for (uint i = 0u; i < kGroupQuads; ++i) {
+        sum = add_dot(w.quads[group * kGroupQuads + i], x.quads[group * kGroupQuads + i], sum);
+    }
+    return to_float(sum) * x.scale;
+}
 
 FUNCTION float group_sum(Activations x, uint group) {
 #ifdef GIVEN_SUMS

@@ -58,6 +58,9 @@ CONSTANT(41, kWindows)  // whether a whole block's elements lie side by side
 // The device.
 CONSTANT(42, kKeepsF16Subnormals)
 
+// For row.inc: y is the prepared input of the next product.
+CONSTANT(43, kPrepares)
+
 // ---- Arguments: pointers, of which there are at most 10, and then words. They must fit in 128 bytes, which is
 // what Vulkan's push constants hold. Strides count elements.
 
@@ -88,7 +91,7 @@ STRUCT(ProductArguments) {
 VALUE(kActivationShift, 2)  // below it, y's Element
 VALUE(kBandShift, 8)        // 2 to this field's power tiles run side by side, and so share weights in the cache
 VALUE(kAffine, 64)
-VALUE(kPrepares, 128)  // y is the prepared input of the next product
+VALUE(kMarkWords, 4)   // of shared memory: see tile_residuals.inc
 
 STRUCT(PrepareArguments) {
     Ptr x;
@@ -110,6 +113,7 @@ STRUCT(PrepareArguments) {
     uint pairs;
     uint order_stride;
     uint weights_stride;
+    uint is_activated;  // x is what an activation function gave
 };
 
 STRUCT(SortArguments) {

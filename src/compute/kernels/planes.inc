@@ -106,7 +106,7 @@ FUNCTION uint position_in(Arguments a, Tile tile, uint row) {
 FUNCTION uint count_rows(Shared s, Tile tile) {
     sync_group();
     uint rows = 0u;
-    UNROLL for (uint row = 0u; row < kWordCount; ++row) rows = WORD(s, row) != kAbsent ? row + 1u : rows;
+    UNROLL for (uint row = 0u; row < kTableTileRows; ++row) rows = WORD(s, row) != kAbsent ? row + 1u : rows;
     return rows;
 }
 

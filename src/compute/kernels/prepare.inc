@@ -47,11 +47,13 @@ FUNCTION void run(Arguments a, Shared s) {
         store_tile(a.list, pair, expert == kAbsent ? 0u : expert, pair, expert == kAbsent ? 0u : 1u, pair);
     }
 
-    uint largest = 0u;
-#ifndef FLOAT_OPERANDS
+    PreparedRow to = open_prepared(a.prepared, row, blocks);
+#ifdef FLOAT_OPERANDS
+    if (row < a.rows) store128(to.start + 16u * four, as_words(values));
+#else
     WORD(s, thread) = largest_size(values);
     sync_group();
-    UNROLL for (uint i = 0u; i < 8u; ++i) largest = most(largest, WORD(s, (thread & ~7u) + i));
+    uint largest = largest_of_eight(s, thread & ~7u);
+    store_prepared(s, kThreads, 0u, row < a.rows, to, four, values, largest, a.is_activated != 0u);
 #endif
-    if (row < a.rows) store_prepared(prepared_row(a.prepared, row, blocks), blocks, four, values, largest);
 }

@@ -20,7 +20,9 @@ FUNCTION float divide_exactly(float dividend, float divisor) {
     return as_float(((exponent - 1u) << 23) + ((quotient + 1u) >> 1));
 }
 
-FUNCTION uint to_code(float value) { return (as_uint(value) & 0x7fffffffu) < 0x7f800000u ? to_byte(value) : 0u; }
+FUNCTION uint to_code(float value) {
+    return (as_uint(value) & 0x7fffffffu) < 0x7f800000u ? to_uint(to_int(round_even(value))) & 255u : 0u;
+}
 
 FUNCTION void run(Arguments a, Shared s) {
     uint thread = thread_index();

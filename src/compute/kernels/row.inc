@@ -3,6 +3,7 @@
 // Tile: one pair by one strip of 32 channels, or by a strip each of gate and up. A lane has a channel, and teams of 32
 //   lanes take turns along K, kDepth blocks each a round. They leave each group's two factors in shared memory, and one
 //   team adds them up in order. So K is read in parallel, and yet the sum has the bits that tile.inc gives it.
+//   With int8, a round's activations pass through shared memory.
 // Bound: by memory.
 #ifndef IN_PLACE
 #define FEW_REGISTERS  // see step_at; weights in place are slower with it
@@ -12,15 +13,16 @@
 VALUE(kTeams, kThreads / 32u / kMatrices)  // to a matrix
 VALUE(kRound, kTeams * kDepth)
 VALUE(kTerms, kGroups * (1u + kMinimums))  // to a block
+VALUE(kStagedQuads, BLOCK_QUADS + 1u)
+// Shared memory's words: marks on the rounds that have residuals, the gate's sums, and the results.
+VALUE(kMarksAt, 0)
+VALUE(kGateAt, 4)
+VALUE(kResultsAt, kGateAt + 32u)
 
 FUNCTION void store_terms(Shared s, uint at, Operand w, Activations x) {
     UNROLL for (uint group = 0u; group < kGroups; ++group) {
-        Dot sum = ZERO_DOT;
-        UNROLL for (uint i = 0u; i < kGroupQuads; ++i) {
-            sum = add_dot(w.quads[group * kGroupQuads + i], x.quads[group * kGroupQuads + i], sum);
-        }
         uint term = at + 32u * group * (1u + kMinimums);
-        PAIR(s, term) = make_float2(to_float(sum) * x.scale, w.scale[group]);
+        PAIR(s, term) = make_float2(group_dot(w, x, group), w.scale[group]);
         if (kMinimums != 0u) PAIR(s, term + 32u) = make_float2(group_sum(x, group), -w.minimum[group]);
     }
 }
@@ -39,8 +41,62 @@ FUNCTION float add_terms(Shared s, uint at, uint count, float sum) {
     return sum;
 }
 
+// Rounds that are 32 apart share a mark.
+FUNCTION uint round_mark(uint first) { return 1u << (first / kRound % 32u); }
+
+// Where the first marked round starts, from block `first` on.
+FUNCTION uint next_marked_round(Shared s, uint blocks, uint first) {
+    uint marks = WORD(s, kMarksAt);
+    ROLLED while (first < blocks && (marks & round_mark(first)) == 0u) first += kRound;
+    return first;
+}
+
+// Returns `sum`, which the first team of each matrix has, plus the round from block `first` on.
+FUNCTION float add_round(Arguments own, Shared s, Source source, Row row, uint first, float sum RUN_IMAGES) {
+    uint blocks = product_arguments(own).blocks;
+    uint team = thread_index() / 32u % kTeams;
+    uint terms = thread_index() / 32u / kTeams * kRound * kTerms * 32u + thread_index() % 32u;
+    Loaded records[kDepth];
+    UNROLL for (uint i = 0u; i < kDepth; ++i) {
+        records[i] = load_block(source, least(first + i * kTeams + team, blocks - 1u));
+    }
+#ifndef FLOAT_OPERANDS
+    // The last team stages the activations, since the first may still be adding. The barrier also keeps the compiler
+    // from putting off any load of weights until its use.
+    uint staged = kThreads - 1u - thread_index();
+    bool marks = false;
+    if (staged < kRound) {
+        Activations x = load_input(row, least(first + staged, blocks - 1u));
+        UNROLL for (uint i = 0u; i < BLOCK_QUADS; ++i) store_quad(s, kStagedQuads * staged + i, x.quads[i]);
+        store_in_quads(s, kStagedQuads * staged + BLOCK_QUADS, 0u, x.scale);
+        marks = has_residual(x.scale);
+    }
+    sync_group();
+#endif
+    UNROLL for (uint i = 0u; i < kDepth; ++i) {
+        uint slot = i * kTeams + team;
+#ifndef FLOAT_OPERANDS
+        Activations x;
+        UNROLL for (uint j = 0u; j < BLOCK_QUADS; ++j) x.quads[j] = load_quad(s, kStagedQuads * slot + j);
+        x.scale = load_from_quads(s, kStagedQuads * slot + BLOCK_QUADS, 0u);
+#else
+        Activations x = decode_input(load_input(row, least(first + slot, blocks - 1u)));
+#endif
+        store_terms(s, terms + slot * kTerms * 32u, decode_block(source, records[i]), x);
+    }
+#ifndef FLOAT_OPERANDS
+    if (marks) or_atomically(s, kMarksAt, round_mark(first));
+#endif
+    sync_group();
+    if (team == 0u) sum = add_terms(s, terms, least(kRound, blocks - first) * kTerms, sum);
+#ifdef FLOAT_OPERANDS
+    sync_group();
+#endif
+    return sum;
+}
+
 FUNCTION float4 four_results(Shared s, uint four) {
-    uint at = 32u + 4u * four;
+    uint at = kResultsAt + 4u * four;
     return as_floats(make_uint4(WORD(s, at), WORD(s, at + 1u), WORD(s, at + 2u), WORD(s, at + 3u)));
 }
 
@@ -63,40 +119,51 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
     Source source = open_source(own, item, matrix, 0u, lane);
     Row row = open_row(own, position);
     Channel channel = find_channel(a, item, lane);
-    uint terms = matrix * kRound * kTerms * 32u + lane;
 
     float sum = 0.0f;
+#ifdef FLOAT_OPERANDS
     ROLLED for (uint first = 0u; first < a.blocks; first += kRound) {
-        Loaded records[kDepth];
-        UNROLL for (uint i = 0u; i < kDepth; ++i) {
-            records[i] = load_block(source, least(first + i * kTeams + team, a.blocks - 1u));
-        }
-        UNROLL for (uint i = 0u; i < kDepth; ++i) {
-            Activations x = decode_input(load_input(row, least(first + i * kTeams + team, a.blocks - 1u)));
-            store_terms(s, terms + (i * kTeams + team) * kTerms * 32u, decode_block(source, records[i]), x);
-        }
-        sync_group();
-        if (team == 0u) sum = add_terms(s, terms, least(kRound, a.blocks - first) * kTerms, sum);
-        sync_group();
+        sum = add_round(own, s, source, row, first, sum IMAGE_NAMES);
     }
+#else
+    // After the last round, the loop goes over the marked ones again, with the residuals.
+    if (thread == 0u) WORD(s, kMarksAt) = 0u;
+    bool in_residuals = false;
+    ROLLED for (uint first = 0u; first < a.blocks;) {
+        sum = add_round(own, s, source, row, first, sum IMAGE_NAMES);
+        first += kRound;
+        if (first >= a.blocks && !in_residuals) {
+            if (WORD(s, kMarksAt) == 0u) break;
+            in_residuals = true;
+            row = residuals_of(row);
+            first = 0u;
+        }
+        if (in_residuals) first = next_marked_round(s, a.blocks, first);
+    }
+#endif
 
     if (kMatrices == 2u) {
-        if (team == 0u && matrix == 1u) WORD(s, lane) = as_uint(sum);
+        if (team == 0u && matrix == 1u) WORD(s, kGateAt + lane) = as_uint(sum);
         sync_group();
     }
-    bool prepares = (a.mode & kPrepares) != 0u;
     if (thread < 32u && channel.wanted) {
-        float value = finish(a, channel, position, sum, kMatrices == 2u ? as_float(WORD(s, lane)) : 0.0f);
-        WORD(s, 32u + lane) = as_uint(value);
-        if (!prepares) store_result(a, channel, position, value);
+        float value = finish(a, channel, position, sum, kMatrices == 2u ? as_float(WORD(s, kGateAt + lane)) : 0.0f);
+        WORD(s, kResultsAt + lane) = as_uint(value);
+        if (kPrepares == 0u) store_result(a, channel, position, value);
     }
+#ifndef FLOAT_OPERANDS
+    if (kPrepares != 0u) {
     sync_group();
-    if (prepares && thread < 8u) {
-        uint largest = 0u;
+    bool has_four = thread < 8u;
+    uint largest = 0u;
+    float4 values = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+    if (has_four) {
+        values = four_results(s, thread);
         UNROLL for (uint four = 0u; four < 8u; ++four) largest = most(largest, largest_size(four_results(s, four)));
-        uint blocks = a.channels / 32u;
-        uint four = (item.first_strip - item.expert_strip) * 8u + thread;
-        store_prepared(prepared_row(a.y, position, blocks), blocks, four, four_results(s, thread), largest);
     }
+    store_prepared(s, kGateAt, kGateAt + 8u, has_four, open_prepared(a.y, position, a.channels / 32u),
+                   (item.first_strip - item.expert_strip) * 8u + thread, values, largest, true);
+    }
+#endif
     end_group();
 }

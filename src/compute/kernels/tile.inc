@@ -35,6 +35,7 @@ VALUE(kTokenScalesAt, kChannelMinimumsAt + kDepth * kGroups * kChannelQuads)
 VALUE(kTokenSumsAt, kTokenScalesAt + kDepth * kTokenQuads)
 VALUE(kResultStride, kChannelQuads + 1u)
 
+VALUE(kLeftBlocks, kThreads / kTileChannels)  // that the threads stage at once
 VALUE(kLeftLoads, kTileChannels * kDepth / kThreads)
 VALUE(kRightLoads, (kTileTokens * kDepth + kThreads - 1u) / kThreads)
 
@@ -128,6 +129,10 @@ FUNCTION void multiply_stage(Shared s, uint blocks, uint runs, uint2 places, IN_
 #endif
 }
 
+#if !defined(FLOAT_OPERANDS) && !defined(GIVEN_SUMS)
+#define HAS_RESIDUALS
+#include "tile_residuals.inc"
+#endif
 #include "results.inc"
 
 // Where the barrier between two rounds of the epilogue stands. PoCL 5.0's compiler crashes on one that ends the loop.
@@ -186,6 +191,9 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
         if (right_block == 0u && token < kTileTokens) WORD(s, token) = positions[i];
         inputs[i] = load_input(open_row(own, input_of(item.tile, token, positions[i])), least(right_block, last_block));
     }
+#ifdef HAS_RESIDUALS
+    clear_marks(s);
+#endif
     // Once the padding is known, it rereads the last row, which costs no more traffic.
     item.tile.rows = count_rows(s, item.tile);
     Row input_rows[kRightLoads];
@@ -211,6 +219,9 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
                 stage_activations(s, token, token_place(token), right_block, present, decode_input(inputs[i]));
             }
         }
+#ifdef HAS_RESIDUALS
+        mark_residuals(s, a.blocks, first + right_block, inputs);
+#endif
         UNROLL for (uint i = 0u; i < kLeftLoads; ++i) {
             uint block = first + kDepth + left_block + i * (kThreads / kTileChannels);
             records[i] = load_block(source, least(block, last_block));
@@ -222,5 +233,8 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
         multiply_stage(s, least(kDepth, a.blocks - first), runs, places, sums);
         sync_group();
     }
+#ifdef HAS_RESIDUALS
+    add_residuals(own, s, source, input_rows, runs, places, sums IMAGE_NAMES);
+#endif
     finish_tile(a, s, item, lane, sums);
 }

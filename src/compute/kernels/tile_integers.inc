@@ -1,4 +1,4 @@
-// tile.inc's inner loop for int8. It takes the first `runs` runs.
+// tile.inc's inner loop for int8.
 
 #if defined(GIVEN_SUMS)
 #define FIRST_DOTS START_DOTS(to_int(kFirstDot))
@@ -74,6 +74,7 @@ FUNCTION void multiply_run(Shared s, uint block, uint group, uint turn, uint2 pl
 }
 
 // A team has four runs at most. They are spelled out, since NVIDIA's Vulkan compiler leaves such a loop rolled.
+// `runs` has a bit for each that is wanted.
 FUNCTION void multiply_group(Shared s, uint block, uint group, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
     uint quad = (block * kGroups + group) * kChannelQuads;
     Left lefts[kLeftParts];
@@ -91,13 +92,18 @@ FUNCTION void multiply_group(Shared s, uint block, uint group, uint runs, uint2 
             minimums[own] = kOwnMinimums != 0u ? channel_scale(s, kChannelMinimumsAt + quad, places, channel) : 0.0f;
         }
     }
-    if (runs > 0u) multiply_run(s, block, group, 0u, places, lefts, scales, minimums, sums);
-    if (kRuns > 1u && runs > 1u) multiply_run(s, block, group, 1u, places, lefts, scales, minimums, sums);
-    if (kRuns > 2u && runs > 2u) multiply_run(s, block, group, 2u, places, lefts, scales, minimums, sums);
-    if (kRuns > 3u && runs > 3u) multiply_run(s, block, group, 3u, places, lefts, scales, minimums, sums);
+    if ((runs & 1u) != 0u) multiply_run(s, block, group, 0u, places, lefts, scales, minimums, sums);
+    if (kRuns > 1u && (runs & 2u) != 0u) multiply_run(s, block, group, 1u, places, lefts, scales, minimums, sums);
+    if (kRuns > 2u && (runs & 4u) != 0u) multiply_run(s, block, group, 2u, places, lefts, scales, minimums, sums);
+    if (kRuns > 3u && (runs & 8u) != 0u) multiply_run(s, block, group, 3u, places, lefts, scales, minimums, sums);
 }
 
-FUNCTION void multiply_block(Shared s, uint block, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
+FUNCTION void multiply_some(Shared s, uint block, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
     multiply_group(s, block, 0u, runs, places, sums);
     if (kGroups == 2u) multiply_group(s, block, 1u, runs, places, sums);
+}
+
+// It takes the first `runs` runs.
+FUNCTION void multiply_block(Shared s, uint block, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
+    multiply_some(s, block, (1u << runs) - 1u, places, sums);
 }

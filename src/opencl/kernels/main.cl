@@ -21,6 +21,7 @@ typedef ulong Wide;
 #define to_uint(value) ((uint)(value))
 #define wide(value) ((ulong)(value))
 #define count_bits popcount
+#define highest_bit(bits) (31u - clz((uint)(bits)))
 #define round_even rint
 
 #ifdef TIER_PTX
@@ -104,6 +105,7 @@ STRUCT(Shared) {
 #define PAIR(s, index) s.pairs[index]
 #define WORD(s, index) s.words[index]
 FUNCTION uint add_atomically(Shared s, uint index, uint value) { return atomic_add(s.words + index, value); }
+FUNCTION void or_atomically(Shared s, uint index, uint value) { atomic_or(s.words + index, value); }
 FUNCTION void raise_atomically(Shared s, uint index, uint value) { atomic_max(s.words + index, value); }
 FUNCTION uint4 load_quad(Shared s, uint index) { return s.quads[index]; }
 FUNCTION void store_quad(Shared s, uint index, uint4 value) { s.quads[index] = value; }

@@ -48,6 +48,7 @@
 #include "interface.inc"
 
 uint count_bits(uint bits) { return uint(bitCount(bits)); }
+uint highest_bit(uint bits) { return uint(findMSB(bits)); }
 float convert_f16(uint bits) { return unpackHalf2x16(bits).x; }
 
 // A device need not fuse this, but it must treat every such operation alike.
@@ -122,6 +123,7 @@ shared uint shared_words[kWordCount];
 #define PAIR(s, index) shared_pairs[index]
 #define WORD(s, index) shared_words[index]
 uint add_atomically(Shared s, uint index, uint value) { return atomicAdd(shared_words[index], value); }
+void or_atomically(Shared s, uint index, uint value) { atomicOr(shared_words[index], value); }
 void raise_atomically(Shared s, uint index, uint value) { atomicMax(shared_words[index], value); }
 
 // A matrix can be loaded only from the start of an array's element, so one that is 8 bytes deep needs smaller elements.
@@ -145,6 +147,7 @@ float load_from_quads(Shared s, uint quad, uint word) { return as_float(QUAD_WOR
 void store_in_quads(Shared s, uint quad, uint word, float value) { QUAD_WORD(quad, word) = as_uint(value); }
 
 #define RUN_IMAGES  // only OpenCL has them
+#define IMAGE_NAMES
 #include "kernel.inc"
 
 layout(push_constant, std430) uniform PushConstants { Arguments arguments; };
