@@ -22,7 +22,7 @@ deps:
 	@tools/deps.sh
 
 test: deps
-	@tools/deps.sh clang drivers torch
+	@tools/deps.sh clang drivers llama1 torch
 	cmake --preset default $(FOR_THIS_MACHINE) $(WITH_PACKAGE) $(CMAKE_ARGS)
 	cmake --build --preset default
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $$(nproc)

@@ -23,6 +23,7 @@ struct CommandLine {
     GemmOptions gemm;
     BenchOptions bench;
     CheckOptions check;
+    CompareOptions compare;
 
     CLI::App& add_command(const char* name, const char* description) {
         CLI::App& command = *app.add_subcommand(name, description);
@@ -133,7 +134,34 @@ void add_check(CommandLine& line) {
     command.callback([&] { check_device(line.check, line.on); });
 }
 
+// The words after the program's name are its own, so run_command_line takes them before they can be parsed.
+void add_exec(CommandLine& line) {
+    CLI::App& command = *line.app.add_subcommand("exec", "Start a llama.cpp program with the plug-in");
+    auto* program = command.add_option("PROGRAM")->description("Such as llama-server, and then its own arguments");
+    program->required();
+    command.callback([program] { exec_with_plugin(program->results()); });
+}
+
+void add_compare(CommandLine& line) {
+    CLI::App& command = *line.app.add_subcommand("compare", "Run llama-bench without and with the plug-in, in turn");
+    CompareOptions& options = line.compare;
+    command.add_option("FILE", options.file, "A GGUF model")
+        ->required()
+        ->check(CLI::Validator(CLI::ExistingFile).description(""));
+    command.add_option("ARGUMENTS", options.arguments, "For llama-bench, after --, such as -- -t 8 -p 512");
+    command.add_option("--llama-bench", options.llama_bench, "The program")->capture_default_str();
+    command.add_option("--rounds", options.rounds, "How often to run it each way")
+        ->check(CLI::Range(1, 1000).description(""))
+        ->capture_default_str();
+    command.callback([&] { compare_with_llama_cpp(options); });
+}
+
 int run_command_line(int argc, char** argv) {
+    const std::vector<std::string> words(argv, argv + argc);
+    if (argc > 2 && words[1] == "exec") {
+        const auto program = words.begin() + (words[2] == "--" ? 3 : 2);
+        if (program != words.end() && !program->starts_with('-')) exec_with_plugin({program, words.end()});
+    }
     CommandLine line;
     CLI::App& app = line.app;
     app.set_version_flag("--version", moeblas_version());
@@ -144,6 +172,8 @@ int run_command_line(int argc, char** argv) {
     add_gemm(line);
     add_bench(line);
     add_check(line);
+    add_exec(line);
+    add_compare(line);
     try {
         app.parse(argc, argv);
     } catch (const CLI::Success& request) {

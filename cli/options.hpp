@@ -46,11 +46,19 @@ struct CheckOptions {
     std::optional<int32_t> layer;
 };
 
+struct CompareOptions {
+    std::string file, llama_bench = "llama-bench";
+    int32_t rounds = 3;
+    std::vector<std::string> arguments;
+};
+
 void list_devices(const DeviceOptions& on);
 void inspect(const InspectOptions& options, const DeviceOptions& on);
 void run_layer(const RunOptions& options, const DeviceOptions& on);
 void run_gemm(const GemmOptions& options, const DeviceOptions& on);
 void bench(const BenchOptions& options, const DeviceOptions& on);
 void check_device(const CheckOptions& options, const DeviceOptions& on);
+[[noreturn]] void exec_with_plugin(const std::vector<std::string>& command);
+void compare_with_llama_cpp(const CompareOptions& options);
 
 }  // namespace moeblas::cli

@@ -21,7 +21,7 @@ endif()
 if(MOEBLAS_PLUGIN)
     list(APPEND binaries ggml-moeblas)
     set_property(TARGET ggml-moeblas APPEND PROPERTY INSTALL_RPATH $ORIGIN)
-    install(TARGETS ggml-moeblas DESTINATION ${CMAKE_INSTALL_LIBDIR})
+    install(TARGETS ggml-moeblas ggml-moeblas-preload DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 # Clang's OpenMP runtime may lie outside the loader's folders.
 set_target_properties(${binaries} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

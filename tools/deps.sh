@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs what is missing of what building and testing need. Each argument adds a group: `ccache`, `clang`, `cross`,
-# `drivers`, `lint`, `pocl5` or `torch`.
+# `drivers`, `lint`, `llama1`, `pocl5` or `torch`.
 # System packages come from apt; everything else goes under .deps/.
 set -euf
 cd "$(dirname "$0")/.."
@@ -17,6 +17,7 @@ for group; do
         packages="$packages clang mesa-vulkan-drivers oclgrind pocl-opencl-icd vulkan-validationlayers"
         with_drivers=yes
         ;;
+    llama1) with_llama1=yes ;;
     pocl5) with_pocl5=yes ;;
     torch) with_torch=yes ;;
     *) echo "deps.sh: unknown group $group" >&2 && exit 2 ;;
@@ -25,6 +26,9 @@ done
 # PyPI's PyTorch for Linux brings gigabytes of CUDA libraries.
 torch="python=3.12 pytorch-cpu=2.13 libblas=*=*openblas pip"
 llama_cpp="llama.cpp=9222=cpu*"
+# The release of llama-cpp-python that has ggml 1.0, and those with the oldest and the newest ggml 0 that the plug-in knows.
+llama_cpp_python=0.3.38
+older_llama_cpp_python="0.3.21 0.3.36"
 
 has() { command -v "$1" >/dev/null; }
 
@@ -85,6 +89,37 @@ install_llama_cpp() {
     fi
 }
 
+# llama.cpp with ggml 1.0, as llama-cpp-python builds it. Its source packages also have the headers that ggml does not install.
+install_llama1() {
+    wanted="$llama_cpp_python $older_llama_cpp_python"
+    [ "$(cat .deps/llama1/installed 2>/dev/null)" != "$wanted" ] || return 0
+    echo "Building llama-cpp-python into .deps/llama1, for the plug-in's tests. It takes some minutes."
+    pip=".deps/venv/bin/python -m pip --quiet --disable-pip-version-check"
+    work=.deps/llama1/work
+    rm -rf .deps/llama1
+    mkdir -p $work
+    for version in $older_llama_cpp_python $llama_cpp_python; do
+        $pip download --no-deps --no-binary llama-cpp-python --dest $work "llama-cpp-python==$version"
+        rm -rf $work/source
+        mkdir -p $work/source ".deps/llama1/headers/$version"
+        tar -xf "$work/llama_cpp_python-$version.tar.gz" -C $work/source --strip-components 1
+        ggml=$work/source/vendor/llama.cpp/ggml
+        find $ggml/include $ggml/src -maxdepth 1 -name '*.h' -exec cp -t ".deps/llama1/headers/$version" {} +
+    done
+    # The package forces on a large library that it never loads.
+    echo 'set(LLAMA_BUILD_COMMON OFF)' >$work/trim.cmake
+    launcher=$(command -v ccache || true)
+    CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 CFLAGS="-O1 -DNDEBUG" CXXFLAGS="-O1 -DNDEBUG" \
+        CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_CCACHE=OFF
+        -DCMAKE_PROJECT_llama.cpp_INCLUDE=$PWD/$work/trim.cmake
+        -DCMAKE_C_COMPILER_LAUNCHER=$launcher -DCMAKE_CXX_COMPILER_LAUNCHER=$launcher" \
+        $pip install --target .deps/llama1/python -C cmake.build-type=None -C build-dir=build --no-deps $work/source
+    $pip install --target .deps/llama1/python --no-deps diskcache==5.6.4 jinja2==3.1.6 markupsafe==3.0.4 \
+        typing-extensions==4.16.0
+    rm -rf $work
+    echo "$wanted" >.deps/llama1/installed
+}
+
 # Debian 12's glslc, lavapipe and validation layers know no cooperative matrices. Building needs only the compiler.
 install_newer_vulkan() {
     wanted="shaderc=2026${with_drivers:+ mesa-lavapipe=26 vulkan-validation-layers=1.4}"
@@ -127,5 +162,6 @@ install_packages
 install_python_tools
 install_newer_vulkan
 install_llama_cpp
+[ -z "${with_llama1-}" ] || install_llama1
 [ -z "${with_pocl5-}" ] || install_pocl5
 [ -z "${with_torch-}" ] || install_torch

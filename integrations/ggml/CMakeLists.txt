@@ -1,5 +1,9 @@
 # The llama.cpp plug-in. It needs nothing of ggml to build.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-add_library(ggml-moeblas MODULE host.cpp pages.cpp patterns.cpp plugin.cpp runner.cpp storage.cpp)
+add_library(ggml-moeblas MODULE host.cpp pages.cpp patterns.cpp placement.cpp plugin.cpp runner.cpp storage.cpp)
 target_link_libraries(ggml-moeblas PRIVATE moeblas::moeblas moeblas_fmt OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_options(ggml-moeblas PRIVATE LINKER:--no-undefined)
+
+add_library(ggml-moeblas-preload MODULE preload.c)
+target_link_libraries(ggml-moeblas-preload PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(ggml-moeblas ggml-moeblas-preload)

@@ -1,5 +1,5 @@
-// The binary layout of what a ggml back end exchanges with its host, for ggml 0.10 to 0.21. ggml does not install the
-// headers that declare most of this. Slots that the plug-in leaves empty are plain pointers.
+// The binary layout of what a ggml back end exchanges with its host, for ggml 0.10 to 0.25 and 1.0. ggml does not
+// install the headers that declare most of this. Slots that the plug-in leaves empty are plain pointers.
 #pragma once
 
 #include <array>
@@ -8,11 +8,12 @@
 
 namespace moeblas::ggml {
 
-inline constexpr int kOldestMinorVersion = 10, kNewestMinorVersion = 21;
-inline constexpr int kApiVersion = 2;
+// ggml 0 has version 2 of the back-end interface, and ggml 1.0 has version 3. They differ in buffers alone.
+inline constexpr int kOldestMinorVersion = 10, kNewestMinorVersion = 25;
 
 struct Backend;
 struct Buffer;
+struct BufferType;
 struct Device;
 struct Registry;
 
@@ -20,6 +21,8 @@ enum class Status : int { kFailed = -1, kSuccess = 0 };
 enum class DeviceKind : int { kCpu, kGpu, kIntegratedGpu, kAccelerator };
 enum class Usage : int { kAny, kWeights, kCompute };
 enum TensorFlags : int32_t { kIsOutput = 2, kIsComputed = 16 };
+// Among a product's parameters: how far its input may be rounded. Lower is finer, and 0 is no request.
+inline constexpr int kInputPrecisionParameter = 3, kInt8Precision = 30;
 
 struct Tensor {
     int32_t type;  // a GGUF number, as moeblas_type is
@@ -34,6 +37,7 @@ struct Tensor {
     size_t view_offset;
     void* data;
     std::array<char, 64> name;
+    std::array<void*, 2> extra_and_padding;
 };
 
 struct Graph {
@@ -49,15 +53,6 @@ struct Graph {
     uint64_t identity;
 };
 
-struct BufferType {
-    const char* (*name)(BufferType*);
-    Buffer* (*allocate)(BufferType*, size_t bytes);
-    size_t (*alignment)(BufferType*);
-    std::array<void*, 3> limits_and_is_host;
-    Device* device;
-    void* context;
-};
-
 struct BufferCalls {
     void (*free)(Buffer*);
     void* (*base)(Buffer*);
@@ -70,12 +65,44 @@ struct BufferCalls {
     void* reset;
 };
 
-struct Buffer {
-    BufferCalls calls;
+struct BufferFields {
     BufferType* type;
     void* context;
     size_t bytes;
     Usage usage;
+};
+
+struct Api2 {
+    static constexpr int kVersion = 2;
+    struct TypeTable {
+        const char* (*name)(BufferType*);
+        Buffer* (*allocate)(BufferType*, size_t bytes);
+        size_t (*alignment)(BufferType*);
+        std::array<void*, 3> limits_and_is_host;
+        Device* device;
+        void* context;
+    };
+    // Passed by value. A buffer is one of these, and then its fields.
+    struct BufferTable {
+        BufferCalls calls;
+    };
+};
+
+struct Api3 {
+    static constexpr int kVersion = 3;
+    struct TypeTable {
+        const char* (*name)(BufferType*);
+        Buffer* (*allocate)(BufferType*, size_t bytes);
+        void* allocate_many;
+        size_t (*alignment)(BufferType*);
+        std::array<void*, 4> limits_and_is_host;
+        Device* device;
+        void* context;
+    };
+    struct BufferTable {
+        BufferCalls calls;
+        std::array<void*, 3> batched_copies;
+    };
 };
 
 struct Backend {

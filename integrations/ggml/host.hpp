@@ -19,11 +19,22 @@ struct Host {
     bool saves_addresses;
     int gpu_batch;  // from this many tokens on, ggml's GPU back ends copy the experts over and multiply there
 
+    int api_version;
+
+    // Calls `body` with an Api2 or an Api3.
+    auto with_api(const auto& body) const { return api_version == Api2::kVersion ? body(Api2{}) : body(Api3{}); }
+    const BufferFields& fields(const Buffer* buffer) const;
+    Buffer* make_buffer(BufferType* type, const BufferCalls& calls, void* context, size_t bytes) const;
+
     const char* (*op_name)(const Tensor*);
-    Buffer* (*make_buffer)(BufferType*, BufferCalls, void* context, size_t bytes);
     BufferType* (*cpu_buffer_type)();
     bool (*is_host_memory)(BufferType*);
     Device* (*find_device)(DeviceKind);
+
+private:
+    void check_layouts() const;
+
+    void* buffer_init_;
 };
 
 const Host& host();
@@ -34,6 +45,9 @@ bool shares_with_gpu();
 inline bool stays_in_host_buffers() { return shares_with_gpu() || host().saves_addresses; }
 // They are borrowed then, and on fewer tokens than this, ggml's kernels beat reordering the weights on every call.
 inline constexpr int kLeastSharedBatch = 16;
+
+// Tells `moeblas exec`, if that started the program, that the plug-in is in.
+void confirm_loading();
 
 // Straight to stderr, since llama-bench silences ggml's log.
 inline void report(const std::string& line) { std::fprintf(stderr, "moeblas: %s\n", line.c_str()); }

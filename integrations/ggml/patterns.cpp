@@ -25,9 +25,10 @@ struct Function {
     moeblas_activation activation;
     bool gated;
 };
-constexpr std::array<Function, 9> kFunctions = {{
+constexpr std::array<Function, 10> kFunctions = {{
     {"SWIGLU", MOEBLAS_SILU, true},
     {"SWIGLU_OAI", MOEBLAS_SWIGLU_OAI, true},
+    {"SWIGLU_CLAMP", MOEBLAS_SILU_CLAMP_BEFORE, true},
     {"GEGLU", MOEBLAS_GELU_TANH, true},
     {"GEGLU_ERF", MOEBLAS_GELU, true},
     {"REGLU", MOEBLAS_RELU, true},
@@ -42,47 +43,57 @@ const Function* function_of(const Tensor& node) {
     return found != kFunctions.end() ? found : nullptr;
 }
 
-bool can_run_product(const Tensor& node) {
-    const Tensor& stack = *node.source[0];
-    const Tensor& x = *node.source[1];
-    const Tensor& ids = *node.source[2];
-    if (stack.buffer == nullptr || !is_expert_stack(stack)) return false;
-    const bool within_reach =
-        stack.buffer->type == own_buffer_type() ||
-        (stays_in_host_buffers() && host().is_host_memory(stack.buffer->type) && ids.extent[1] >= kLeastSharedBatch &&
-         (!shares_with_gpu() || ids.extent[1] < host().gpu_batch));
-    return within_reach && has_dense_rows(x, MOEBLAS_F32) && has_dense_rows(ids, MOEBLAS_I32) &&
-           (x.extent[1] == 1 || x.extent[1] == ids.extent[0]);
+const moeblas_type_info* weight_type_of(const Tensor& tensor) {
+    static const std::vector<moeblas_type_info> types = weight_types();
+    const auto found = std::ranges::find(types, tensor.type, &moeblas_type_info::type);
+    return found != types.end() ? &*found : nullptr;
 }
+
+// Whether the rows, of however many axes, are those of one matrix.
+bool is_matrix(const Tensor& x) {
+    size_t step = x.stride[token_axis(x)];
+    if (step < x.extent[0] * sizeof(float) || step % sizeof(float) != 0) return false;
+    for (int axis = 1; axis < 4; ++axis) {
+        if (x.extent[axis] > 1 && x.stride[axis] != step) return false;
+        step *= x.extent[axis];
+    }
+    return true;
+}
+
+bool is_taken(const Tensor* node, Takes takes) { return node != nullptr && is_product(*node) && takes(*node); }
 
 // Claiming every MUL and ADD instead would drag in the norms and the residual.
-bool is_within_block(const Tensor* node) {
+bool is_among_experts(const Tensor* node, Takes takes) {
     if (node == nullptr) return false;
-    if (is_product(*node)) return can_run_product(*node);
+    if (is(node, {"MUL_MAT_ID"})) return is_taken(node, takes);
     return (is(node, {"ADD_ID", "VIEW", "MUL", "CLAMP", "SQR"}) || function_of(*node) != nullptr) &&
-           is_within_block(node->source[0]);
+           is_among_experts(node->source[0], takes);
 }
-
-bool is_slot(const Tensor* node) { return is(node, {"VIEW"}) && is_within_block(node); }
 
 // Reads a block from its output backwards. Each step notes the nodes that it takes, and says whether they matched.
 class Parser {
 public:
+    Parser(Takes takes, bool dense) : takes_(takes), dense_(dense) {}
+
     std::optional<Block> parse(const Tensor* output) {
-        const Tensor* node = sum_of_slots(output);
+        block_.output = output;
+        const Tensor* node = dense_ ? output : sum_of_slots(output);
         if (node == nullptr) return std::nullopt;
-        if (take(node, {"MUL"})) {
+        if (!dense_ && take(node, {"MUL"})) {
             block_.routing_weights = node->source[1];
             node = node->source[0];
         }
-        if (product(node, block_.down) && activation(block_.down.x) && is_consistent(*output)) return std::move(block_);
+        if (product(node, block_.down) && activation(block_.down.x) && is_consistent(*output)) return block_;
         return std::nullopt;
     }
+
+    // Every node that the fused call replaces.
+    const std::vector<const Tensor*>& nodes() const { return nodes_; }
 
 private:
     bool take(const Tensor* node, Names names) {
         if (!is(node, names)) return false;
-        if (std::ranges::count(block_.nodes, node) == 0) block_.nodes.push_back(node);
+        if (std::ranges::count(nodes_, node) == 0) nodes_.push_back(node);
         return true;
     }
 
@@ -107,7 +118,9 @@ private:
     bool product(const Tensor* node, Product& found) {
         const Tensor* view = take(node, {"VIEW"}) ? std::exchange(node, node->source[0]) : nullptr;
         const Tensor* biased = take(node, {"ADD_ID"}) ? std::exchange(node, node->source[0]) : nullptr;
-        if (!take(node, {"MUL_MAT_ID"})) return false;
+        if (!take(node, {dense_ ? "MUL_MAT" : "MUL_MAT_ID"}) || !is_taken(node, takes_)) return false;
+        if (dense_ && (view != nullptr || biased != nullptr)) return false;
+        if (precision_of(*node) != MOEBLAS_PRECISION_AUTO) block_.precision = precision_of(*node);
         found = {{node->source[0], 0, node->extent[0]},
                  node->source[1],
                  node->source[2],
@@ -154,6 +167,10 @@ private:
             // To moeblas, 0 would mean the usual value.
             if (block_.alpha == 0 || !(block_.limit > 0)) return false;
         }
+        if (function->activation == MOEBLAS_SILU_CLAMP_BEFORE) {
+            block_.limit = parameter(*node, 3);
+            if (!(block_.limit > 0)) return false;
+        }
         if (function->activation == MOEBLAS_SILU && is(first, {"CLAMP"})) {
             block_.activation = MOEBLAS_SILU_CLAMP_BEFORE;
             return clamps(first, second) && product(first->source[0], block_.gate) &&
@@ -171,17 +188,21 @@ private:
         const bool gate_fits =
             gate.rows.stack == nullptr || (gate.x == up.x && gate.ids == up.ids && gate.rows.count == up.rows.count &&
                                            gate.rows.stack->extent[2] == experts);
+        const bool returns_to_width = up.x->extent[0] == output.extent[0] && down.rows.count == output.extent[0];
+        if (!gate_fits || !returns_to_width || !has_dense_rows(output, MOEBLAS_F32)) return false;
+        if (dense_) return true;
         const bool weights_fit =
             weights == nullptr ||
             (weights->type == MOEBLAS_F32 && weights->stride[1] == sizeof(float) &&
              weights->extent == std::array<int64_t, 4>{1, up.ids->extent[0], up.ids->extent[1], 1});
-        return gate_fits && weights_fit && down.ids == up.ids && down.rows.stack->extent[2] == experts &&
-               up.x->extent[1] == 1 && up.x->extent[0] == output.extent[0] && down.rows.count == output.extent[0] &&
-               has_dense_rows(output, MOEBLAS_F32) &&
+        return weights_fit && down.ids == up.ids && down.rows.stack->extent[2] == experts && up.x->extent[1] == 1 &&
                block_.top_k <= std::min<int64_t>(MOEBLAS_MAX_TOP_K, up.ids->extent[0]);
     }
 
-    Block block_{};
+    Takes takes_;
+    bool dense_;
+    Block block_{.top_k = 1};
+    std::vector<const Tensor*> nodes_;
 };
 
 // -1 if the graph does not know the node.
@@ -195,35 +216,116 @@ int uses_in_whole_graph(const Graph& graph, const Tensor* node) {
     return -1;
 }
 
-}  // namespace
-
-bool is_product(const Tensor& node) { return is(&node, {"MUL_MAT_ID"}); }
-
-bool is_sum(const Tensor& node) { return is(&node, {"ADD", "CONT"}); }
-
-bool is_idle(const Tensor& node) { return is(&node, {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}); }
-
-bool claims(const Tensor& node) {
-    if (is(&node, {"ADD"})) return is_slot(node.source[1]);
-    if (is(&node, {"CONT"})) return is_slot(node.source[0]);
-    return is_idle(node) || is_within_block(&node);
-}
-
-std::optional<Block> fusable_block(const Graph& graph, int first, int last) {
+// The block whose output is the node `last`, if its nodes follow one another from `first` on.
+std::optional<Block> fusable_block(const Graph& graph, int first, int last, Takes takes) {
     const Tensor* output = graph.nodes[last];
-    std::optional<Block> block = Parser().parse(output);
+    Parser parser(takes, is_dense(*graph.nodes[first]));
+    const std::optional<Block> block = needs_computing(*output) ? parser.parse(output) : std::nullopt;
     if (!block) return std::nullopt;
     size_t seen = 0;
     for (const Tensor* node : std::span(graph.nodes + first, graph.nodes + last + 1)) {
-        const bool belongs = std::ranges::count(block->nodes, node) != 0;
+        const bool belongs = std::ranges::count(parser.nodes(), node) != 0;
         if (!belongs && !is_idle(*node)) return std::nullopt;
         seen += belongs ? 1 : 0;
         if (!belongs || node == output) continue;
         int64_t uses = 0;
-        for (const Tensor* user : block->nodes) uses += std::ranges::count(user->source, node);
+        for (const Tensor* user : parser.nodes()) uses += std::ranges::count(user->source, node);
         if ((node->flags & kIsOutput) != 0 || uses != uses_in_whole_graph(graph, node)) return std::nullopt;
     }
-    return seen == block->nodes.size() ? block : std::nullopt;
+    return seen == parser.nodes().size() ? block : std::nullopt;
+}
+
+// Where a dense block that starts at `first` would end: at the next product of another input.
+int end_of_dense_block(const Graph& graph, int first) {
+    int last = first + 1;
+    while (last < graph.node_count &&
+           (!is(graph.nodes[last], {"MUL_MAT"}) || graph.nodes[last]->source[1] == graph.nodes[first]->source[1])) {
+        ++last;
+    }
+    return last;
+}
+
+// Where a block of experts would end: with the first sum that follows. With one slot, that is a copy.
+int end_of_expert_block(const Graph& graph, int first) {
+    const auto is_sum = [&](int at) { return is(graph.nodes[at], {"ADD", "CONT"}); };
+    int last = first;
+    while (last < graph.node_count && !is_sum(last)) ++last;
+    for (int next = last + 1; next < graph.node_count; ++next) {
+        if (is_sum(next) && graph.nodes[next]->source[0] == graph.nodes[last]) {
+            last = next;
+        } else if (!is_idle(*graph.nodes[next])) {
+            break;
+        }
+    }
+    return last;
+}
+
+}  // namespace
+
+bool is_weight_stack(const Tensor& tensor) {
+    const moeblas_type_info* type = weight_type_of(tensor);
+    const auto [columns, rows, experts, stacks] = tensor.extent;
+    return type != nullptr && tensor.viewed == nullptr && stacks == 1 && std::min({columns, rows, experts}) > 0 &&
+           std::max(columns, rows) <= MOEBLAS_MAX_WIDTH && experts <= MOEBLAS_MAX_EXPERTS &&
+           tensor.stride[1] == static_cast<size_t>(columns / type->block_values * type->block_bytes) &&
+           tensor.stride[2] == rows * tensor.stride[1];
+}
+
+bool is_quantized(const Tensor& weights) {
+    const moeblas_type_info* type = weight_type_of(weights);
+    return type != nullptr && type->block_values > 1;
+}
+
+bool is_idle(const Tensor& node) { return is(&node, {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}); }
+
+bool needs_computing(const Tensor& node) {
+    return (node.flags & kIsComputed) != 0 && std::ranges::count(node.extent, 0) == 0 && !is_idle(node);
+}
+
+bool is_product(const Tensor& node) {
+    if (!is(&node, {"MUL_MAT", "MUL_MAT_ID"})) return false;
+    const Tensor& stack = *node.source[0];
+    const Tensor& x = *node.source[1];
+    if (stack.buffer == nullptr || !is_weight_stack(stack) || !has_dense_rows(x, MOEBLAS_F32)) return false;
+    if (is_dense(node)) return stack.extent[2] == 1 && is_quantized(stack) && is_matrix(x);
+    const Tensor& ids = *node.source[2];
+    return has_dense_rows(ids, MOEBLAS_I32) && (x.extent[1] == 1 || x.extent[1] == ids.extent[0]);
+}
+
+int64_t tokens_of(const Tensor& product) {
+    return is_dense(product) ? product.extent[1] * product.extent[2] * product.extent[3] : product.extent[2];
+}
+
+int token_axis(const Tensor& tensor) { return tensor.extent[1] > 1 ? 1 : tensor.extent[2] > 1 ? 2 : 3; }
+
+// Sums are always in f32, which meets any request for them.
+moeblas_precision precision_of(const Tensor& product) {
+    const int32_t request = product.parameters[kInputPrecisionParameter];
+    return request > 0 && request < kInt8Precision ? MOEBLAS_PRECISION_F32 : MOEBLAS_PRECISION_AUTO;
+}
+
+bool may_be_in_block(const Tensor& node, Takes takes) {
+    const auto is_slot = [&](const Tensor* view) { return is(view, {"VIEW"}) && is_among_experts(view, takes); };
+    if (is(&node, {"ADD"})) return is_slot(node.source[1]);
+    if (is(&node, {"CONT"})) return is_slot(node.source[0]);
+    const Function* function = function_of(node);
+    if (function != nullptr && function->gated && is_taken(node.source[0], takes) && is_taken(node.source[1], takes))
+        return true;
+    return is_taken(&node, takes) || is_among_experts(&node, takes);
+}
+
+std::vector<Match> find_matches(const Graph& graph, Takes takes) {
+    std::vector<Match> matches;
+    for (int first = 0; first < graph.node_count; ++first) {
+        const Tensor& node = *graph.nodes[first];
+        if (!is_taken(&node, takes) || !needs_computing(node)) continue;
+        const int last = is_dense(node) ? end_of_dense_block(graph, first) : end_of_expert_block(graph, first);
+        const std::optional<Block> block =
+            last < graph.node_count ? fusable_block(graph, first, last, takes) : std::nullopt;
+        matches.push_back({first, (block ? last : first) + 1, block});
+        first = matches.back().end - 1;
+    }
+    return matches;
 }
 
 }  // namespace moeblas::ggml

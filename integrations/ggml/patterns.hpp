@@ -1,44 +1,72 @@
-// Recognizes the expert block in llama.cpp's graphs:
+// Finds the products and blocks in llama.cpp's graphs. It knows neither where the weights lie nor what runs them.
 //
-//     product    = MUL_MAT_ID(stack, x, ids), then perhaps ADD_ID(bias)
+//     product    = MUL_MAT_ID(stack, x, ids), then perhaps ADD_ID(bias); or, in a dense block, MUL_MAT(matrix, x)
 //     gate, up   = a product each, or views of the halves of one
 //     activation = a GLU of gate and up, perhaps clamped; or a function of up alone
-//     block      = the product of the activation, perhaps times the routing weights, summed over views of its slots
+//     block      = the product of the activation; of experts, perhaps times the routing weights, and summed over
+//                  views of its slots
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "storage.hpp"
+#include "abi.hpp"
+#include "moeblas/moeblas.hpp"
 
 namespace moeblas::ggml {
 
-bool is_product(const Tensor& node);
-// Whether the node could be a step of the sum over slots. With one slot, that is a copy.
-bool is_sum(const Tensor& node);
+inline const Tensor& whole_of(const Tensor& tensor) { return tensor.viewed != nullptr ? *tensor.viewed : tensor; }
+
+// Whether the tensor has a type and a shape that moeblas can multiply by. A matrix is a stack of one.
+bool is_weight_stack(const Tensor& tensor);
+bool is_quantized(const Tensor& weights);
+
 // Whether the node computes nothing, as a view does.
 bool is_idle(const Tensor& node);
+bool needs_computing(const Tensor& node);
 
-// Whether the plug-in wants the node: a product that it can run, or a step from one towards the end of its block.
-bool claims(const Tensor& node);
+// Whether the node is a product that moeblas has a call for: by experts, or by one quantized matrix.
+bool is_product(const Tensor& node);
+inline bool is_dense(const Tensor& product) { return product.source[2] == nullptr; }
+int64_t tokens_of(const Tensor& product);
+// The axis of a product's input, or of a dense output, along which one token follows another.
+int token_axis(const Tensor& tensor);
+moeblas_precision precision_of(const Tensor& product);
+
+// Whether the caller runs a product. It is asked only about nodes that pass is_product.
+using Takes = bool (*)(const Tensor& product);
+
+// Whether the node is a product that is taken, or a step from one towards the end of its block.
+bool may_be_in_block(const Tensor& node, Takes takes);
+
+// The rows [first, first + count) of each expert in a stack.
+struct Rows {
+    const Tensor* stack = nullptr;
+    int64_t first = 0, count = 0;
+};
 
 struct Product {
-    Rows rows;  // no stack if the experts have no such matrix
+    Rows rows;  // no stack if the block has no such matrix
     const Tensor *x, *ids, *bias;
 };
 
+// A dense block has one expert, and no ids.
 struct Block {
     Product gate, up, down;
     moeblas_activation activation;
     float limit, alpha;
-    const Tensor* routing_weights;
+    moeblas_precision precision;
+    const Tensor *routing_weights, *output;
     int32_t top_k;
-    // Every node that the fused call replaces.
-    std::vector<const Tensor*> nodes;
 };
 
-// The block whose output is the graph's node `last`, if one call can stand for it: its nodes follow one another from
-// `first` on, and nothing else needs what they compute on the way.
-std::optional<Block> fusable_block(const Graph& graph, int first, int last);
+// The nodes [first, end) of a graph, for which one call can stand: nothing else needs what they compute on the way.
+struct Match {
+    int first, end;
+    std::optional<Block> block;  // without one, the first node is a single product
+};
+
+// In the graph's order. The nodes between two matches are the host's.
+std::vector<Match> find_matches(const Graph& graph, Takes takes);
 
 }  // namespace moeblas::ggml

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "host.hpp"
+#include "placement.hpp"
 #include "runner.hpp"
 
 namespace moeblas::ggml {
@@ -14,37 +15,41 @@ namespace {
 
 constexpr const char* kName = "MOEBLAS";
 
-// The stacks of experts in the newest context's graphs, for the line that tells the user that the plug-in is at work.
+// The weights in the newest context's graphs, for the line that tells the user that the plug-in is at work.
 class Census {
 public:
     void restart() {
         const std::scoped_lock lock(mutex_);
         stacks_.clear();
     }
-    void note(const Tensor& stack) {
+    void note(const Tensor& product) {
+        const Tensor& stack = *product.source[0];
         const std::scoped_lock lock(mutex_);
-        if (stack.data != nullptr) stacks_[stack.data] = {stack.extent[2] * stack.stride[2], is_packed(stack)};
+        if (stack.data != nullptr)
+            stacks_[stack.data] = {stack.extent[2] * stack.stride[2], is_packed(stack), is_dense(product)};
     }
     void announce() {
         const std::scoped_lock lock(mutex_);
         size_t bytes = 0;
         size_t packed = 0;
+        size_t dense = 0;
         for (const auto& [data, stack] : stacks_) {
             bytes += stack.bytes;
             packed += stack.packed ? 1 : 0;
+            dense += stack.dense ? 1 : 0;
         }
         const std::string mode = packed == 0                ? "borrowed"
                                  : packed == stacks_.size() ? "packed"
                                                             : fmt::format("{} packed and the rest borrowed", packed);
-        const std::string line = fmt::format("took {} expert tensors ({} MiB), {}, on {} kernels", stacks_.size(),
-                                             bytes >> 20, mode, cpu().info().kernels);
+        const std::string line = fmt::format("took {} expert tensors and {} dense ones ({} MiB), {}, on {} kernels",
+                                             stacks_.size() - dense, dense, bytes >> 20, mode, cpu().info().kernels);
         if (!stacks_.empty() && line != std::exchange(last_line_, line)) report(line);
     }
 
 private:
     struct Stack {
         size_t bytes;
-        bool packed;
+        bool packed, dense;
     };
     std::mutex mutex_;
     std::map<const void*, Stack> stacks_;
@@ -73,7 +78,20 @@ Status compute(Backend* backend, Graph* graph) {
     }
 }
 
-Backend* start(Device* device, const char* /*parameters*/) {
+extern Device device;
+
+// The scheduler keeps activations in the buffer type of a back end's device. Through this twin that is the host's own,
+// so nothing is copied between the host's steps and ours.
+Device* device_for_activations() {
+    static Device twin = [] {
+        Device copy = device;
+        copy.buffer_type = [](Device*) { return host().cpu_buffer_type(); };
+        return copy;
+    }();
+    return &twin;
+}
+
+Backend* start(Device* /*device*/, const char* /*parameters*/) {
     static constexpr std::array<uint8_t, 16> kGuid = {'m',  'o',  'e',  'b',  'l',  'a',  's',  0x91,
                                                       0x3c, 0x7e, 0xd2, 0x05, 0xb8, 0x4a, 0x6f, 0xe1};
     static std::once_flag explained;
@@ -95,20 +113,19 @@ Backend* start(Device* device, const char* /*parameters*/) {
                         .name = [](Backend*) { return kName; },
                         .free = [](Backend* backend) { delete &Session::of(backend); },
                         .compute = compute,
-                        .device = device,
+                        .device = device_for_activations(),
                         .context = session};
     return &session->backend;
 }
 
 bool supports_node(Device* /*device*/, const Tensor* node) {
-    const bool wanted = claims(*node);
-    if (wanted && is_product(*node)) census.note(*node->source[0]);
-    return wanted;
+    if (is_product(*node) && takes_on_cpu(*node)) census.note(*node);
+    return claims(*node);
 }
 
-void describe(Device* device, DeviceProperties* properties) {
+void describe(Device* self, DeviceProperties* properties) {
     *properties = {.name = kName,
-                   .description = device->description(device),
+                   .description = self->description(self),
                    .kind = DeviceKind::kAccelerator,
                    .loads_from_mappings = true};
 }
@@ -122,7 +139,7 @@ extern Registry registry;
 
 Device device{
     .name = [](Device*) { return kName; },
-    .description = [](Device*) { return "moeblas expert kernels on the CPU"; },
+    .description = [](Device*) { return "moeblas kernels on the CPU"; },
     .memory = [](Device*, size_t* free_bytes, size_t* total_bytes) { *free_bytes = *total_bytes = 0; },
     .kind = [](Device*) { return DeviceKind::kAccelerator; },
     .properties = describe,
@@ -135,7 +152,6 @@ Device device{
 };
 
 Registry registry{
-    .api_version = kApiVersion,
     .name = [](Registry*) { return kName; },
     .device_count = [](Registry*) -> size_t { return 1; },
     .device = [](Registry*, size_t) { return &device; },
@@ -145,9 +161,10 @@ Registry registry{
 bool is_usable() {
     static const bool usable = [] {
         try {
-            host();
+            registry.api_version = host().api_version;
             cpu();
-            own_buffer_type()->device = &device;
+            make_own_buffer_type(&device);
+            confirm_loading();
             return true;
         } catch (const std::exception& error) {
             report(fmt::format("the plug-in steps aside: {}", error.what()));

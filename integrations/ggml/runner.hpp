@@ -2,10 +2,10 @@
 // steps between those on a CPU back end of the host's.
 #pragma once
 
-#include <memory>
+#include <map>
 #include <vector>
 
-#include "patterns.hpp"
+#include "storage.hpp"
 
 namespace moeblas::ggml {
 
@@ -19,20 +19,23 @@ public:
     void run(const Graph& graph);
 
 private:
-    // Runs the block that starts at node `first` and returns the node after it, or returns `first` if there is none.
-    int try_block(const Graph& graph, int first);
-    bool run_block(const Block& block, const Tensor& output);
-    void run_product(const Tensor& node);
+    bool run_block(const Block& block);
+    void run_dense_product(const Tensor& node);
+    void run_expert_product(const Tensor& node);
     void run_on_host(const Graph& graph, int first, int end);
+    void compute_on_host(Graph part, Tensor** nodes, int count);
     moeblas_buffer workspace(int64_t bytes);
 
     int32_t thread_count_;
     moeblas_threads threads_;
     Backend* host_cpu_ = nullptr;
     moeblas::Buffer workspace_;
+    std::map<std::array<int64_t, 4>, GemmPlan> dense_plans_;
     std::vector<int32_t> offsets_, positions_;
     std::vector<float> output_;
-    int64_t blocks_ = 0, products_ = 0;
+    struct {
+        int64_t blocks = 0, products = 0;
+    } expert_calls_, dense_calls_;
 };
 
 }  // namespace moeblas::ggml

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <mutex>
 #include <optional>
 
 #include "host.hpp"
@@ -22,7 +23,7 @@ moeblas_tensor describe(const Rows& rows, const void* data) {
             .expert_stride = static_cast<int64_t>(stack.stride[2])};
 }
 
-// A stack of experts that is kept outside its buffer.
+// A stack of experts, or one matrix, that is kept outside its buffer.
 class HeldStack {
 public:
     HeldStack(const Tensor& stack, const void* from, bool would_borrow)
@@ -31,7 +32,8 @@ public:
         const bool from_file = mapping.has_value();
         if (would_borrow) mapping_ = std::move(mapping);
         // A fused call needs gate and up as weights of their own.
-        const bool merged = std::strstr(stack.name.data(), "gate_up") != nullptr && stack.extent[1] % 2 == 0;
+        const bool merged =
+            experts_ > 1 && std::strstr(stack.name.data(), "gate_up") != nullptr && stack.extent[1] % 2 == 0;
         part_rows_ = stack.extent[1] / (merged ? 2 : 1);
         for (int64_t first = 0; first < stack.extent[1]; first += part_rows_) {
             parts_.push_back(std::make_shared<Weights>(
@@ -60,7 +62,14 @@ public:
         }
     }
 
+    std::byte* plain(std::byte* place_in_buffer) const {
+        if (mapping_) return mapping_->data();
+        std::call_once(unpacked_, [&] { unpack(place_in_buffer); });
+        return place_in_buffer;
+    }
+
 private:
+    mutable std::once_flag unpacked_;
     size_t experts_, expert_bytes_;
     int64_t part_rows_;
     std::optional<Pages> mapping_;
@@ -70,11 +79,16 @@ private:
 class Storage {
 public:
     // A quarter of memory is left for the other weights and for the caches.
-    explicit Storage(size_t bytes)
-        : pages_(Pages::reserve(bytes)),
-          borrows_(host().mode == Mode::kAuto ? bytes > available_memory() / 4 * 3 : host().mode == Mode::kBorrowed) {}
+    explicit Storage(size_t bytes) : pages_(Pages::reserve(bytes)) {
+        if (host().mode != Mode::kAuto) {
+            borrows_ = host().mode == Mode::kBorrowed;
+        } else if (const size_t quarter = available_memory() / 4; bytes > 3 * quarter) {
+            borrows_ = true;
+            dense_allowance_ = quarter;
+        }
+    }
 
-    static Storage& of(const Buffer* buffer) { return *static_cast<Storage*>(buffer->context); }
+    static Storage& of(const Buffer* buffer) { return *static_cast<Storage*>(host().fields(buffer).context); }
     std::byte* base() const { return pages_.data(); }
 
     const HeldStack* held(const Tensor& tensor) const {
@@ -85,11 +99,15 @@ public:
     void write(const Tensor& tensor, const void* from, size_t offset, size_t bytes) {
         std::byte* to = static_cast<std::byte*>(tensor.data) + offset;
         make_plain(to, bytes);
-        const bool whole_stack = tensor.buffer->usage != Usage::kCompute && is_expert_stack(tensor) &&
-                                 tensor.extent[2] > 1 && bytes == tensor.extent[2] * tensor.stride[2];
+        const bool dense = tensor.extent[2] == 1;
+        const bool whole_stack = host().fields(tensor.buffer).usage != Usage::kCompute && is_weight_stack(tensor) &&
+                                 (!dense || is_quantized(tensor)) && bytes == tensor.extent[2] * tensor.stride[2];
+        const bool allowed = whole_stack && dense && bytes <= dense_allowance_;
+        if (allowed) dense_allowance_ -= bytes;
+        const bool borrows = borrows_ && !allowed;
         // Short of memory, it borrows the file. Short of addresses too, it borrows the buffer, which it already has.
         const auto hold = [&](bool borrow) { return had_memory([&] { held_.try_emplace(to, tensor, from, borrow); }); };
-        if (whole_stack && (hold(borrows_) || (!borrows_ && hold(true)))) return;
+        if (whole_stack && (hold(borrows) || (!borrows && hold(true)))) return;
         std::memcpy(to, from, bytes);
     }
 
@@ -139,7 +157,9 @@ private:
     }
 
     Pages pages_;
-    bool borrows_;
+    bool borrows_ = false;
+    // Every token reads the dense weights, so this many bytes of them are packed even where the rest is borrowed.
+    size_t dense_allowance_ = 0;
     Held held_;
 };
 
@@ -166,8 +186,10 @@ constexpr BufferCalls kBufferCalls{
         [](Buffer* buffer, const Tensor* tensor, void* to, size_t offset, size_t bytes) {
             or_abort([&] { Storage::of(buffer).read(address(tensor, offset), static_cast<std::byte*>(to), bytes); });
         },
-    .clear = [](Buffer* buffer,
-                uint8_t value) { Storage::of(buffer).fill(Storage::of(buffer).base(), value, buffer->bytes); },
+    .clear =
+        [](Buffer* buffer, uint8_t value) {
+            Storage::of(buffer).fill(Storage::of(buffer).base(), value, host().fields(buffer).bytes);
+        },
 };
 
 Buffer* allocate(BufferType* type, size_t bytes) {
@@ -180,8 +202,10 @@ Buffer* allocate(BufferType* type, size_t bytes) {
 }
 
 const HeldStack* find_held(const Tensor& stack) {
-    return stack.buffer->type == own_buffer_type() ? Storage::of(stack.buffer).held(stack) : nullptr;
+    return is_in_own_buffer(stack) ? Storage::of(stack.buffer).held(stack) : nullptr;
 }
+
+BufferType* own_type = nullptr;
 
 }  // namespace
 
@@ -191,21 +215,21 @@ const moeblas::Device& cpu() {
     return device;
 }
 
-BufferType* own_buffer_type() {
-    static BufferType type{.name = [](BufferType*) { return "MOEBLAS"; },
-                           .allocate = allocate,
-                           .alignment = [](BufferType*) -> size_t { return 64; }};
-    return &type;
+void make_own_buffer_type(Device* device) {
+    own_type = host().with_api([&]<class Api>(Api) {
+        static typename Api::TypeTable table{.name = [](BufferType*) { return "MOEBLAS"; },
+                                             .allocate = allocate,
+                                             .alignment = [](BufferType*) -> size_t { return 64; },
+                                             .device = device};
+        return reinterpret_cast<BufferType*>(&table);
+    });
 }
 
-bool is_expert_stack(const Tensor& tensor) {
-    static const std::vector<moeblas_type_info> types = weight_types();
-    const auto info = std::ranges::find(types, tensor.type, &moeblas_type_info::type);
-    const auto [columns, rows, experts, stacks] = tensor.extent;
-    return info != types.end() && tensor.viewed == nullptr && stacks == 1 && std::min({columns, rows, experts}) > 0 &&
-           std::max(columns, rows) <= MOEBLAS_MAX_WIDTH && experts <= MOEBLAS_MAX_EXPERTS &&
-           tensor.stride[1] == static_cast<size_t>(columns / info->block_values * info->block_bytes) &&
-           tensor.stride[2] == rows * tensor.stride[1];
+BufferType* own_buffer_type() { return own_type; }
+
+bool is_in_own_buffer(const Tensor& tensor) {
+    const Buffer* buffer = whole_of(tensor).buffer;
+    return buffer != nullptr && host().fields(buffer).type == own_type;
 }
 
 std::shared_ptr<const Weights> weights_for(const Rows& rows) {
@@ -221,6 +245,12 @@ int64_t rows_per_part(const Tensor& stack) {
 bool is_packed(const Tensor& stack) {
     const HeldStack* held = find_held(stack);
     return held != nullptr && held->packed();
+}
+
+void* plain_data(const Tensor& tensor) {
+    const Tensor& whole = whole_of(tensor);
+    const HeldStack* held = find_held(whole);
+    return held != nullptr ? held->plain(address(&whole, 0)) + tensor.view_offset : tensor.data;
 }
 
 }  // namespace moeblas::ggml

@@ -1,11 +1,10 @@
-// The plug-in's buffer type. A buffer is plain memory, except that a stack of experts written to it whole is kept
-// elsewhere, packed or as a second mapping of the model's file, and the buffer's own pages for it are never touched.
+// The plug-in's buffer type. A buffer is plain memory, except that weights written to it whole are kept
+// elsewhere, packed or as a second mapping of the model's file, and the buffer's own pages for them stay untouched.
 #pragma once
 
 #include <memory>
 
-#include "abi.hpp"
-#include "moeblas/moeblas.hpp"
+#include "patterns.hpp"
 
 namespace moeblas::ggml {
 
@@ -24,21 +23,18 @@ bool had_memory(const Work& work) {
     return false;
 }
 
+// Gives the type its device, once.
+void make_own_buffer_type(Device* device);
 BufferType* own_buffer_type();
-
-// Whether the tensor has a type and a shape that moeblas can multiply by.
-bool is_expert_stack(const Tensor& tensor);
-
-// The rows [first, first + count) of each expert in a stack.
-struct Rows {
-    const Tensor* stack = nullptr;
-    int64_t first = 0, count = 0;
-};
+// Of the tensor, or of the one that it views.
+bool is_in_own_buffer(const Tensor& tensor);
 
 // For a tensor in host memory or in one of our buffers. Null if it was packed with other boundaries.
 std::shared_ptr<const Weights> weights_for(const Rows& rows);
 // How many rows at a time weights_for can give.
 int64_t rows_per_part(const Tensor& stack);
 bool is_packed(const Tensor& stack);
+// Where ggml's own kernels can read a tensor or a view. Packed weights gain a plain copy for that, on the first call.
+void* plain_data(const Tensor& tensor);
 
 }  // namespace moeblas::ggml

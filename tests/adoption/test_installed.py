@@ -45,7 +45,8 @@ def test_a_plain_configuration_is_optimized(tmp_path):
 
 def test_the_files(prefix, lib):
     headers = {f"include/{name}" for name in files_under(ROOT / "include")}
-    libraries = {"libmoeblas.so", "libmoeblas.so.0", f"libmoeblas.so.{VERSION}", "libggml-moeblas.so"}
+    libraries = {"libmoeblas.so", "libmoeblas.so.0", f"libmoeblas.so.{VERSION}"}
+    libraries |= {"libggml-moeblas.so", "libggml-moeblas-preload.so"}
     packages = {"pkgconfig/moeblas.pc", *(f"cmake/moeblas/{name}" for name in files_under(lib / "cmake/moeblas"))}
     in_lib = {str(lib.relative_to(prefix) / name) for name in libraries | packages}
     licenses = {f"share/doc/moeblas/licenses/{name}" for name in license_phrases()}

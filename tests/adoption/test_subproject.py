@@ -79,4 +79,4 @@ def test_the_parent_gets_only_what_it_asks_for(configure, tmp_path):
     assert set(packages) == {"fmt", "nlohmann_json"}
 
     configure("gcc", "CXX", "-DMOEBLAS_CLI=ON", "-DMOEBLAS_PLUGIN=ON")
-    assert set(targets(build)) - set(ours) == {"app", "moeblas", "moeblas_cli", "ggml-moeblas"}
+    assert set(targets(build)) - set(ours) == {"app", "moeblas", "moeblas_cli", "ggml-moeblas", "ggml-moeblas-preload"}

@@ -1,4 +1,4 @@
-// The plug-in under ggml's own scheduler, on every shape of expert block, against ggml's CPU back end.
+// The plug-in under ggml's own scheduler, on every shape of block and product, against ggml's CPU back end.
 #include <ggml-cpp.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
@@ -8,8 +8,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <numeric>
+#include <sstream>
 
 #include "support/data.hpp"
 
@@ -49,10 +51,57 @@ struct BlockCase {
     int64_t tokens = 5, experts = 6, slots = 3, summed = slots, hidden = 64, width = 96;
     bool merged = false, biases = false, weight_on_input = false;
     bool inner_used_again = false, inner_is_output = false;
+    bool absent_ids = false, borrowed = false;
+    std::function<void(ggml_tensor*)> on_product = [](ggml_tensor*) {};
 };
 
+// The last back end is the host's. If there is another, it is the plug-in's.
+using Backends = std::vector<ggml_backend_t>;
+using Compute = std::function<std::vector<float>(const Backends&)>;
+
+// The bytes come from a shared mapping, as a model's do. A buffer as large as memory borrows them.
+ggml_backend_buffer_ptr load_weights(ggml_context* context, ggml_backend_t backend, Random& random,
+                                     bool borrowed = false) {
+    ggml_backend_buffer_type_t type =
+        ggml_backend_dev_buffer_type(ggml_backend_dev_by_name(ggml_backend_name(backend)));
+    const bool huge = borrowed && !ggml_backend_buft_is_host(type);
+    ggml_backend_buffer_ptr buffer(
+        ggml_backend_buft_alloc_buffer(type, huge ? sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) : 1 << 26));
+    ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    ggml_tallocr places = ggml_tallocr_new(buffer.get());
+    for (ggml_tensor* t = ggml_get_first_tensor(context); t != nullptr; t = ggml_get_next_tensor(context, t)) {
+        ggml_tallocr_alloc(&places, t);
+        const size_t bytes = ggml_nbytes(t);
+        void* file = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        std::memcpy(file, Tensor(t->type, t->ne[2], t->ne[1], t->ne[0]).randomize(random).bytes.data(), bytes);
+        ggml_backend_tensor_set(t, file, 0, bytes);
+        munmap(file, bytes);
+    }
+    return buffer;
+}
+
+std::vector<float> schedule(ggml_context* ctx, const std::vector<ggml_tensor*>& outputs, Backends backends,
+                            const std::function<void()>& write_inputs) {
+    ggml_cgraph* graph = ggml_new_graph(ctx);
+    for (ggml_tensor* output : outputs) {
+        ggml_set_output(output);
+        ggml_build_forward_expand(graph, output);
+    }
+    const ggml_backend_sched_ptr scheduler(ggml_backend_sched_new(
+        backends.data(), nullptr, static_cast<int>(backends.size()), GGML_DEFAULT_GRAPH_SIZE, false, true));
+    EXPECT_TRUE(ggml_backend_sched_alloc_graph(scheduler.get(), graph));
+    // What a step fails to write then shows.
+    ggml_backend_buffer_clear(outputs[0]->buffer, 0x40);
+    write_inputs();
+    EXPECT_EQ(ggml_backend_sched_graph_compute(scheduler.get(), graph), GGML_STATUS_SUCCESS);
+
+    std::vector<float> values;
+    for (const ggml_tensor* output : outputs) std::ranges::copy(read<float>(output), std::back_inserter(values));
+    return values;
+}
+
 // Builds the block as llama.cpp does, and returns what the graph outputs.
-std::vector<float> compute(const BlockCase& c, std::vector<ggml_backend_t> backends) {
+std::vector<float> compute(const BlockCase& c, const Backends& backends) {
     const ggml_context_ptr stacks = make_context();
     const ggml_context_ptr others = make_context();
     const ggml_context_ptr nodes = make_context();
@@ -71,6 +120,7 @@ std::vector<float> compute(const BlockCase& c, std::vector<ggml_backend_t> backe
             ggml_new_tensor_3d(stacks.get(), static_cast<ggml_type>(c.type), x->ne[0], rows, c.experts), name);
         ggml_tensor* bias = ggml_new_tensor_2d(others.get(), GGML_TYPE_F32, rows, c.experts);
         ggml_tensor* y = ggml_mul_mat_id(ctx, stack, x, ids);
+        c.on_product(y);
         return c.biases ? ggml_add_id(ctx, y, bias, ids) : y;
     };
 
@@ -96,58 +146,95 @@ std::vector<float> compute(const BlockCase& c, std::vector<ggml_backend_t> backe
     std::vector<ggml_tensor*> outputs = {ggml_scale(ctx, sum, 1)};
     if (c.inner_used_again) outputs.push_back(ggml_scale(ctx, inner, 1));
     if (c.inner_is_output) outputs.push_back(inner);
-    ggml_cgraph* graph = ggml_new_graph(ctx);
-    for (ggml_tensor* output : outputs) {
-        ggml_set_output(output);
-        ggml_build_forward_expand(graph, output);
-    }
 
     Random random;
-    std::vector<ggml_backend_buffer_ptr> buffers;
-    for (const auto& [context, backend] :
-         {std::pair{stacks.get(), backends.front()}, {others.get(), backends.back()}}) {
-        buffers.emplace_back(ggml_backend_alloc_ctx_tensors(context, backend));
-        ggml_backend_buffer_set_usage(buffers.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
-        for (ggml_tensor* t = ggml_get_first_tensor(context); t != nullptr; t = ggml_get_next_tensor(context, t)) {
-            write(t, Tensor(t->type, t->ne[2], t->ne[1], t->ne[0]).randomize(random).bytes);
+    const auto held_stacks = load_weights(stacks.get(), backends.front(), random, c.borrowed);
+    const auto held_others = load_weights(others.get(), backends.back(), random);
+    return schedule(ctx, outputs, backends, [&] {
+        std::vector<int32_t> order(c.experts * c.tokens);
+        for (auto row = order.begin(); row != order.end(); row += c.experts) {
+            std::iota(row, row + c.experts, c.absent_ids ? -1 : 0);
+            std::shuffle(row, row + c.experts, random);
         }
-    }
-    const ggml_backend_sched_ptr scheduler(ggml_backend_sched_new(
-        backends.data(), nullptr, static_cast<int>(backends.size()), GGML_DEFAULT_GRAPH_SIZE, false, true));
-    EXPECT_TRUE(ggml_backend_sched_alloc_graph(scheduler.get(), graph));
-    std::vector<int32_t> order(c.experts * c.tokens);
-    for (auto row = order.begin(); row != order.end(); row += c.experts) {
-        std::iota(row, row + c.experts, 0);
-        std::shuffle(row, row + c.experts, random);
-    }
-    write(ranking, order);
-    write(states, gaussian(random, c.hidden * c.tokens));
-    write(weights, routing_weights(random, c.slots * c.tokens));
-    EXPECT_EQ(ggml_backend_sched_graph_compute(scheduler.get(), graph), GGML_STATUS_SUCCESS);
-
-    std::vector<float> values;
-    for (const ggml_tensor* output : outputs) std::ranges::copy(read<float>(output), std::back_inserter(values));
-    return values;
+        if (c.absent_ids) std::fill_n(order.begin(), c.experts, -1);
+        write(ranking, order);
+        write(states, gaussian(random, c.hidden * c.tokens));
+        write(weights, routing_weights(random, c.slots * c.tokens));
+    });
 }
 
-void expect_as_host(const BlockCase& c, int blocks, int products, double tolerance = 1e-5) {
-    ggml_backend_ptr ours(ggml_backend_dev_init(plugin(), nullptr));
-    const ggml_backend_ptr host(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
-    const std::vector<float> expected = compute(c, {host.get()});
-    testing::internal::CaptureStderr();
-    const std::vector<float> actual = compute(c, {ours.get(), host.get()});
-    ours.reset();
-    const std::string log = testing::internal::GetCapturedStderr();
-    EXPECT_TRUE(log.ends_with("ran " + std::to_string(blocks) + " fused blocks and " + std::to_string(products) +
-                              " single products\n"))
-        << log;
+double relative_error(const std::vector<float>& actual, const std::vector<float>& expected) {
     double error = 0;
     double norm = 0;
     for (size_t i = 0; i < expected.size(); ++i) {
         error = std::hypot(error, actual[i] - expected[i]);
         norm = std::hypot(norm, expected[i]);
     }
-    EXPECT_LT(error / norm, tolerance);
+    return error / norm;
+}
+
+struct Calls {
+    int blocks = 0, products = 0;
+};
+
+std::vector<float> with_plugin(const Compute& compute, Calls experts, Calls dense) {
+    ggml_backend_ptr ours(ggml_backend_dev_init(plugin(), nullptr));
+    const ggml_backend_ptr host(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
+    testing::internal::CaptureStderr();
+    std::vector<float> values = compute({ours.get(), host.get()});
+    ours.reset();
+    const std::string log = testing::internal::GetCapturedStderr();
+    std::ostringstream line;
+    line << "ran " << experts.blocks << " fused blocks and " << experts.products << " single products of experts, and "
+         << dense.blocks << " and " << dense.products << " of dense weights\n";
+    EXPECT_TRUE(log.ends_with(line.str())) << log;
+    return values;
+}
+
+void expect_as_host(const Compute& compute, Calls experts, Calls dense, double tolerance) {
+    const std::vector<float> actual = with_plugin(compute, experts, dense);
+    const ggml_backend_ptr host(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
+    EXPECT_LT(relative_error(actual, compute({host.get()})), tolerance);
+}
+
+void expect_as_host(const BlockCase& c, int blocks, int products, double tolerance = 1e-5) {
+    expect_as_host([&](const Backends& backends) { return compute(c, backends); }, {blocks, products}, {}, tolerance);
+}
+
+// A graph of dense weights. Its input is [256, 6, 2].
+struct Dense {
+    ggml_context *ctx, *weights;
+    ggml_tensor* x;
+
+    ggml_tensor* matrix(int64_t rows, int64_t columns = 256, ggml_type type = GGML_TYPE_Q8_0) const {
+        return ggml_new_tensor_2d(weights, type, columns, rows);
+    }
+    ggml_tensor* times(ggml_tensor* input, int64_t rows, ggml_type type = GGML_TYPE_Q8_0) const {
+        return ggml_mul_mat(ctx, matrix(rows, input->ne[0], type), input);
+    }
+    ggml_tensor* inner(const Activate& activate = ggml_swiglu_split) const {
+        ggml_tensor* gate = times(x, 96);
+        return activate(ctx, gate, times(x, 96));
+    }
+};
+
+Compute dense_graph(const std::function<std::vector<ggml_tensor*>(const Dense&)>& build) {
+    return [=](const Backends& backends) {
+        const ggml_context_ptr weights = make_context();
+        const ggml_context_ptr nodes = make_context();
+        ggml_tensor* states = ggml_new_tensor_3d(nodes.get(), GGML_TYPE_F32, 256, 6, 2);
+        ggml_set_input(states);
+        const auto outputs = build({nodes.get(), weights.get(), ggml_scale(nodes.get(), states, 1)});
+        Random random;
+        const auto held = load_weights(weights.get(), backends.front(), random);
+        return schedule(nodes.get(), outputs, backends,
+                        [&] { write(states, gaussian(random, ggml_nelements(states))); });
+    };
+}
+
+void expect_dense_as_host(Calls calls, const std::function<ggml_tensor*(const Dense&)>& build,
+                          double tolerance = 2e-2) {
+    expect_as_host(dense_graph([&](const Dense& d) { return std::vector{build(d)}; }), {}, calls, tolerance);
 }
 
 TEST(Fused, EveryActivation) {
@@ -210,6 +297,144 @@ TEST(Unfused, WhereTheBlockIsUnknown) {
     expect_as_host({.activate = uneven_clamps}, 0, 3);
 }
 
+// The host's kernels then read the file's second mapping, and so give the host's bits.
+TEST(Borrowed, SlowTypesGoToTheHostUnlessExpertsHaveManyTokens) {
+    const auto borrowed = [](moeblas_type type, int64_t tokens) {
+        return BlockCase{.type = type, .tokens = tokens, .hidden = 256, .width = 256, .borrowed = true};
+    };
+    expect_as_host(borrowed(MOEBLAS_Q2_K, 1), 0, 0, 1e-7);
+    expect_as_host(borrowed(MOEBLAS_Q2_K, 8), 1, 0, 3e-2);
+    expect_as_host(borrowed(MOEBLAS_TQ1_0, 8), 0, 0, 1e-7);
+    expect_as_host(borrowed(MOEBLAS_Q4_0, 1), 1, 0, 3e-2);
+}
+
+TEST(DenseProducts, EveryQuantizedTypeOfGguf) {
+    for (const moeblas_type_info& type : weight_types()) {
+        if (type.type >= static_cast<int>(GGML_TYPE_COUNT)) continue;
+        SCOPED_TRACE(type.name);
+        expect_dense_as_host({0, type.block_values > 1 ? 1 : 0},
+                             [&](const Dense& d) { return d.times(d.x, 37, static_cast<ggml_type>(type.type)); });
+    }
+}
+
+TEST(DenseProducts, EveryShapeOfInput) {
+    const auto expect_view = [](int products, int64_t columns, int64_t rows, int64_t planes) {
+        expect_dense_as_host({0, products}, [&](const Dense& d) {
+            return d.times(ggml_view_3d(d.ctx, d.x, columns, rows, planes, d.x->nb[1], d.x->nb[2], 0), 40);
+        });
+    };
+    expect_view(1, 256, 1, 1);
+    expect_view(1, 128, 6, 2);
+    expect_view(1, 256, 1, 2);
+    // These rows are unevenly spaced, so the host multiplies them.
+    expect_view(0, 256, 4, 2);
+    expect_dense_as_host({}, [](const Dense& d) { return d.times(ggml_permute(d.ctx, d.x, 0, 2, 1, 3), 40); });
+}
+
+TEST(DenseProducts, FuseIntoABlock) {
+    expect_dense_as_host({1, 0}, [](const Dense& d) { return d.times(d.inner(), 256); });
+    expect_dense_as_host({1, 0}, [](const Dense& d) { return d.times(d.inner(ggml_geglu_split), 256); });
+    expect_dense_as_host({0, 3}, [](const Dense& d) { return d.times(d.inner(), 64); });
+    expect_dense_as_host({0, 2}, [](const Dense& d) { return d.times(d.inner(), 256, GGML_TYPE_F16); });
+    const Compute inner_is_output = dense_graph([](const Dense& d) {
+        ggml_tensor* inner = d.inner();
+        return std::vector{d.times(inner, 256), inner};
+    });
+    expect_as_host(inner_is_output, {}, {0, 3}, 2e-2);
+}
+
+TEST(DenseProducts, OtherUsesOfPackedWeightsSeeTheirBytes) {
+    const auto part = [](const Dense& d) {
+        ggml_tensor* whole = d.matrix(40);
+        return ggml_mul_mat(d.ctx, ggml_view_2d(d.ctx, whole, 256, 9, whole->nb[1], 5 * whole->nb[1]), d.x);
+    };
+    expect_dense_as_host({}, part, 1e-7);
+    expect_dense_as_host({0, 1}, [](const Dense& d) {
+        ggml_tensor* tied = d.matrix(256);
+        ggml_tensor* tokens = ggml_argmax(d.ctx, ggml_reshape_2d(d.ctx, d.x, 256, 12));
+        return ggml_mul_mat(d.ctx, tied, ggml_get_rows(d.ctx, tied, tokens));
+    });
+}
+
+TEST(DenseProducts, ThatAreNotSelectedAreNotRun) {
+    ggml_backend_ptr ours(ggml_backend_dev_init(plugin(), nullptr));
+    const ggml_context_ptr weights = make_context();
+    const ggml_context_ptr nodes = make_context();
+    const Dense d{nodes.get(), weights.get(), ggml_new_tensor_1d(nodes.get(), GGML_TYPE_F32, 256)};
+    std::array branches = {d.times(d.x, 8), d.times(d.inner(), 256), d.times(d.x, 8)};
+    ggml_cgraph* graph = ggml_new_graph(d.ctx);
+    ggml_build_forward_select(graph, branches.data(), branches.size(), 2);
+    Random random;
+    const auto held = load_weights(d.weights, ours.get(), random);
+    const ggml_backend_buffer_ptr activations(ggml_backend_alloc_ctx_tensors(d.ctx, ours.get()));
+    ggml_backend_buffer_clear(activations.get(), 0);
+    write(d.x, gaussian(random, 256));
+    ASSERT_EQ(ggml_backend_graph_compute(ours.get(), graph), GGML_STATUS_SUCCESS);
+    for (const ggml_tensor* branch : branches)
+        EXPECT_EQ(read<float>(branch) == std::vector<float>(branch->ne[0]), branch != branches[2]);
+}
+
+#ifdef WITH_GGML_1
+TEST(Ggml1, ClampedSwiglu) {
+    const auto clamped = [](auto ctx, auto gate, auto up) { return ggml_swiglu_clamp(ctx, gate, up, 0.5F); };
+    expect_as_host({.activate = clamped}, 1, 0);
+    expect_dense_as_host({1, 0}, [&](const Dense& d) { return d.times(d.inner(clamped), 256); });
+}
+
+TEST(Ggml1, AnIdOfMinusOneZeroesItsRow) {
+    expect_as_host({.absent_ids = true}, 1, 0);
+    expect_as_host({.biases = true, .absent_ids = true}, 1, 0);
+    expect_as_host({.biases = true, .inner_is_output = true, .absent_ids = true}, 0, 3);
+}
+
+TEST(Ggml1, NewStepsRunBetweenSingleProducts) {
+    const auto situ = [](auto ctx, auto gate, auto up) {
+        return ggml_mul(ctx, ggml_mul(ctx, ggml_tanh(ctx, gate), ggml_sigmoid(ctx, gate)), up);
+    };
+    expect_as_host({.activate = situ}, 0, 3);
+}
+
+// ggml's CPU back end ignores the request, so the reference is a product by the expanded weights.
+TEST(Ggml1, APrecisionRequestKeepsTheInputUnrounded) {
+    const auto error = [](ggml_prec precision) {
+        const Compute both = dense_graph([&](const Dense& d) {
+            ggml_tensor* matrix = d.matrix(40);
+            ggml_tensor* product = ggml_mul_mat(d.ctx, matrix, d.x);
+            ggml_prec_set_src(product, precision, 1);
+            return std::vector{product, ggml_mul_mat(d.ctx, ggml_cast(d.ctx, matrix, GGML_TYPE_F32), d.x)};
+        });
+        const std::vector<float> values = with_plugin(both, {}, {0, 1});
+        const auto middle = values.begin() + std::ssize(values) / 2;
+        return relative_error({values.begin(), middle}, {middle, values.end()});
+    };
+    EXPECT_LT(error(GGML_PREC_BF16), 1e-5);
+    EXPECT_GT(error(GGML_PREC_Q8), 1e-4);
+
+    for (const bool unfused : {false, true}) {
+        const auto with = [&](ggml_prec precision) {
+            const BlockCase c{.type = MOEBLAS_Q8_0, .inner_is_output = unfused, .on_product = [&](ggml_tensor* y) {
+                                  ggml_prec_set_src(y, precision, 1);
+                              }};
+            return with_plugin([&](const Backends& backends) { return compute(c, backends); },
+                               unfused ? Calls{0, 3} : Calls{1, 0}, {});
+        };
+        const double rounding = relative_error(with(GGML_PREC_Q8), with(GGML_PREC_F32));
+        EXPECT_TRUE(rounding > 1e-4 && rounding < 2e-2) << rounding;
+    }
+}
+
+TEST(Ggml1, NewTypesAreLeftToTheHost) {
+    for (const ggml_type type : {GGML_TYPE_Q1_0, GGML_TYPE_Q2_0, GGML_TYPE_F8_E4M3, GGML_TYPE_Q8_0}) {
+        const ggml_context_ptr context = make_context();
+        const Dense d{context.get(), context.get(), ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, 256, 512)};
+        ggml_tensor* product = d.times(d.x, 64, type);
+        const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(plugin()), 0));
+        product->src[0]->buffer = empty.get();
+        EXPECT_EQ(ggml_backend_dev_supports_op(plugin(), product), type == GGML_TYPE_Q8_0);
+    }
+}
+#endif
+
 TEST(Buffers, ReturnWhatWasWritten) {
     const ggml_context_ptr context = make_context();
     const std::vector<ggml_tensor*> tensors = {
@@ -218,6 +443,7 @@ TEST(Buffers, ReturnWhatWasWritten) {
         ggml_new_tensor_3d(context.get(), GGML_TYPE_IQ1_S, 256, 10, 3),
         ggml_new_tensor_3d(context.get(), GGML_TYPE_I16, 256, 10, 3),
         ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, 100, 3),
+        ggml_set_name(ggml_new_tensor_2d(context.get(), GGML_TYPE_Q6_K, 256, 10), "ffn_gate_up"),
     };
     const ggml_backend_buffer_ptr buffer(
         ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_dev_buffer_type(plugin())));

@@ -40,7 +40,8 @@ CHANGES = [
     (r"\bdense(?=:| --)", "4096/1024", None),
     (r"(--tokens) [\d,-]+", r"\1 1,8", None),
     (r"(moeblas bench|cpu_paired\.py)(?!.* --seconds)", r"\1 --seconds 0", None),
-    (r"cpu_paired\.py|llama_cpp\.py", r"\g<0> --rounds 1", None),
+    (r"cpu_paired\.py", r"\g<0> --rounds 1", None),
+    (r"(moeblas compare \S+)[^#]*", r"\1 --rounds 1 -- -p 8 -n 2 -r 1 -t 1 ", None),
     (r"(make_moe_gguf\.py .*)", r"\1 --layers 1 --embd 256 --ff 256 --experts 8", None),
     (r"(llama-bench -m \S+)[^#]*", r"\1 -p 8 -n 2 -r 1 -t 1 ", None),
     # On a port that is free.

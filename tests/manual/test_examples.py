@@ -24,7 +24,7 @@ def need(what, present):
 
 
 def need_tools_of(code):
-    if re.search(r"llama-\w+ ", code):
+    if re.search(r"llama-\w+ |moeblas compare", code):
         need("llama", LLAMA.exists())
     if re.search(r"torch|transformers|bench/python_", code):
         need("torch", importlib.util.find_spec("transformers"))
@@ -46,7 +46,7 @@ class Reader:
 
     def shell(self, command):
         script = "\n".join([*self.settings, command])
-        if command.startswith("llama-server"):
+        if command.startswith(("llama-server", "moeblas exec llama-server")):
             return self.serve("\n".join([*self.settings, f"exec {command}"]))
         result = subprocess.run(["bash", "-euo", "pipefail", "-c", script], capture_output=True, text=True, timeout=600)
         assert result.returncode == 0, f"{script}\n{result.stdout}{result.stderr}"

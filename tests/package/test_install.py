@@ -54,3 +54,6 @@ def test_sdist_wheel_and_command(make_model, tmp_path):
     (packages / "numpy").symlink_to(Path(np.__file__).parent)
     assert run("new/bin/python", "-c", USE, make_model()) == "(3, 256)\n"
     assert "qwen3moe" in run("new/bin/moeblas", "inspect", make_model())
+    plugin = Path(run("new/bin/moeblas", "exec", "printenv", "GGML_BACKEND_PATH").strip())
+    assert plugin == packages.resolve() / "moeblas/lib/libggml-moeblas.so"
+    assert str(plugin.with_name("libmoeblas.so.0")) in run("ldd", plugin)

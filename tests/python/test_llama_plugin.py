@@ -18,11 +18,9 @@ import numpy as np
 import pytest
 
 from make_moe_gguf import finish
-from support import BUILD, LLAMA, limit, normal
+from support import BUILD, COMMAND, LLAMA, attempt, limit, moeblas, normal
 
 PLUGIN = BUILD / "lib/libggml-moeblas.so"
-# Without some -ot, a build with its back ends linked in never looks at GGML_BACKEND_PATH.
-LOAD = ["-ot", "nothing=CPU"]
 THREADS = ["-t", "2"]
 
 pytestmark = pytest.mark.usefixtures("llama_cpp")
@@ -33,19 +31,32 @@ def environment(mode):
     quiet = os.environ | {"OMP_WAIT_POLICY": "passive", "GGML_VK_VISIBLE_DEVICES": ""}
     if mode is None:
         return quiet
-    return quiet | {"GGML_BACKEND_PATH": str(PLUGIN), "MOEBLAS_GGML_MODE": mode, "MOEBLAS_GGML_VERBOSE": "1"}
+    return quiet | {"MOEBLAS_GGML_MODE": mode, "MOEBLAS_GGML_VERBOSE": "1"}
+
+
+def command_line(program, *args, mode):
+    return [*([COMMAND, "exec"] if mode else []), LLAMA / f"llama-{program}", *map(str, args)]
 
 
 @dataclass
 class Output:
     text: str
 
+    def calls(self):
+        pattern = r"moeblas: ran (\d+) fused blocks and (\d+) single products of experts, and (\d+) and (\d+) of dense"
+        return [sum(int(counts[which]) for counts in re.findall(pattern, self.text)) for which in range(4)]
+
     def work(self):
-        counts = re.findall(r"moeblas: ran (\d+) fused blocks and (\d+) single products", self.text)
-        return tuple(sum(int(pair[which]) for pair in counts) for which in (0, 1))
+        return self.calls()[:2]
+
+    def dense_work(self):
+        return self.calls()[2:]
 
     def assert_fused(self, mode="packed", tensors=6):
-        assert re.findall(r"moeblas: took (\d+) expert tensors \(\d+ MiB\), (\w+)", self.text) == [(str(tensors), mode)]
+        taken = re.findall(r"moeblas: took (\d+) expert tensors and (\d+) dense ones \(\d+ MiB\), (\w+)", self.text)
+        assert [(experts, how) for experts, _, how in taken] == [(str(tensors), mode)]
+        assert (int(taken[0][1]) > 0) == (self.dense_work()[1] > 0)
+        assert "load the plug-in" not in self.text
         blocks, products = self.work()
         assert blocks > 0
         assert products == 0
@@ -53,7 +64,7 @@ class Output:
 
 def llama(program, *args, mode=None, extra=None, **options):
     result = subprocess.run(
-        [LLAMA / f"llama-{program}", *map(str, args)],
+        command_line(program, *args, mode=mode),
         env=environment(mode) | (extra or {}),
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -81,7 +92,19 @@ def quantized(make_model, tmp_path_factory):
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_bytes(np.random.default_rng(0).integers(33, 127, 4100, np.uint8).tobytes())
-    return ["-f", path, "-c", 128, *THREADS, *LOAD]
+    return ["-f", path, "-c", 128, *THREADS]
+
+
+def copy_without(source, target, name):
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        if tensor.name != name:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    finish(writer)
 
 
 def read_predictions(path):
@@ -119,7 +142,21 @@ def compare(text, tmp_path):
     [("qwen3moe", "Q4_K_M"), ("llama", "Q4_0"), ("gpt-oss", "MXFP4_MOE"), ("deepseek2", "Q5_K_M")],
 )
 def test_perplexity(compare, quantized, architecture, kind, mode):
-    compare(quantized(architecture, kind), mode=mode).assert_fused(mode)
+    output = compare(quantized(architecture, kind), mode=mode)
+    output.assert_fused(mode)
+    dense_blocks, dense_products = output.dense_work()
+    assert (dense_products > 0) == (mode == "packed")
+    assert (dense_blocks > 0) == (mode == "packed" and architecture == "deepseek2")
+
+
+def test_tied_embeddings(compare, make_model, tmp_path):
+    copy_without(make_model("qwen3moe", "f16"), tmp_path / "tied.gguf", "output.weight")
+    llama("quantize", tmp_path / "tied.gguf", tmp_path / "model.gguf", "Q8_0", 1)
+    assert "and 9 dense ones" in compare(tmp_path / "model.gguf").text
+
+
+def test_any_tensor_may_be_sent_to_the_plug_in(compare, quantized):
+    compare(quantized(), placement=["-ot", ".=MOEBLAS"]).assert_fused()
 
 
 def test_weights_on_the_input(compare, quantized):
@@ -156,6 +193,8 @@ def test_a_lora_adapter(compare, quantized, tmp_path):
     for seed, name in enumerate(["gate", "up", "down"]):
         writer.add_tensor(f"blk.0.ffn_{name}_exps.weight.lora_a", (normal(8, 4, 256, seed=seed) / 16).astype("e"))
         writer.add_tensor(f"blk.0.ffn_{name}_exps.weight.lora_b", normal(8, 256, 4, seed=seed) / 4)
+    writer.add_tensor("blk.0.attn_q.weight.lora_a", (normal(4, 256, seed=3) / 16).astype("e"))
+    writer.add_tensor("blk.0.attn_q.weight.lora_b", normal(256, 4, seed=4) / 4)
     finish(writer)
     assert min(compare(quantized(), "--lora", tmp_path / "lora.gguf").work()) > 0
 
@@ -165,7 +204,7 @@ def test_imatrix(quantized, text, tmp_path):
     for mode in (None, "auto"):
         output = llama("imatrix", "-m", quantized(), *text, "-o", tmp_path / f"{mode}.gguf", mode=mode)
         tensors = gguf.GGUFReader(tmp_path / f"{mode}.gguf").tensors
-        sums.append({t.name: np.array(t.data) for t in tensors if t.name.startswith("blk.0") and "exps" in t.name})
+        sums.append({t.name: np.array(t.data) for t in tensors if t.name.startswith("blk.0")})
     assert output.work()[1] > 0
     assert sums[0].keys() == sums[1].keys() != set()
     for name, expected in sums[0].items():
@@ -173,7 +212,36 @@ def test_imatrix(quantized, text, tmp_path):
 
 
 def test_bench(quantized):
-    llama("bench", "-m", quantized(), "-p", 40, "-n", 4, "-r", 1, *THREADS, mode="auto").assert_fused()
+    """It needs only the variable."""
+    plugin = {"GGML_BACKEND_PATH": str(PLUGIN), "MOEBLAS_GGML_VERBOSE": "1"}
+    llama("bench", "-m", quantized(), "-p", 40, "-n", 4, "-r", 1, *THREADS, extra=plugin).assert_fused()
+
+
+def test_compare(quantized):
+    arguments = ["--llama-bench", LLAMA / "llama-bench", "--rounds", 2, "--", "-p", 8, "-n", 2, "-r", 1, "-t", "1,2"]
+    table = moeblas("compare", quantized(), *arguments, env=environment(None) | {"GGML_BACKEND_PATH": str(PLUGIN)})
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+    assert [row[0] for row in rows] == [f"{test} n_threads={count}" for count in (1, 2) for test in ("pp8", "tg2")]
+    for _, before, after, ratio, spread in rows:
+        least, most = map(float, spread.split(" to "))
+        assert least <= float(ratio) <= most
+        assert least - 0.02 <= float(after) / float(before) <= most + 0.02
+
+    idle = attempt("compare", quantized(), *arguments, env=environment("fast"))
+    assert (idle.returncode, idle.stdout) == (1, "")
+    assert "steps aside" in idle.stderr and "the plug-in did no work" in idle.stderr
+    missing = attempt("compare", quantized(), "--llama-bench", "no-such-bench")
+    assert missing.returncode == 1 and "cannot start no-such-bench" in missing.stderr
+
+
+def test_exec_passes_everything_on_and_says_if_the_plug_in_did_not_load():
+    result = attempt("exec", "sh", "-c", 'echo "$@"; exit 7', "sh", "--help", "--", "a b")
+    assert (result.returncode, result.stdout) == (7, "--help -- a b\n")
+    assert result.stderr.startswith("moeblas: sh did not load the plug-in")
+    result = attempt("exec", "no-such-program")
+    assert result.returncode == 1
+    assert result.stderr == "moeblas: cannot start no-such-program: No such file or directory\n"
+    assert attempt("exec").returncode == 2
 
 
 @pytest.mark.parametrize("which", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
@@ -188,7 +256,7 @@ def test_short_of_addresses_it_borrows_the_hosts_buffers(quantized, which):
 
 def test_cli(quantized):
     prompt = ["-p", "Hello", "-n", 4, "--single-turn", "--grammar", "root ::= [a-z]+"]
-    llama("cli", "-m", quantized(), *prompt, *THREADS, *LOAD, mode="auto").assert_fused()
+    llama("cli", "-m", quantized(), *prompt, *THREADS, mode="auto").assert_fused()
 
 
 @pytest.mark.parametrize(
@@ -219,7 +287,8 @@ class LocalConnection(HTTPConnection):
         self.sock.connect(str(self.path))
 
 
-def test_server_with_parallel_requests(quantized, tmp_path):
+@pytest.mark.parametrize("speculative", [False, True])
+def test_server_with_parallel_requests(quantized, tmp_path, speculative):
     address = tmp_path / "s.sock"
 
     def ask(path, body=None):
@@ -231,7 +300,9 @@ def test_server_with_parallel_requests(quantized, tmp_path):
     def complete(length):
         return ask("/completion", {"prompt": "x" * length, "n_predict": 12, "grammar": "root ::= [a-z]{99}"})
 
-    command = [LLAMA / "llama-server", "-m", quantized(), "--host", address, "-np", "4", "-c", "1024", *THREADS, *LOAD]
+    draft = ["-md", quantized(), "--spec-type", "draft-simple", "--spec-draft-p-min", 0] if speculative else []
+    options = ["-m", quantized(), "--host", address, "-np", 4, "-c", 1024, *THREADS, *draft]
+    command = command_line("server", *options, mode="auto")
     with (
         (tmp_path / "log").open("w") as log,
         subprocess.Popen(command, env=environment("auto"), stdout=log, stderr=log) as server,
@@ -246,6 +317,7 @@ def test_server_with_parallel_requests(quantized, tmp_path):
         finally:
             server.terminate()
     assert [(status, answer["tokens_predicted"]) for status, answer in answers] == [(200, 12)] * 4
+    assert any(answer["timings"].get("draft_n") for _, answer in answers) == speculative
     Output((tmp_path / "log").read_text(errors="replace")).assert_fused()
 
 
@@ -255,11 +327,14 @@ def test_it_steps_aside_from_an_unknown_mode(quantized):
     assert "moeblas: took" not in output.text
 
 
-@pytest.mark.parametrize("version", ["0.9.11", "0.22.0", "1.12.0"])
+@pytest.mark.parametrize("version", ["0.9.11", "0.26.0", "1.1.0", "1.12.0", "1.0.0"])
 def test_it_steps_aside_from_an_unknown_ggml(quantized, tmp_path, version):
+    """The last is a known number on a ggml that is laid out differently."""
     (tmp_path / "version.c").write_text(f'const char* ggml_version(void) {{ return "{version}"; }}')
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "version.so", tmp_path / "version.c"], check=True)
     preload = {"LD_PRELOAD": str(tmp_path / "version.so")}
     output = llama("bench", "-m", quantized(), "-p", 0, "-n", 1, "-r", 1, *THREADS, mode="auto", extra=preload)
-    assert f"steps aside: it knows ggml 0.10 to 0.21, but this program has {version}" in output.text
+    unknown = f"it knows ggml 0.10 to 0.25 and 1.0, but this program has {version}"
+    reason = "this program's ggml is not laid out as release 1.0.0 is" if version == "1.0.0" else unknown
+    assert output.text.count(f"steps aside: {reason}") == 1
     assert "moeblas: took" not in output.text

@@ -1,0 +1,67 @@
+#include "placement.hpp"
+
+#include <algorithm>
+
+#include "host.hpp"
+#include "storage.hpp"
+
+namespace moeblas::ggml {
+namespace {
+
+// Borrowed weights are reordered on each use. For these types, that pays only from some tokens a matrix on.
+int least_tokens_to_borrow(moeblas_type type) {
+    switch (type) {
+        case MOEBLAS_TQ1_0:
+            return 32;
+        case MOEBLAS_Q2_K:
+        case MOEBLAS_Q3_K:
+        case MOEBLAS_TQ2_0:
+        case MOEBLAS_IQ1_S:
+        case MOEBLAS_IQ1_M:
+        case MOEBLAS_IQ2_XXS:
+        case MOEBLAS_IQ2_XS:
+        case MOEBLAS_IQ2_S:
+        case MOEBLAS_IQ3_XXS:
+        case MOEBLAS_IQ3_S:
+        case MOEBLAS_IQ4_NL:
+        case MOEBLAS_IQ4_XS:
+            return 4;
+        default:
+            return 0;
+    }
+}
+
+bool borrowing_pays(const Tensor& product) {
+    const Tensor& stack = *product.source[0];
+    const int64_t pairs = tokens_of(product) * (is_dense(product) ? 1 : product.extent[1]);
+    return pairs >= least_tokens_to_borrow(stack.type) * stack.extent[2];
+}
+
+// llama.cpp asks where to put a weight by showing it in an empty buffer.
+bool is_loaded(const Tensor& tensor) { return host().fields(whole_of(tensor).buffer).bytes != 0; }
+
+}  // namespace
+
+bool takes_on_cpu(const Tensor& product) {
+    const Tensor& stack = *product.source[0];
+    if (is_in_own_buffer(stack)) {
+        // ggml repacks dense weights, and that beats borrowing them.
+        if (!is_loaded(stack)) return !is_dense(product) || host().mode != Mode::kBorrowed;
+        return is_packed(stack) || borrowing_pays(product);
+    }
+    const int64_t tokens = tokens_of(product);
+    return stays_in_host_buffers() && !is_dense(product) && host().is_host_memory(host().fields(stack.buffer).type) &&
+           tokens >= kLeastSharedBatch && (!shares_with_gpu() || tokens < host().gpu_batch) && borrowing_pays(product);
+}
+
+bool claims(const Tensor& node) {
+    if (is_idle(node) || may_be_in_block(node, takes_on_cpu)) return true;
+    // The scheduler would copy such a tensor out for every batch. The runner lets the host read it in place.
+    const bool reads_own = std::ranges::any_of(node.source, [](const Tensor* source) {
+        return source != nullptr && is_in_own_buffer(*source) && is_loaded(*source);
+    });
+    Device* fallback = reads_own ? host().find_device(DeviceKind::kCpu) : nullptr;
+    return fallback != nullptr && fallback->supports_node(fallback, &node);
+}
+
+}  // namespace moeblas::ggml
