@@ -17,7 +17,7 @@ namespace moeblas::cli {
 namespace {
 
 constexpr int64_t kMostTokens = 1 << 20;
-constexpr int64_t kLargestSide = 1 << 17;
+constexpr int64_t kLargestSide = 1 << 20;
 
 struct Shape {
     std::string name;
@@ -71,6 +71,15 @@ Shape parse_shape(const std::string& name) {
     return {name, static_cast<int32_t>(sizes[0]), static_cast<int32_t>(sizes[1]), sizes[2], sizes[3]};
 }
 
+std::string misfit(std::string_view what, int64_t columns, const moeblas_type_info& type) {
+    return fmt::format("{} has rows of {} values, and {} needs a multiple of {}", what, columns, type.name,
+                       type.columns_multiple);
+}
+
+void require_fit(std::string_view what, int64_t columns, const moeblas_type_info& type) {
+    if (columns % type.columns_multiple != 0) fail("{}", misfit(what, columns, type));
+}
+
 // The pairs that exist. In a list, the others are skipped aloud.
 std::vector<std::pair<Shape, moeblas_type>> shapes_and_types(const BenchOptions& options) {
     std::vector<std::pair<Shape, moeblas_type>> pairs;
@@ -83,14 +92,12 @@ std::vector<std::pair<Shape, moeblas_type>> shapes_and_types(const BenchOptions&
             if (hidden_fits && (shape.experts == 0 || shape.width % type.columns_multiple == 0)) {
                 pairs.emplace_back(shape, type.type);
             } else {
-                misfits.push_back(fmt::format("{} has rows of {} values, and {} needs a multiple of {}", shape.name,
-                                              hidden_fits ? shape.width : shape.hidden, type.name,
-                                              type.columns_multiple));
+                misfits.push_back(misfit(shape.name, hidden_fits ? shape.width : shape.hidden, type));
             }
         }
     }
     if (pairs.empty()) fail("{}", fmt::join(misfits, "; "));
-    for (const std::string& misfit : misfits) complain("skipped: " + misfit);
+    for (const std::string& reason : misfits) complain("skipped: " + reason);
     return pairs;
 }
 
@@ -128,12 +135,12 @@ public:
         const int32_t index = options_.layer ? *options_.layer : first_runnable_layer(model);
         const Recipe recipe = load_layer(model, index, options_.quantize, target_.options);
         const moeblas_layer_desc block = recipe.desc();
-        // The router and a shared expert are outside what is timed.
+        if (options_.router && block.router == nullptr) fail("layer {} has no router to time", index);
         const auto routed = sized<moeblas_layer_desc>(
             {.experts = block.experts, .routing = block.routing, .weight_on_input = block.weight_on_input});
         std::filesystem::path path = std::filesystem::absolute(options_.file).lexically_normal();
         if (!path.has_filename()) path = path.parent_path();
-        time(fmt::format("{} layer {}", path.filename().string(), index), Operation(routed));
+        time(fmt::format("{} layer {}", path.filename().string(), index), Operation(options_.router ? block : routed));
     }
 
     void time_shape(const Shape& shape, moeblas_type type) {
@@ -146,8 +153,24 @@ public:
             return time(shape.name, Operation(*matrix.get()));
         }
         const RandomExperts experts(type, shape.experts, shape.hidden, shape.width, random);
-        const auto routing = sized<moeblas_route_desc>({.experts = shape.experts, .top_k = shape.top_k});
-        time(shape.name, Operation(sized<moeblas_layer_desc>({.experts = experts.get(), .routing = &routing})));
+        const auto routing =
+            sized<moeblas_route_desc>({.experts = shape.experts, .top_k = shape.top_k, .renormalize = 1});
+        auto layer = sized<moeblas_layer_desc>({.experts = experts.get(), .routing = &routing});
+        std::optional<RandomTensor> router;
+        std::optional<RandomExperts> shared;
+        if (options_.router) {
+            const moeblas_type_info router_type = type_named(options_.router_type);
+            require_fit("the router", shape.hidden, router_type);
+            layer.router = router.emplace(router_type.type, 1, shape.experts, shape.hidden, random).get();
+        }
+        if (options_.shared_width > 0) {
+            require_fit("the shared expert", options_.shared_width, describe_type(type));
+            target_.require_room(
+                "the shared expert",
+                3 * matrix_bytes({.type = type, .rows = options_.shared_width, .columns = shape.hidden}));
+            layer.shared = shared.emplace(type, 1, shape.hidden, options_.shared_width, random).get();
+        }
+        time(shape.name, Operation(layer));
     }
 
     void time_in_place(const Shape& shape, const std::string& name) {
@@ -176,7 +199,8 @@ private:
     template <class AnyTimer>
     void add_rows(const std::string& name, const std::string& types, bool routed, AnyTimer& timer) {
         const double seconds = options_.seconds.value_or(target_.is_cpu() ? 0.5 : 0.03);
-        for (const std::string& routing : routed ? options_.routings : std::vector<std::string>{"none"}) {
+        const std::vector<std::string> fixed = {routed ? "router" : "none"};
+        for (const std::string& routing : routed && !options_.router ? options_.routings : fixed) {
             for (const int64_t tokens : tokens_) {
                 show_progress(fmt::format("timing {} tokens", tokens));
                 report_->add({name, types, routing, tokens, timer.measure(tokens, routing == "skewed", seconds)});

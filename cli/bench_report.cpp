@@ -37,7 +37,8 @@ void BenchReport::add_to_table(const BenchRow& row, double floor_seconds) {
     }
     std::string heading =
         fmt::format("{}, {}, {} activations", printable(row.shape), row.type, target_.options.activations);
-    if (row.routing != "none") heading += fmt::format(", {} routing", row.routing);
+    if (row.routing == "router") heading += ", with its router";
+    if (row.routing != "none" && row.routing != "router") heading += fmt::format(", {} routing", row.routing);
     if (target_.options.borrow) heading += ", borrowed weights";
     if (heading != heading_) {
         heading_ = heading;

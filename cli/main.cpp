@@ -112,8 +112,19 @@ void add_bench(CommandLine& line) {
     type->needs(shape);
     operation->needs(shape)->excludes(type);
     add_list("--tokens", options.tokens, "Counts and ranges, such as 1-16,64 (default: 1,8,64,512)");
-    add_list("--routing", options.routings, "uniform (the default) or skewed")
-        ->check(CLI::IsMember({"uniform", "skewed"}).description(""));
+    auto* routing = add_list("--routing", options.routings, "uniform (the default) or skewed");
+    routing->check(CLI::IsMember({"uniform", "skewed"}).description(""));
+    auto* router =
+        command.add_flag("--router", options.router, "Time the whole layer: its router and shared expert too");
+    router->excludes(routing)->excludes(operation);
+    command.add_option("--router-type", options.router_type, "The weight type of a --shape's router (default: f32)")
+        ->needs(router)
+        ->needs(shape)
+        ->type_name("TYPE");
+    command.add_option("--shared", options.shared_width, "Give a --shape a shared expert of this width")
+        ->needs(router)
+        ->needs(shape)
+        ->check(CLI::Range(1, int{MOEBLAS_MAX_WIDTH}).description(""));
     command.add_option("--seconds", options.seconds, "Time to spend on each row (default: 0.5; on a GPU, 0.03)")
         ->check(CLI::Range(0.0, 3600.0).description(""));
     command.add_flag("--json", options.json, "Print only a JSON list");

@@ -106,6 +106,20 @@ std::vector<const moeblas_tensor*> Operation::tensors() const {
     return all;
 }
 
+std::vector<const moeblas_tensor*> Operation::dense_tensors() const {
+    if (!layer_) return {};
+    std::vector<const moeblas_tensor*> all = {layer_->router, layer_->shared_gate};
+    if (const moeblas_experts* shared = layer_->shared) all.insert(all.end(), {shared->gate, shared->up, shared->down});
+    std::erase(all, nullptr);
+    return all;
+}
+
+Operation Operation::scaled(double factor) const {
+    Operation result = *this;
+    if (result.layer_) result.layer_->output_scale = factor * (layer_->output_scale != 0 ? layer_->output_scale : 1);
+    return result;
+}
+
 std::string Operation::types() const {
     std::vector<std::string_view> names;
     for (const moeblas_tensor* tensor : tensors()) names.emplace_back(describe_type(tensor->type).name);

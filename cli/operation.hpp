@@ -43,12 +43,17 @@ public:
 
     bool is_layer() const { return layer_.has_value(); }
     bool needs_ids() const { return is_layer() && layer_->router == nullptr; }
+    bool routes() const { return is_layer() && layer_->router != nullptr; }
     int64_t inputs() const { return matrix_.columns; }
     int64_t outputs() const { return is_layer() ? matrix_.columns : matrix_.rows; }
     int32_t experts() const { return is_layer() ? layer_->routing->experts : 1; }
     int32_t top_k() const { return is_layer() ? layer_->routing->top_k : 1; }
     // The routed experts' gate (if any), up and down, or the one matrix.
     std::vector<const moeblas_tensor*> tensors() const;
+    // What every token meets: the router, the shared expert and its gate.
+    std::vector<const moeblas_tensor*> dense_tensors() const;
+    // The same layer with its output multiplied.
+    Operation scaled(double factor) const;
     // "q4_k", or "q4_k/q4_k/q6_k" where they differ.
     std::string types() const;
     // The relative L2 error that docs/numerics.md allows over 16 tokens or more.

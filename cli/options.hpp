@@ -38,7 +38,9 @@ struct BenchOptions {
     std::vector<std::string> tokens = {"1", "8", "64", "512"};
     std::vector<std::string> routings = {"uniform"};
     std::optional<double> seconds;
-    bool json = false;
+    bool router = false, json = false;
+    std::string router_type = "f32";
+    int64_t shared_width = 0;
 };
 
 struct CheckOptions {

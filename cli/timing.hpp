@@ -32,15 +32,18 @@ public:
     Timing measure(int64_t tokens, bool skewed, double seconds);
 
 private:
-    // A routing for each layer in turn.
+    // A routing for each layer in turn. A layer that routes for itself overwrites the ids with its own choice.
     struct Routings {
         int64_t tokens, layers;
         Buffer ids, weights;
-        double bytes;  // of the experts that one of them touches, on average
     };
 
     Batch draw(int64_t tokens, bool skewed);
     Routings draw_layers(int64_t tokens, bool skewed, int64_t layers);
+    // Of the weights that one of the layers touches, on average.
+    double touched_bytes(const Routings& routings) const;
+    void fill_input();
+    moeblas_view input(int64_t tokens, int64_t layer) const;
     void load_copies(int64_t count);
     void write_input(int64_t row, std::span<const float> values) const;
     std::vector<float> read_rows(const Buffer& from, int64_t first, int64_t count) const;
@@ -55,12 +58,12 @@ private:
 
     const Target& target_;
     const Operation& operation_;
-    int64_t max_tokens_;
+    int64_t max_tokens_, input_rows_;
     moeblas_type element_;  // of inputs and outputs
     int64_t element_bytes_;
-    int64_t expert_bytes_ = 0, expert_values_ = 0;
+    int64_t expert_bytes_ = 0, expert_values_ = 0, dense_bytes_ = 0, dense_values_ = 0;
     Random random_;
-    float routing_weight_ = 1;
+    float routing_weight_ = 1;  // of a layer that routes for itself, the scale on its output
     Batch probes_;
     std::vector<double> probe_results_;
     int64_t wanted_copies_;

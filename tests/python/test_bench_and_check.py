@@ -71,6 +71,19 @@ def test_weights_that_are_not_numbers_fail(model, tmp_path):
     assert "cannot be timed" in refusal("bench", file, "--json")
 
 
+def test_bench_counts_the_router_and_the_shared_expert(device, model):
+    shape = "--shape", "16/2/512/1024", "--type", "q8_0", "--device", device, "--router"
+    rows, _ = bench(*shape, "--router-type", "bf16", "--shared", 256, "--tokens", "1,200")
+    expert, dense = 3 * 512 * 1024, 3 * 512 * 256
+    assert [row["routing"] for row in rows] == ["router", "router"]
+    assert [row["operations"] for row in rows] == [2 * tokens * (2 * expert + dense + 16 * 512) for tokens in (1, 200)]
+    assert [row["bytes"] for row in rows] == [(used * expert + dense) * 34 // 32 + 2 * 16 * 512 for used in (2, 16)]
+    assert all("router:" in row["plan"] and "shared expert:" in row["plan"] for row in rows)
+    assert "router:" in bench(model, "--router", "--tokens", 1, "--device", device)[0][0]["plan"]
+    assert "needs a multiple of 32" in refusal("bench", *shape, "--shared", 100)
+    assert "excludes" in refusal("bench", *shape, "--routing", "skewed")
+
+
 def test_bench_lists_every_cell(device):
     shapes, routings = "16/2/512/1024,4096/1056", "uniform,skewed"
     rows, notes = bench(
