@@ -12,14 +12,6 @@ namespace {
 // L2 is asked for weights this many stages before they are decoded.
 constexpr int kLeadStages = 2;
 
-// Loads a kernel now, so that no hot call waits for that.
-template <class Arguments>
-void load(Kernel<Arguments> kernel, int shared_bytes = 0) {
-    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel.entry), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shared_bytes),
-          "loading a kernel");
-}
-
 // Whether each `run` neighbouring elements share a scale. The matrix is `rows` by `columns`, and runs along its rows
 // start anew at `seam`.
 bool shares_scales(const ForeignMatrix& matrix, int run, int64_t rows, int64_t columns, int64_t seam) {
@@ -50,16 +42,15 @@ Loader best_loader(const InPlaceProblem& problem) {
 class StridedGemmPlan final : public Plan<InPlaceCall> {
 public:
     StridedGemmPlan(const DeviceContext& device, const InPlaceProblem& problem) : device_(device), problem_(problem) {
-        const DeviceGuard current(device.index);
         if (problem.quantized_input) {
-            load(q8_1_kernel(problem.packed));
+            device.load(q8_1_kernel(problem.packed));
             return;
         }
         for (const bool wide : {false, true}) {
             const StridedTile tile = strided_tile(split_tf32(), wide);
             for (const Loader loader : {Loader::kAny, best_loader(problem)}) {
-                load(strided_gemm_kernel(split_tf32(), wide, loader),
-                     std::max(tile.shared_bytes(true), tile.shared_bytes(false)));
+                device.load(strided_gemm_kernel(split_tf32(), wide, loader),
+                            std::max(tile.shared_bytes(true), tile.shared_bytes(false)));
             }
         }
     }
@@ -186,12 +177,11 @@ private:
 class CudaCompatKernels final : public CompatKernels {
 public:
     explicit CudaCompatKernels(const DeviceContext& device) : device_(device) {
-        const DeviceGuard current(device.index);
-        load(write_table_kernel());
-        load(read_table_kernel());
-        load(quantize_q8_1_kernel());
-        load(widen_kernel());
-        load(deliver_kernel());
+        device.load(write_table_kernel());
+        device.load(read_table_kernel());
+        device.load(quantize_q8_1_kernel());
+        device.load(widen_kernel());
+        device.load(deliver_kernel());
     }
 
     std::unique_ptr<Plan<InPlaceCall>> plan(const InPlaceProblem& problem) override {

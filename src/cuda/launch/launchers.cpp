@@ -72,6 +72,16 @@ TileList take_tiles(Arena& arena, const MoeShape& shape) {
     return {arena.take<MTile>(most_tiles(shape, 8)), arena.take<int32_t>(1)};
 }
 
+Work make_work(Work::Source source, const MoeShape& shape, TileList list, int rows) {
+    list.block_m = rows;
+    return {.source = source,
+            .settled = source == Work::kDense,
+            .pairs = static_cast<int32_t>(shape.pairs()),
+            .experts = shape.experts,
+            .top_k = shape.top_k,
+            .list = list};
+}
+
 void launch_sort(const Queue& queue, Sort sort) {
     constexpr int64_t kMostSlices = 64;  // each counts all the pairs again
     sort.slice = static_cast<int32_t>(round_up(int64_t{sort.pairs} / kMostSlices + 1, kSortThreads));
@@ -99,22 +109,15 @@ GemmLauncher::GemmLauncher(const DeviceContext& device, Precision precision, con
 }
 
 GemmLauncher::Pass GemmLauncher::make_pass(const Layout& layout) const {
-    const DeviceGuard current(device_.index);
-    const auto loaded = [](Kernel<GemmParams> kernel, int shared_bytes) {
-        check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel.entry),
-                                   cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-              "loading a kernel");
-        return kernel;
-    };
     Pass pass{layout, built_layout_index(layout), device_.codebook(layout), {}, {}};
     const int room = device_.shared_bytes - kSharedStorageBytes;
     if (precision_ == Precision::kF32) {
-        pass.kernel = loaded(split_tf32_kernel(), 0);
+        pass.kernel = device_.load(split_tf32_kernel());
     } else if (precision_ == Precision::kFp8) {
-        pass.kernel = pass.small_m_kernel = loaded(device_.kernels.fp8_gemm(layout), room);
+        pass.kernel = pass.small_m_kernel = device_.load(device_.kernels.fp8_gemm(layout), room);
     } else {
-        pass.kernel = loaded(device_.kernels.gemm(layout), room);
-        pass.small_m_kernel = loaded(device_.kernels.small_m_gemm(layout), room);
+        pass.kernel = device_.load(device_.kernels.gemm(layout), room);
+        pass.small_m_kernel = device_.load(device_.kernels.small_m_gemm(layout), room);
     }
     return pass;
 }

@@ -19,7 +19,7 @@ public:
     void launch(Kernel<Arguments> kernel, const Grid& grid, const Arguments& arguments) const {
         device_.launch(kernel, grid, arguments, stream_);
     }
-    void launch(const Launch& params) const { launch(params.kernel, params.grid, params.params); }
+    void launch(const Launch& gemm) const { launch(gemm.kernel, gemm.grid, gemm.params); }
 
 private:
     const DeviceContext& device_;
@@ -29,7 +29,7 @@ private:
 
 // For the kernels that take kRowSpan columns of a row a block.
 Grid row_grid(int64_t rows, int64_t columns);
-// See Epilogue::common.
+// See EpilogueParams::common.
 bool is_common(const EpilogueParams& epilogue, bool gated, int size_n);
 // Whether a GEMM whose operands are of this type can read `x` where it is.
 bool is_readable(const View& x, Element element);
@@ -42,6 +42,7 @@ View take_rows(Arena& arena, int64_t rows, int64_t columns, Element element);
 
 int block_m(const DeviceContext& device, Precision precision, const MoeShape& shape);
 TileList take_tiles(Arena& arena, const MoeShape& shape);
+Work make_work(Work::Source source, const MoeShape& shape, TileList list, int rows);
 
 void launch_sort(const Queue& queue, Sort sort);
 void launch_reorder(const Queue& queue, int64_t pairs, const Reorder& reorder);

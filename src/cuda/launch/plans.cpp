@@ -1,8 +1,7 @@
 #include "cuda/launch/plans.hpp"
 
-#include <fmt/format.h>
-
-#include "cuda/launch/launchers.hpp"
+#include "cuda/launch/experts.hpp"
+#include "cuda/launch/router.hpp"
 
 namespace moeblas::impl::cuda {
 namespace {
@@ -36,16 +35,6 @@ private:
     const Derived& derived() const { return static_cast<const Derived&>(*this); }
 };
 
-Work make_work(Work::Source source, const MoeShape& shape, TileList list, int rows) {
-    list.block_m = rows;
-    return {.source = source,
-            .settled = source == Work::kDense,
-            .pairs = static_cast<int32_t>(shape.pairs()),
-            .experts = shape.experts,
-            .top_k = shape.top_k,
-            .list = list};
-}
-
 class GemmPlan final : public DevicePlan<GemmPlan, GemmCall, GemmProblem> {
 public:
     using DevicePlan::DevicePlan;
@@ -67,13 +56,14 @@ private:
 
 class RoutePlan final : public DevicePlan<RoutePlan, RouteCall, Router> {
 public:
-    using DevicePlan::DevicePlan;
+    RoutePlan(const DeviceContext& device, const Router& router) : DevicePlan(device, router) {
+        device.load(route_kernel(router.experts), 4 * route_shared_words(router));
+    }
     std::string kernels() const override { return "a warp a token"; }
 
     void launch(const Queue& queue, const RouteCall& call, Nothing /*workspace*/) const {
-        queue.launch(route_kernel(),
-                     {dim3(static_cast<unsigned>(call.tokens)), 32, 4 * (problem_.experts + problem_.groups)},
-                     Route{problem_, call.logits, call.selection_bias, call.expert_scale, call.ids, call.weights});
+        launch_route(queue, {problem_, static_cast<int32_t>(call.tokens), call.logits, call.selection_bias,
+                             call.expert_scale, call.ids, call.weights});
     }
 };
 
@@ -143,92 +133,80 @@ private:
 class MoePlan final : public DevicePlan<MoePlan, MoeCall, MoeProblem> {
 public:
     using DevicePlan::DevicePlan;
-    std::string kernels() const override { return fmt::format("up: {}; down: {}", up_.kernels(), down_.kernels()); }
+    std::string kernels() const override { return experts_.kernels(); }
 
-    // What gate or up reads.
-    struct Source {
-        View reordered;
-        Input spare;
-    };
-    struct Parts {
-        TileList list;
-        int32_t* positions;
-        Source up, gate;
-        View gate_values, activated;
-        Input spare;
-        View products;
-    };
-    Parts carve(Arena& arena, int64_t tokens) const {
-        const MoeShape shape{tokens, problem_.top_k, problem_.experts};
-        const Element operand = operand_element(problem_.precision);
-        const auto take_source = [&] {
-            if (!problem_.reordered) return Source{{}, up_.take_input(arena, tokens)};
-            return Source{take_rows(arena, shape.pairs(), problem_.hidden, operand),
-                          up_.take_input(arena, shape.pairs(), true)};
-        };
-        return {take_tiles(arena, shape),
-                arena.take<int32_t>(shape.pairs()),
-                take_source(),
-                problem_.reordered && problem_.gate ? take_source() : Source{},
-                up_.take_gate_values(arena, shape.pairs()),
-                take_rows(arena, shape.pairs(), problem_.width, operand),
-                down_.take_input(arena, shape.pairs(), true),
-                take_rows(arena, shape.pairs(), problem_.hidden, operand)};
+    ExpertsLauncher::Parts carve(Arena& arena, int64_t tokens) const {
+        return experts_.carve(arena, tokens, operand_element(problem_.precision));
     }
 
-    void launch(const Queue& queue, const MoeCall& call, const Parts& parts) const {
-        const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
-        const auto read = [&](const View& order, const Source& source) {
-            if (!problem_.reordered) return up_.prepare_input(queue, call.x, source.spare, call.tokens);
-            launch_reorder(queue, shape.pairs(),
-                           {call.x, source.reordered, order, call.ids, static_cast<int32_t>(problem_.hidden),
-                            shape.experts, shape.top_k});
-            return up_.prepare_input(queue, source.reordered, source.spare, shape.pairs());
-        };
-        const Input in = read(call.up.order, parts.up);
-        const bool own_order = call.gate.order && !call.gate.shares_order(call.up);
-        const Input gate_in = own_order ? read(call.gate.order, parts.gate) : Input{};
-        Work work = list_work(queue, shape, call.ids, parts);
-        const EpilogueParams activate{.out = parts.activated,
-                                      .input_weights = problem_.weight_on_input ? call.routing_weights : View{},
-                                      .gate_values = parts.gate_values,
-                                      .activation = problem_.activation,
-                                      .alpha = 1};
-        Launch up = up_.start(queue, shape, work, {call.up, call.gate, in, problem_.reordered, activate, gate_in});
-        work.settled = true;
-        const Input activated = down_.input_for(parts.activated, parts.spare);
-        const Launch down =
-            down_.start(queue, shape, work, {call.down, {}, activated, true, {.out = parts.products, .alpha = 1}});
-        up.params.next = look_ahead_to(down.params);
-        queue.launch(up);
-        down_.prepare_input(queue, parts.activated, parts.spare, shape.pairs());
-        queue.launch(down);
-        launch_combine(queue, call.tokens,
-                       {parts.products, call.ids, problem_.weight_on_input ? View{} : call.routing_weights, call.addend,
-                        call.y, static_cast<int32_t>(problem_.hidden), shape.top_k, shape.experts});
+    void launch(const Queue& queue, const MoeCall& call, const ExpertsLauncher::Parts& parts) const {
+        experts_.multiply(queue, call, experts_.list(queue, call, parts), parts);
+        launch_combine(queue, call.tokens, experts_.combine(call, parts));
     }
 
 private:
-    Work list_work(const Queue& queue, const MoeShape& shape, const ExpertIds& ids, const Parts& parts) const {
-        const Work::Source source = !ids.ids && !ids.map         ? Work::kDense
-                                    : shape.pairs() <= kFewPairs ? Work::kFew
-                                                                 : Work::kListed;
-        Work work = make_work(source, shape, parts.list, block_m(device_, problem_.precision, shape));
-        work.ids = ids;
-        if (source != Work::kListed) return work;
-        work.positions = parts.positions;
-        launch_sort(queue, {.ids = ids,
-                            .pairs = work.pairs,
-                            .experts = work.experts,
-                            .top_k = work.top_k,
-                            .positions = parts.positions,
-                            .list = work.list});
-        return work;
+    ExpertsLauncher experts_{device_, problem_};
+};
+
+// logits, route, [sort], [shared gate and up, shared down], gate and up, down, combine
+//
+// The logits' kernel also converts x and computes the shared expert's gate, and one combine serves both kinds of
+// expert. The shared expert runs in between so that the routed ones know their weights early, and stream them while
+// they wait.
+class LayerPlan final : public DevicePlan<LayerPlan, LayerCall, LayerProblem> {
+public:
+    LayerPlan(const DeviceContext& device, const LayerProblem& problem, const RouterStage& router)
+        : DevicePlan(device, problem),
+          routed_(device, problem.routed.problem),
+          router_(device, router, problem.shared_gate) {
+        if (problem.shared) shared_.emplace(device, problem.shared->problem);
     }
 
-    GemmLauncher up_{device_,        problem_.precision, problem_.up,       problem_.gate,
-                     problem_.width, problem_.hidden,    problem_.reordered};
-    GemmLauncher down_{device_, problem_.precision, problem_.down, {}, problem_.hidden, problem_.width};
+    std::string kernels() const override {
+        return "experts: " + routed_.kernels() + "; router: " + router_.kernels() +
+               (shared_ ? "; shared expert: " + shared_->kernels() : "");
+    }
+
+    struct Parts {
+        RouterLauncher::Parts router;
+        ExpertsLauncher::Parts routed, shared;
+    };
+    Parts carve(Arena& arena, int64_t tokens) const {
+        return {router_.carve(arena, tokens), routed_.carve(arena, tokens, operand_element(precision())),
+                shared_ ? shared_->carve(arena, tokens, Element::kF32) : ExpertsLauncher::Parts{}};
+    }
+
+    void launch(const Queue& queue, const LayerCall& call, Parts parts) const {
+        MoeCall routed = problem_.routed.with_weights(
+            {call.tokens, {}, {}, {}, call.ids, call.x, call.routing_weights, call.addend, call.y});
+        if (call.chosen_ids) parts.router.ids = call.chosen_ids;
+        if (call.chosen_weights) parts.router.weights = call.chosen_weights;
+        if (!call.ids.ids || problem_.shared_gate) {
+            routed.x = router_.run(queue, call.tokens, call.x, precision() == Precision::kAuto, parts.router);
+        }
+        if (!call.ids.ids) {
+            routed.ids.ids = parts.router.ids;
+            routed.routing_weights = parts.router.weights;
+        }
+        Work work = routed_.list(queue, routed, parts.routed);
+        Combine combine = routed_.combine(routed, parts.routed);
+        if (shared_ && problem_.shared) {
+            const MoeCall shared = problem_.shared->with_weights({.tokens = call.tokens, .x = routed.x});
+            shared_->multiply(queue, shared, shared_->list(queue, shared, parts.shared), parts.shared);
+            work.settled = true;
+            combine.shared = parts.shared.products;
+            combine.shared_weights = parts.router.gate_weights;
+        }
+        routed_.multiply(queue, routed, work, parts.routed);
+        launch_combine(queue, call.tokens, combine);
+    }
+
+private:
+    Precision precision() const { return problem_.routed.problem.precision; }
+
+    ExpertsLauncher routed_;
+    RouterLauncher router_;
+    std::optional<ExpertsLauncher> shared_;
 };
 
 }  // namespace
@@ -251,6 +229,11 @@ std::unique_ptr<Plan<MoeGemmCall>> make_plan(const DeviceContext& device, const 
 
 std::unique_ptr<Plan<MoeCall>> make_plan(const DeviceContext& device, const MoeProblem& problem) {
     return std::make_unique<MoePlan>(device, problem);
+}
+
+std::unique_ptr<Plan<LayerCall>> make_plan(const DeviceContext& device, const LayerProblem& problem) {
+    if (!problem.router || !RouterLauncher::takes(*problem.router)) return nullptr;
+    return std::make_unique<LayerPlan>(device, problem, *problem.router);
 }
 
 }  // namespace moeblas::impl::cuda

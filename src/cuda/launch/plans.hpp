@@ -11,5 +11,7 @@ std::unique_ptr<Plan<RouteCall>> make_plan(const DeviceContext& device, const Ro
 std::unique_ptr<Plan<SortCall>> make_plan(const DeviceContext& device, const SortProblem& problem);
 std::unique_ptr<Plan<MoeGemmCall>> make_plan(const DeviceContext& device, const MoeGemmProblem& problem);
 std::unique_ptr<Plan<MoeCall>> make_plan(const DeviceContext& device, const MoeProblem& problem);
+// Null for a layer that gains nothing over the composed one.
+std::unique_ptr<Plan<LayerCall>> make_plan(const DeviceContext& device, const LayerProblem& problem);
 
 }  // namespace moeblas::impl::cuda

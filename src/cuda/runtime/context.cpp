@@ -37,18 +37,6 @@ KernelSet choose_kernels(const cudaDeviceProp& device, const KernelChoice& wante
          sets.size() > 1 ? "wgmma and mma" : sets[0].name, device.name);
 }
 
-template <class Arguments>
-cudaFuncAttributes load(Kernel<Arguments> kernel, const std::string& device) {
-    cudaFuncAttributes attributes{};
-    const cudaError_t result = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel.entry));
-    if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
-        cudaGetLastError();
-        fail_for_lack_of_code(device);
-    }
-    check(result, "loading a kernel");
-    return attributes;
-}
-
 // The library links no driver, so that it starts without one.
 template <class Function>
 Function* driver_function(const char* name) {
@@ -123,15 +111,14 @@ DeviceContext::DeviceContext(int device_index, const KernelChoice& wanted) : ind
 
 void DeviceContext::open() {
     const DeviceGuard current(index);
-    load(list_tiles_kernel(), description);
-    load(route_kernel(), description);
-    load(convert_kernel(), description);
-    load(reorder_kernel(), description);
-    load(combine_kernel(), description);
-    load(dequantize_kernel(), description);
-    if (kernels.quantize != nullptr) load(kernels.quantize(), description);
+    load(list_tiles_kernel());
+    load(convert_kernel());
+    load(reorder_kernel());
+    load(combine_kernel());
+    load(dequantize_kernel());
+    if (kernels.quantize != nullptr) load(kernels.quantize());
     // What counts is the code and not the GPU: PTX for sm_80 has no waits, wherever it runs.
-    overlaps = load(sort_kernel(), description).ptxVersion >= 90;
+    overlaps = load_untyped(reinterpret_cast<const void*>(sort_kernel().entry), 0).ptxVersion >= 90;
 
     std::vector<uint8_t> books;
     for (const Layout& layout : kLayouts) std::ranges::copy(pack_codebook(layout), std::back_inserter(books));
@@ -152,6 +139,23 @@ Memory DeviceContext::allocate(int64_t bytes) const {
     void* memory = nullptr;
     check(cudaMalloc(&memory, static_cast<size_t>(bytes)), fmt::format("allocating {} bytes", bytes).c_str());
     return {static_cast<uint8_t*>(memory), FreeMemory{index}};
+}
+
+cudaFuncAttributes DeviceContext::load_untyped(const void* entry, int dynamic_bytes) const {
+    const DeviceGuard current(index);
+    cudaFuncAttributes attributes{};
+    const cudaError_t result = cudaFuncGetAttributes(&attributes, entry);
+    if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
+        cudaGetLastError();
+        fail_for_lack_of_code(description);
+    }
+    check(result, "loading a kernel");
+    if (dynamic_bytes > attributes.maxDynamicSharedSizeBytes) {
+        // All that there is, so that no other plan can lower it.
+        const int most = shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+        check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "loading a kernel");
+    }
+    return attributes;
 }
 
 void DeviceContext::launch_untyped(const void* entry, const Grid& grid, const void* arguments,

@@ -73,6 +73,13 @@ struct DeviceContext {
     // Null for a layout that has none.
     const uint8_t* codebook(const Layout& layout) const;
 
+    // Loads a kernel now, so that no hot call waits for that, and lets it have this much dynamic shared memory or more.
+    template <class Arguments>
+    Kernel<Arguments> load(Kernel<Arguments> kernel, int dynamic_bytes = 0) const {
+        load_untyped(reinterpret_cast<const void*>(kernel.entry), dynamic_bytes);
+        return kernel;
+    }
+
     // The GPU must be current.
     template <class Arguments>
     void launch(Kernel<Arguments> kernel, const Grid& grid, const Arguments& arguments, cudaStream_t stream) const {
@@ -80,6 +87,7 @@ struct DeviceContext {
     }
 
 private:
+    cudaFuncAttributes load_untyped(const void* entry, int dynamic_bytes) const;
     void launch_untyped(const void* entry, const Grid& grid, const void* arguments, cudaStream_t stream) const;
 
     Memory codebooks_;  // in the order of kLayouts

@@ -49,6 +49,7 @@ public:
         return make_plan(device_, problem);
     }
     std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(device_, problem); }
+    std::unique_ptr<Plan<LayerCall>> fuse(const LayerProblem& problem) override { return make_plan(device_, problem); }
     CompatKernels& compat() override { return *compat_; }
 
     Ceilings measure_ceilings() override { return find_ceilings(device_); }

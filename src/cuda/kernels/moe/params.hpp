@@ -30,11 +30,35 @@ struct ListTiles {
 };
 Kernel<ListTiles> list_tiles_kernel();
 
+struct RouterTile {
+    int m, n;  // tokens and experts
+};
+inline constexpr std::array kRouterTiles = {RouterTile{8, 16}, RouterTile{32, 32}};
+inline constexpr int kRouterThreads = 128, kRouterParts = 4;
+
+// Rows are 16-byte aligned, and K is a multiple of 8.
+struct RouterGemm {
+    View weights;  // f32 or bf16
+    View x;
+    View x_bf16;  // out, optional: x as the experts' GEMMs read it
+    View parts;   // out: f32 [T * kRouterParts][N]; a token's rows add up to its logits
+    int32_t tokens, size_n, size_k;
+    Divisor n_blocks;
+};
+Kernel<RouterGemm> router_gemm_kernel(size_t tile, Element weight, Element input);  // kRouterParts blocks along y
+
 struct Route {
     Router router;
+    int32_t tokens;
     View logits, selection_bias, expert_scale, ids, weights;
+    Divisor group_size;
+    bool in_parts;      // the logits are RouterGemm::parts. Only then are the next two given
+    View logit_bias;    // optional
+    View gate_weights;  // out, optional: f32 [T][1], the sigmoid of the column after the experts'
 };
-Kernel<Route> route_kernel();  // a warp a token, with a float of shared memory for each expert and group
+inline constexpr int kRouteWarps = 4;  // at most; each takes a token
+constexpr int route_shared_words(const Router& router) { return 2 * (router.experts + router.groups) + router.top_k; }
+Kernel<Route> route_kernel(int32_t experts);
 
 // ---- Whole rows
 
@@ -71,6 +95,7 @@ struct Combine {
     ExpertIds ids;
     View weights, addend, y;
     int32_t columns, top_k, experts;
+    View shared, shared_weights;  // optional, f32 [T][columns] and [T][1]: their product joins the addend
 };
 Kernel<Combine> combine_kernel();
 

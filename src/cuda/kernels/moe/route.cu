@@ -1,11 +1,14 @@
 // From logits to experts and weights, as moeblas/ops.h defines it.
 //
-// Tile: one warp a token. Each expert's rank lies in shared memory, and the best is picked and struck out R times.
-// Bound: by the latency of R warp reductions.
+// Tile: one warp a token. Lane l holds the ranks of experts l, l + 32 and so on in registers, and the warp picks the
+// best
+//   and strikes it out R times.
+// Bound: by latency. So every load from global memory is in flight at once, and nothing is read there twice.
 #include <cfloat>
 
 #include "cuda/kernels/moe/params.hpp"
 #include "cuda/kernels/ptx/elements.cuh"
+#include "moeblas/ops.h"
 
 namespace moeblas::impl::cuda {
 namespace {
@@ -25,101 +28,197 @@ MOEBLAS_DEVICE float warp_sum(float value) {
     return value;
 }
 
-// The lowest index among the best; a lane reads only its own entries, so no barrier is needed between picks.
-MOEBLAS_DEVICE int take_best(uint32_t* ranks, int count) {
-    uint32_t best = kStruckOut, at = count;
-    for (int i = threadIdx.x; i < count; i += 32) {
-        if (ranks[i] > best) best = ranks[i], at = i;
-    }
-    at = __reduce_min_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best) ? at : count);
-    if (at % 32 == threadIdx.x) ranks[at] = kStruckOut;
-    return at;
+MOEBLAS_DEVICE float sigmoid(float x) {
+    const float small = expf(-fabsf(x));
+    return (x >= 0 ? 1 : small) / (1 + small);
 }
 
-class Scores {
+template <int PerLane>
+class TokenRouter {
 public:
-    MOEBLAS_DEVICE explicit Scores(const Route& route) : route_(route) {
-        if (route.router.scoring != Router::kSoftmax) return;
-        for (int expert = threadIdx.x; expert < route.router.experts; expert += 32) top_ = fmaxf(top_, logit(expert));
-        top_ = from_rank(__reduce_max_sync(kAllLanes, to_rank(top_)));
-        for (int expert = threadIdx.x; expert < route.router.experts; expert += 32) sum_ += expf(logit(expert) - top_);
-        sum_ = warp_sum(sum_);
-    }
+    MOEBLAS_DEVICE TokenRouter(const Route& route, int64_t token, uint32_t* shared)
+        : route_(route),
+          router_(route.router),
+          token_(token),
+          logits_(reinterpret_cast<float*>(shared)),
+          ranks_(shared + router_.experts),
+          groups_(ranks_ + router_.experts),
+          chosen_(groups_ + 2 * router_.groups) {}
 
-    MOEBLAS_DEVICE float logit(int expert) const {
-        return fminf(fmaxf(load_element(route_.logits, blockIdx.x, expert), -INFINITY), FLT_MAX);
-    }
+    MOEBLAS_DEVICE void run() {
+        float logits[PerLane], biases[PerLane];
+        load_logits(logits);
+        for_entries([&](int i, int expert) {
+            biases[i] = route_.selection_bias ? route_.selection_bias.row<const float>(0)[inside(expert)] : 0;
+        });
+        const float gate = route_.gate_weights ? sum_of_parts(router_.experts) : 0;
 
-    MOEBLAS_DEVICE float operator()(int expert) const {
-        const float x = logit(expert);
-        switch (route_.router.scoring) {
-            case Router::kSoftmax:
-                return sum_ > 0 ? expf(x - top_) / sum_ : 0;
-            case Router::kSigmoid:
-                return x >= 0 ? 1 / (1 + expf(-x)) : expf(x) / (1 + expf(x));
-            default:
-                return sqrtf(fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
-        }
+        bool has_nan = false;
+        for_entries([&](int i, int expert) {
+            has_nan |= isnan(logits[i]);
+            logits[i] = expert < router_.experts ? fminf(fmaxf(logits[i], -INFINITY), FLT_MAX) : -INFINITY;
+            if (expert < router_.experts) logits_[expert] = logits[i];
+        });
+        const bool by_score = route_.selection_bias || router_.groups > 1;
+        if (router_.scoring == Router::kSoftmax) prepare_softmax(logits, by_score || !router_.renormalize);
+        if (by_score) for_entries([&](int i, int) { logits[i] = score(logits[i]) + biases[i]; });
+        uint32_t ranks[PerLane];
+        for_entries([&](int i, int expert) { ranks[i] = expert < router_.experts ? to_rank(logits[i]) : kStruckOut; });
+        if (router_.groups > 1) keep_best_groups(ranks);
+        choose(ranks);
+        store(__any_sync(kAllLanes, has_nan));
+        if (route_.gate_weights && lane() == 0) *route_.gate_weights.row<float>(token_) = sigmoid(gate);
     }
 
 private:
+    static MOEBLAS_DEVICE int lane() { return threadIdx.x % 32; }
+    MOEBLAS_DEVICE int inside(int expert) const { return min(expert, router_.experts - 1); }
+
+    // Calls body(entry, expert), also for some experts past the last. The most experts do not fit in registers.
+    template <class Body>
+    MOEBLAS_DEVICE void for_entries(const Body& body) const {
+        if constexpr (32 * PerLane < MOEBLAS_MAX_EXPERTS) {
+            unroll<PerLane>([&](int i) { body(i, 32 * i + lane()); });
+        } else {
+#pragma unroll 1
+            for (int i = 0; 32 * i < router_.experts; ++i) body(i, 32 * i + lane());
+        }
+    }
+
+    MOEBLAS_DEVICE float sum_of_parts(int column) const {
+        float sum = 0;
+        unroll<kRouterParts>(
+            [&](int part) { sum += route_.logits.row<const float>(token_ * kRouterParts + part)[column]; });
+        return sum;
+    }
+
+    // The branches are outside the loops, or each load would wait for the one before.
+    MOEBLAS_DEVICE void load_logits(float (&logits)[PerLane]) const {
+        const View& from = route_.logits;
+        if (route_.in_parts) {
+            const float* bias = route_.logit_bias.row<const float>(0);
+            for_entries([&](int i, int expert) {
+                logits[i] = (route_.logit_bias ? bias[inside(expert)] : 0) + sum_of_parts(inside(expert));
+            });
+        } else if (from.element == Element::kF32) {
+            for_entries([&](int i, int expert) { logits[i] = from.row<const float>(token_)[inside(expert)]; });
+        } else {
+            for_entries([&](int i, int expert) {
+                logits[i] = widen_pair(from.element, from.row<const uint16_t>(token_)[inside(expert)]).x;
+            });
+        }
+    }
+
+    // The sum cancels out of weights that are renormalized.
+    MOEBLAS_DEVICE void prepare_softmax(const float (&logits)[PerLane], bool with_sum) {
+        for_entries([&](int i, int) { top_ = fmaxf(top_, logits[i]); });
+        top_ = from_rank(__reduce_max_sync(kAllLanes, to_rank(top_)));
+        if (!with_sum) return;
+        float sum = 0;
+        for_entries([&](int i, int) { sum += expf(logits[i] - top_); });
+        sum_ = fmaxf(warp_sum(sum), 1);
+    }
+
+    MOEBLAS_DEVICE float score(float x) const {
+        if (router_.scoring == Router::kSoftmax) return expf(x - top_) / sum_;
+        if (router_.scoring == Router::kSigmoid) return sigmoid(x);
+        return sqrtf(fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
+    }
+
+    // A group stays if fewer than `groups_used` others beat it.
+    MOEBLAS_DEVICE void keep_best_groups(uint32_t (&ranks)[PerLane]) const {
+        const int size = route_.group_size.value(), count = router_.groups;
+        for_entries([&](int i, int expert) {
+            if (expert < router_.experts) ranks_[expert] = ranks[i];
+        });
+        __syncwarp();
+        for (int group = lane(); group < count; group += 32) {
+            uint32_t first = kStruckOut, second = kStruckOut;
+#pragma unroll 8
+            for (int i = 0; i < size; ++i) {
+                // Each lane starts elsewhere, and so in another bank.
+                const uint32_t rank = ranks_[group * size + route_.group_size.remainder(i + group)];
+                second = max(second, min(first, rank));
+                first = max(first, rank);
+            }
+            groups_[group] = to_rank(from_rank(first) + (size > 1 ? from_rank(second) : 0));
+        }
+        __syncwarp();
+        uint32_t* beaten_by = groups_ + count;
+        for (int group = lane(); group < count; group += 32) {
+            const uint32_t mine = groups_[group];
+            uint32_t better = 0;
+#pragma unroll 8
+            for (int other = 0; other < count; ++other) better += groups_[other] >= mine + (other < group ? 0 : 1);
+            beaten_by[group] = better;
+        }
+        __syncwarp();
+        for_entries([&](int i, int expert) {
+            if (beaten_by[route_.group_size.quotient(inside(expert))] >= router_.groups_used) ranks[i] = kStruckOut;
+        });
+    }
+
+    // Ties go to the lowest expert.
+    MOEBLAS_DEVICE void choose(uint32_t (&ranks)[PerLane]) const {
+#pragma unroll 1
+        for (int slot = 0; slot < router_.top_k; ++slot) {
+            uint32_t best = kStruckOut, at = 0;
+            for_entries([&](int i, int expert) {
+                if (ranks[i] > best) best = ranks[i], at = expert;
+            });
+            at = __reduce_min_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best) ? at : UINT32_MAX);
+            for_entries([&](int i, int expert) {
+                if (expert == at) ranks[i] = kStruckOut;
+            });
+            if (lane() == 0) chosen_[slot] = at;
+        }
+        __syncwarp();
+    }
+
+    MOEBLAS_DEVICE void store(bool has_nan) const {
+        float sum = 0;
+#pragma unroll 1
+        for (int slot = lane(); slot < router_.top_k; slot += 32) {
+            const uint32_t expert = chosen_[slot];
+            route_.ids.row<int32_t>(token_)[slot] = expert;
+            sum += logits_[expert] = score(logits_[expert]);
+        }
+        sum = warp_sum(sum);
+        const float divisor = has_nan ? NAN : router_.renormalize && sum > 0 ? sum : 1;
+#pragma unroll 1
+        for (int slot = lane(); slot < router_.top_k; slot += 32) {
+            float weight = logits_[chosen_[slot]] / divisor * router_.scale;
+            if (route_.expert_scale) weight *= route_.expert_scale.row<const float>(0)[chosen_[slot]];
+            route_.weights.row<float>(token_)[slot] = weight;
+        }
+    }
+
     const Route& route_;
-    float top_ = -FLT_MAX, sum_ = 0;
+    const Router& router_;
+    int64_t token_;
+    // The warp's shared memory. A chosen expert's logit ends as its score.
+    float* logits_;
+    uint32_t *ranks_, *groups_, *chosen_;
+    float top_ = -FLT_MAX, sum_ = 1;
 };
 
-MOEBLAS_DEVICE void keep_best_groups(const Router& router, uint32_t* ranks) {
-    uint32_t* groups = ranks + router.experts;
-    const int size = router.experts / router.groups;
-    __syncwarp();
-    for (int group = threadIdx.x; group < router.groups; group += 32) {
-        uint32_t first = kStruckOut, second = kStruckOut;
-        for (int i = group * size; i < (group + 1) * size; ++i) {
-            second = max(second, min(first, ranks[i]));
-            first = max(first, ranks[i]);
-        }
-        groups[group] = to_rank(from_rank(first) + (size > 1 ? from_rank(second) : 0));
-    }
-    for (int used = 0; used < router.groups_used; ++used) take_best(groups, router.groups);
-    __syncwarp();
-    for (int expert = threadIdx.x; expert < router.experts; expert += 32) {
-        if (groups[expert / size] != kStruckOut) ranks[expert] = kStruckOut;
-    }
-}
-
-__global__ __launch_bounds__(32) void route_token(const __grid_constant__ Route route) {
-    extern __shared__ uint32_t ranks[];
+template <int PerLane>
+__global__ __launch_bounds__(32 * kRouteWarps) void route_tokens(const __grid_constant__ Route route) {
+    extern __shared__ uint32_t shared[];
     let_next_kernel_start();
+    const int warp = threadIdx.x / 32;
+    const int64_t token = int64_t{blockIdx.x} * (blockDim.x / 32) + warp;
+    TokenRouter<PerLane> router(route, token, shared + warp * route_shared_words(route.router));
     wait_for_previous_kernel();
-    const Router& router = route.router;
-    const Scores scores(route);
-    const float* bias = route.selection_bias ? route.selection_bias.row<const float>(0) : nullptr;
-    bool has_nan = false;
-    for (int expert = threadIdx.x; expert < router.experts; expert += 32) {
-        has_nan |= isnan(load_element(route.logits, blockIdx.x, expert));
-        ranks[expert] = to_rank(bias != nullptr     ? scores(expert) + bias[expert]
-                                : router.groups > 1 ? scores(expert)
-                                                    : scores.logit(expert));
-    }
-    if (router.groups > 1) keep_best_groups(router, ranks);
-
-    int32_t* ids = route.ids.row<int32_t>(blockIdx.x);
-    for (int slot = 0; slot < router.top_k; ++slot) {
-        const int expert = take_best(ranks, router.experts);
-        if (slot % 32 == threadIdx.x) ids[slot] = expert;
-    }
-    float sum = 0;
-    for (int slot = threadIdx.x; slot < router.top_k; slot += 32) sum += scores(ids[slot]);
-    sum = warp_sum(sum);
-    const float divisor = __any_sync(kAllLanes, has_nan) ? NAN : router.renormalize && sum > 0 ? sum : 1;
-    for (int slot = threadIdx.x; slot < router.top_k; slot += 32) {
-        float weight = scores(ids[slot]) / divisor * router.scale;
-        if (route.expert_scale) weight *= route.expert_scale.row<const float>(0)[ids[slot]];
-        route.weights.row<float>(blockIdx.x)[slot] = weight;
-    }
+    if (token < route.tokens) router.run();
 }
 
 }  // namespace
 
-Kernel<Route> route_kernel() { return {route_token}; }
+Kernel<Route> route_kernel(int32_t experts) {
+    if (experts <= 128) return {route_tokens<4>};
+    if (experts <= 256) return {route_tokens<8>};
+    return {experts <= 512 ? route_tokens<16> : route_tokens<MOEBLAS_MAX_EXPERTS / 32>};
+}
 
 }  // namespace moeblas::impl::cuda

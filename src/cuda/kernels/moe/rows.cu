@@ -42,7 +42,7 @@ __global__ __launch_bounds__(kRowThreads) void combine_rows(const __grid_constan
     __shared__ float weights[kRowThreads];
     __shared__ bool present[kRowThreads];
     let_next_kernel_start();
-    // The routing and the addend are settled: they are older than the GEMM in front.
+    // The routing, the addend and the shared expert are settled: they are older than the GEMM in front.
     const int64_t token = blockIdx.x;
     const int slot = threadIdx.x;
     present[slot] = slot < combine.top_k && combine.ids.expert(token, slot, combine.experts) >= 0;
@@ -50,6 +50,12 @@ __global__ __launch_bounds__(kRowThreads) void combine_rows(const __grid_constan
     const int column = thread_column(), count = combine.columns - column;
     Vec8 addend{}, sum{};
     if (combine.addend && count > 0) addend = load_vec8(combine.addend, token, column, count);
+    if (combine.shared && count > 0) {
+        const float weight = combine.shared_weights ? *combine.shared_weights.row<const float>(token) : 1;
+        const Vec8 shared = load_vec8(combine.shared, token, column, count);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) addend.values[i] = fmaf(weight, shared.values[i], addend.values[i]);
+    }
     __syncthreads();
     wait_for_previous_kernel();
 

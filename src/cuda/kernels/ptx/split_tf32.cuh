@@ -10,7 +10,9 @@ struct Split {
     uint32_t high, low;
 };
 
+template <bool Needed>
 MOEBLAS_DEVICE Split split(float value) {
+    if constexpr (!Needed) return {__float_as_uint(value), 0};
     const uint32_t high = __float_as_uint(value) & 0xffffe000;
     return {high, __float_as_uint(value - __uint_as_float(high))};
 }
@@ -24,17 +26,18 @@ MOEBLAS_DEVICE void mma(float4& sums, const Split (&a)[4], uint32_t Split::*term
 MOEBLAS_DEVICE void add(float4& to, float4 from) { to = {to.x + from.x, to.y + from.y, to.z + from.z, to.w + from.w}; }
 
 // A lane has the same two values of each eight along K, of its two channels and of its token: `token(pair)`.
-template <int Pairs, class Token>
+// An operand that TF32 holds exactly need not be split.
+template <bool SplitWeights = true, bool SplitToken = true, int Pairs, class Token>
 MOEBLAS_DEVICE float4 multiply_chunk(const float2 (&weights)[2][Pairs], const Token& token) {
     float4 large{}, small{};
 #pragma unroll
     for (int pair = 0; pair < Pairs; ++pair) {
         const float2 x = token(pair);
-        const Split a[4] = {split(weights[0][pair].x), split(weights[1][pair].x), split(weights[0][pair].y),
-                            split(weights[1][pair].y)};
-        const Split b[2] = {split(x.x), split(x.y)};
-        mma(small, a, &Split::low, b[0].high, b[1].high);
-        mma(small, a, &Split::high, b[0].low, b[1].low);
+        const Split a[4] = {split<SplitWeights>(weights[0][pair].x), split<SplitWeights>(weights[1][pair].x),
+                            split<SplitWeights>(weights[0][pair].y), split<SplitWeights>(weights[1][pair].y)};
+        const Split b[2] = {split<SplitToken>(x.x), split<SplitToken>(x.y)};
+        if constexpr (SplitWeights) mma(small, a, &Split::low, b[0].high, b[1].high);
+        if constexpr (SplitToken) mma(small, a, &Split::high, b[0].low, b[1].low);
         mma(large, a, &Split::high, b[0].high, b[1].high);
     }
     add(large, small);

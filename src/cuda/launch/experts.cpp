@@ -1,0 +1,85 @@
+#include "cuda/launch/experts.hpp"
+
+#include <fmt/format.h>
+
+namespace moeblas::impl::cuda {
+
+ExpertsLauncher::ExpertsLauncher(const DeviceContext& device, const MoeProblem& problem)
+    : device_(device),
+      problem_(problem),
+      up_(device, problem.precision, problem.up, problem.gate, problem.width, problem.hidden, problem.reordered),
+      down_(device, problem.precision, problem.down, {}, problem.hidden, problem.width) {}
+
+std::string ExpertsLauncher::kernels() const { return fmt::format("up: {}; down: {}", up_.kernels(), down_.kernels()); }
+
+ExpertsLauncher::Parts ExpertsLauncher::carve(Arena& arena, int64_t tokens, Element products) const {
+    const MoeShape shape = shape_of(tokens);
+    const Element operand = operand_element(problem_.precision);
+    const auto take_source = [&] {
+        if (!problem_.reordered) return Source{{}, up_.take_input(arena, tokens)};
+        return Source{take_rows(arena, shape.pairs(), problem_.hidden, operand),
+                      up_.take_input(arena, shape.pairs(), true)};
+    };
+    return {take_tiles(arena, shape),
+            arena.take<int32_t>(shape.pairs()),
+            take_source(),
+            problem_.reordered && problem_.gate ? take_source() : Source{},
+            up_.take_gate_values(arena, shape.pairs()),
+            take_rows(arena, shape.pairs(), problem_.width, operand),
+            down_.take_input(arena, shape.pairs(), true),
+            take_rows(arena, shape.pairs(), problem_.hidden, products)};
+}
+
+Work ExpertsLauncher::list(const Queue& queue, const MoeCall& call, const Parts& parts) const {
+    const MoeShape shape = shape_of(call.tokens);
+    const Work::Source source = !call.ids.ids && !call.ids.map ? Work::kDense
+                                : shape.pairs() <= kFewPairs   ? Work::kFew
+                                                               : Work::kListed;
+    Work work = make_work(source, shape, parts.list, block_m(device_, problem_.precision, shape));
+    work.ids = call.ids;
+    if (source != Work::kListed) return work;
+    work.positions = parts.positions;
+    launch_sort(queue, {.ids = call.ids,
+                        .pairs = work.pairs,
+                        .experts = work.experts,
+                        .top_k = work.top_k,
+                        .positions = parts.positions,
+                        .list = work.list});
+    return work;
+}
+
+void ExpertsLauncher::multiply(const Queue& queue, const MoeCall& call, Work work, const Parts& parts) const {
+    const MoeShape shape = shape_of(call.tokens);
+    const auto read = [&](const View& order, const Source& source) {
+        if (!problem_.reordered) return up_.prepare_input(queue, call.x, source.spare, call.tokens);
+        launch_reorder(queue, shape.pairs(),
+                       {call.x, source.reordered, order, call.ids, static_cast<int32_t>(problem_.hidden), shape.experts,
+                        shape.top_k});
+        return up_.prepare_input(queue, source.reordered, source.spare, shape.pairs());
+    };
+    const Input in = read(call.up.order, parts.up);
+    const bool own_order = call.gate.order && !call.gate.shares_order(call.up);
+    const Input gate_in = own_order ? read(call.gate.order, parts.gate) : Input{};
+    const EpilogueParams activate{.out = parts.activated,
+                                  .input_weights = problem_.weight_on_input ? call.routing_weights : View{},
+                                  .gate_values = parts.gate_values,
+                                  .activation = problem_.activation,
+                                  .alpha = 1};
+    Launch up = up_.start(queue, shape, work, {call.up, call.gate, in, problem_.reordered, activate, gate_in});
+    work.settled = true;
+    const Input activated = down_.input_for(parts.activated, parts.spare);
+    const Launch down =
+        down_.start(queue, shape, work, {call.down, {}, activated, true, {.out = parts.products, .alpha = 1}});
+    up.params.next = look_ahead_to(down.params);
+    queue.launch(up);
+    down_.prepare_input(queue, parts.activated, parts.spare, shape.pairs());
+    queue.launch(down);
+}
+
+Combine ExpertsLauncher::combine(const MoeCall& call, const Parts& parts) const {
+    return {parts.products, call.ids,        problem_.weight_on_input ? View{} : call.routing_weights,
+            call.addend,    call.y,          static_cast<int32_t>(problem_.hidden),
+            problem_.top_k, problem_.experts};
+}
+
+}  // namespace moeblas::impl::cuda
