@@ -42,6 +42,4 @@ target_link_options(moeblas PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOU
 target_link_options(moeblas PRIVATE LINKER:-z,nodelete)
 set_property(TARGET moeblas APPEND PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 add_subdirectory(cuda)
-add_subdirectory(compute)
-add_subdirectory(vulkan)
-add_subdirectory(opencl)
+add_subdirectory(shader)

@@ -6,7 +6,7 @@ target_link_libraries(moeblas_test_support PUBLIC moeblas)
 target_compile_options(moeblas_test_support PRIVATE $<$<BOOL:${MOEBLAS_SANITIZE}>:-O1>)
 
 add_subdirectory(conformance)
-add_subdirectory(compute)
+add_subdirectory(shader)
 add_subdirectory(cpu)
 add_subdirectory(cuda)
 add_subdirectory(fuzz)

@@ -16,9 +16,9 @@ USES = {
     "src/backend": ["src/layout"],
     "src/cpu": ["src/backend"],
     "src/cuda": ["src/backend"],
-    "src/compute": ["src/backend"],
-    "src/vulkan": ["src/compute"],
-    "src/opencl": ["src/compute"],
+    "src/shader": ["src/backend"],
+    "src/shader/vulkan": ["src/shader"],
+    "src/shader/opencl": ["src/shader"],
     "src/checkpoint": ["src/formats"],
     "src/reference": ["src/formats"],
     "src/api": ["src/backend", "src/checkpoint", "src/reference"],
@@ -32,6 +32,8 @@ INCLUDE = re.compile(r'\s*#\s*include\s*["<](.+)[">]')
 
 def layer_of(path: Path) -> str:
     parts = path.relative_to(ROOT).parts
+    if (inner := "/".join(parts[:3])) in USES:
+        return inner
     return "/".join(parts[:2]) if parts[0] == "src" else parts[0]
 
 

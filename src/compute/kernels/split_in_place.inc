@@ -1,2 +1,0 @@
-#define IN_PLACE
-#include "split.inc"

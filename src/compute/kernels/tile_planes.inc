@@ -1,2 +1,0 @@
-#define GIVEN_SUMS
-#include "tile.inc"

@@ -1,0 +1,11 @@
+// The product and the steps of backend/compat.hpp.
+#pragma once
+
+#include "backend/compat.hpp"
+#include "shader/runtime/context.hpp"
+
+namespace moeblas::impl::shader {
+
+std::unique_ptr<CompatKernels> make_compat(Context& context);
+
+}  // namespace moeblas::impl::shader

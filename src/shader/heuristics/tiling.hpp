@@ -1,0 +1,36 @@
+// Which product kernels a device gets, from what it reports, and which of them a batch takes.
+#pragma once
+
+#include "shader/runtime/context.hpp"
+
+namespace moeblas::impl::shader {
+
+// One compiled shape of kernels/gemm/gemv.inc, small_m.inc or gemm.inc.
+struct Tiling {
+    uint32_t rows;    // at most
+    uint32_t strips;  // of each matrix
+    Program program;
+};
+
+void check_precision(const Capabilities& device, Precision precision);
+Engine choose_engine(const Capabilities& device, const Layout& layout, Precision precision);
+Fragment fragment_of(const Capabilities& device, Engine engine);
+
+// By ascending rows. The first has one.
+std::vector<Tiling> choose_tilings(const Capabilities& device, Engine engine, const Layout& layout, uint32_t matrices);
+
+// One shape of kernels/gemm/gemm.inc, with just so many rows.
+Tiling choose_tile(const Capabilities& device, Engine engine, const Layout& layout, uint32_t rows);
+
+// What a call asks of the experts.
+struct Load {
+    int64_t tokens;
+    int32_t top_k, experts;
+
+    int64_t pairs() const { return tokens * top_k; }
+    // The rows that a tile should have room for. The host never learns the routing, so this is a guess from the mean.
+    int64_t wanted_rows() const;
+    int64_t most_tiles(int64_t rows) const { return std::min(pairs(), pairs() / rows + experts); }
+};
+
+}  // namespace moeblas::impl::shader

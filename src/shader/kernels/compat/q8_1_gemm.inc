@@ -1,0 +1,2 @@
+#define GIVEN_SUMS
+#include "gemm.inc"

@@ -1,0 +1,2 @@
+#define IN_PLACE
+#include "gemv.inc"

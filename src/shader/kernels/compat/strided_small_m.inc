@@ -1,0 +1,2 @@
+#define IN_PLACE
+#include "small_m.inc"

@@ -1,0 +1,169 @@
+// The product for one row at a time.
+//
+// Tile: one pair by one strip of 32 channels, or by a strip each of gate and up. A lane has a channel, and teams of 32
+//   lanes take turns along K, kDepth blocks each a round. They leave each group's two factors in shared memory, and one
+//   team adds them up in order. So K is read in parallel, and yet the sum has the bits that gemm.inc gives it.
+//   With int8, a round's activations pass through shared memory.
+// Bound: by memory.
+#ifndef IN_PLACE
+#define FEW_REGISTERS  // see step_at; weights in place are slower with it
+#endif
+#include "scheduler.inc"
+
+VALUE(kTeams, kThreads / 32u / kMatrices)  // to a matrix
+VALUE(kRound, kTeams * kDepth)
+VALUE(kTerms, kGroups * (1u + kMinimums))  // to a block
+VALUE(kStagedQuads, BLOCK_QUADS + 1u)
+// Shared memory's words: marks on the rounds that have residuals, the gate's sums, and the results.
+VALUE(kMarksAt, 0)
+VALUE(kGateAt, 4)
+VALUE(kResultsAt, kGateAt + 32u)
+
+FUNCTION void store_terms(Shared s, uint at, Operand w, Activations x) {
+    UNROLL for (uint group = 0u; group < kGroups; ++group) {
+        uint term = at + 32u * group * (1u + kMinimums);
+        PAIR(s, term) = make_float2(group_dot(w, x, group), w.scale[group]);
+        if (kMinimums != 0u) PAIR(s, term + 32u) = make_float2(group_sum(x, group), -w.minimum[group]);
+    }
+}
+
+FUNCTION float add_term(Shared s, uint at, float sum) {
+    float2 factors = PAIR(s, at);
+    return fused(factors.x, factors.y, sum);
+}
+
+FUNCTION float add_terms(Shared s, uint at, uint count, float sum) {
+    uint term = 0u;
+    ROLLED for (; term + 8u <= count; term += 8u) {
+        UNROLL for (uint i = 0u; i < 8u; ++i) sum = add_term(s, at + 32u * (term + i), sum);
+    }
+    ROLLED for (; term < count; ++term) sum = add_term(s, at + 32u * term, sum);
+    return sum;
+}
+
+// Rounds that are 32 apart share a mark.
+FUNCTION uint round_mark(uint first) { return 1u << (first / kRound % 32u); }
+
+// Where the first marked round starts, from block `first` on.
+FUNCTION uint next_marked_round(Shared s, uint blocks, uint first) {
+    uint marks = WORD(s, kMarksAt);
+    ROLLED while (first < blocks && (marks & round_mark(first)) == 0u) first += kRound;
+    return first;
+}
+
+// Returns `sum`, which the first team of each matrix has, plus the round from block `first` on.
+FUNCTION float add_round(Arguments own, Shared s, Source source, Row row, uint first, float sum RUN_IMAGES) {
+    uint blocks = product_arguments(own).blocks;
+    uint team = thread_index() / 32u % kTeams;
+    uint terms = thread_index() / 32u / kTeams * kRound * kTerms * 32u + thread_index() % 32u;
+    Loaded records[kDepth];
+    UNROLL for (uint i = 0u; i < kDepth; ++i) {
+        records[i] = load_block(source, least(first + i * kTeams + team, blocks - 1u));
+    }
+#ifndef FLOAT_OPERANDS
+    // The last team stages the activations, since the first may still be adding. The barrier also keeps the compiler
+    // from putting off any load of weights until its use.
+    uint staged = kThreads - 1u - thread_index();
+    bool marks = false;
+    if (staged < kRound) {
+        Activations x = load_input(row, least(first + staged, blocks - 1u));
+        UNROLL for (uint i = 0u; i < BLOCK_QUADS; ++i) store_quad(s, kStagedQuads * staged + i, x.quads[i]);
+        store_in_quads(s, kStagedQuads * staged + BLOCK_QUADS, 0u, x.scale);
+        marks = has_residual(x.scale);
+    }
+    sync_group();
+#endif
+    UNROLL for (uint i = 0u; i < kDepth; ++i) {
+        uint slot = i * kTeams + team;
+#ifndef FLOAT_OPERANDS
+        Activations x;
+        UNROLL for (uint j = 0u; j < BLOCK_QUADS; ++j) x.quads[j] = load_quad(s, kStagedQuads * slot + j);
+        x.scale = load_from_quads(s, kStagedQuads * slot + BLOCK_QUADS, 0u);
+#else
+        Activations x = decode_input(load_input(row, least(first + slot, blocks - 1u)));
+#endif
+        store_terms(s, terms + slot * kTerms * 32u, decode_block(source, records[i]), x);
+    }
+#ifndef FLOAT_OPERANDS
+    if (marks) or_atomically(s, kMarksAt, round_mark(first));
+#endif
+    sync_group();
+    if (team == 0u) sum = add_terms(s, terms, least(kRound, blocks - first) * kTerms, sum);
+#ifdef FLOAT_OPERANDS
+    sync_group();
+#endif
+    return sum;
+}
+
+FUNCTION float4 four_results(Shared s, uint four) {
+    uint at = kResultsAt + 4u * four;
+    return as_floats(make_uint4(WORD(s, at), WORD(s, at + 1u), WORD(s, at + 2u), WORD(s, at + 3u)));
+}
+
+FUNCTION void store_result(ProductArguments a, Channel channel, uint position, float value) {
+    uint element = a.mode & 3u;
+    Ptr at = element_at(a.y, element, position, a.y_stride, channel.index);
+    if (adds_to_output(a)) value = fused(a.second, load_element(at, element), value);
+    store_element(at, element, value);
+}
+
+FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
+    ProductArguments a = product_arguments(own);
+    Item item = find_item(own, 1u, 1u);
+    if (is_empty(item)) return;
+    uint thread = thread_index();
+    uint lane = thread % 32u;
+    uint team = thread / 32u % kTeams;
+    uint matrix = thread / 32u / kTeams;
+    uint position = item.tile.position;
+    Source source = open_source(own, item, matrix, 0u, lane);
+    Row row = open_row(own, position);
+    Channel channel = find_channel(a, item, lane);
+
+    float sum = 0.0f;
+#ifdef FLOAT_OPERANDS
+    ROLLED for (uint first = 0u; first < a.blocks; first += kRound) {
+        sum = add_round(own, s, source, row, first, sum IMAGE_NAMES);
+    }
+#else
+    // After the last round, the loop goes over the marked ones again, with the residuals.
+    if (thread == 0u) WORD(s, kMarksAt) = 0u;
+    bool in_residuals = false;
+    ROLLED for (uint first = 0u; first < a.blocks;) {
+        sum = add_round(own, s, source, row, first, sum IMAGE_NAMES);
+        first += kRound;
+        if (first >= a.blocks && !in_residuals) {
+            if (WORD(s, kMarksAt) == 0u) break;
+            in_residuals = true;
+            row = residuals_of(row);
+            first = 0u;
+        }
+        if (in_residuals) first = next_marked_round(s, a.blocks, first);
+    }
+#endif
+
+    if (kMatrices == 2u) {
+        if (team == 0u && matrix == 1u) WORD(s, kGateAt + lane) = as_uint(sum);
+        sync_group();
+    }
+    if (thread < 32u && channel.wanted) {
+        float value = finish(a, channel, position, sum, kMatrices == 2u ? as_float(WORD(s, kGateAt + lane)) : 0.0f);
+        WORD(s, kResultsAt + lane) = as_uint(value);
+        if (kPrepares == 0u) store_result(a, channel, position, value);
+    }
+#ifndef FLOAT_OPERANDS
+    if (kPrepares != 0u) {
+    sync_group();
+    bool has_four = thread < 8u;
+    uint largest = 0u;
+    float4 values = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+    if (has_four) {
+        values = four_results(s, thread);
+        UNROLL for (uint four = 0u; four < 8u; ++four) largest = most(largest, largest_size(four_results(s, four)));
+    }
+    store_prepared(s, kGateAt, kGateAt + 8u, has_four, open_prepared(a.y, position, a.channels / 32u),
+                   (item.first_strip - item.expert_strip) * 8u + thread, values, largest, true);
+    }
+#endif
+    end_group();
+}

@@ -1,0 +1,329 @@
+// What the host tells the kernels. C++, GLSL and OpenCL C all read this file, each with its own macros.
+
+// ---- Constants, which are fixed when a kernel is compiled
+
+CONSTANT(0, kThreads)
+CONSTANT(1, kQuadCount)  // the three arrays of shared memory, whose elements are 16, 8 and 4 bytes
+CONSTANT(2, kPairCount)
+CONSTANT(3, kWordCount)
+
+// A Layout.
+CONSTANT(4, kCodes)
+CONSTANT(5, kBits)
+CONSTANT(6, kBias)
+CONSTANT(7, kScales)
+CONSTANT(8, kGroup)
+CONSTANT(9, kOffsets)
+CONSTANT(10, kSteps)
+CONSTANT(11, kSigns)
+CONSTANT(12, kGridWidth)
+CONSTANT(13, kFractionBits)
+
+// Its Records.
+CONSTANT(14, kSignBits)
+CONSTANT(15, kScaleBits)
+CONSTANT(16, kOffsetBits)
+CONSTANT(17, kSignsAt)
+CONSTANT(18, kScalesAt)
+CONSTANT(19, kOffsetsAt)
+CONSTANT(20, kRecordBits)
+CONSTANT(21, kHeadBits)
+CONSTANT(22, kPeriod)
+
+// A Tiling.
+CONSTANT(23, kMatrices)  // 2 where gate and up run together
+CONSTANT(24, kDepth)
+CONSTANT(25, kChannelTeams)
+CONSTANT(26, kTokenTeams)
+CONSTANT(27, kLefts)
+CONSTANT(28, kRights)
+
+// A Fragment.
+CONSTANT(29, kLanes)
+CONSTANT(30, kFragmentChannels)
+CONSTANT(31, kFragmentTokens)
+CONSTANT(32, kFragmentDepth)
+CONSTANT(33, kRun)
+CONSTANT(34, kElementChannels)
+CONSTANT(35, kElementTokens)
+CONSTANT(36, kLaneChannels)
+CONSTANT(37, kLaneTokens)
+CONSTANT(38, kFusesExactly)
+
+// A Storage.
+CONSTANT(39, kEncoding)
+CONSTANT(40, kAlongDepth)
+CONSTANT(41, kWindows)  // whether a whole block's elements lie side by side
+
+// The device.
+CONSTANT(42, kKeepsF16Subnormals)
+
+// For gemv.inc: y is the prepared input of the next product.
+CONSTANT(43, kPrepares)
+
+// ---- Arguments: pointers, of which there are at most 10, and then words. They must fit in 128 bytes, which is
+// what Vulkan's push constants hold. Strides count elements.
+
+STRUCT(ProductArguments) {
+    Ptr weights;
+    Ptr gate;      // its weights where kMatrices is 2, and otherwise its products, f32 [position][channels], or null
+    Ptr prepared;  // see prepared.inc
+    Ptr list;      // see tile_list.inc; null where every row goes to expert 0
+    Ptr y;
+    Ptr bias;
+    Ptr gate_bias;
+    Ptr scales;
+    Ptr gate_scales;
+    Ptr codebook;
+    uint channels;
+    uint blocks;
+    uint count;    // of tiles in the list, or without one, of rows
+    uint divisor;  // from a position to its prepared row
+    uint first_strip;  // the piece of the tensor that `weights` points to
+    uint strips;
+    uint y_stride;
+    uint bias_stride;
+    uint gate_bias_stride;
+    uint mode;     // the fields below
+    float first;   // alpha with kAffine, and otherwise the activation's limit
+    float second;  // beta with kAffine, and otherwise the activation's alpha
+};
+VALUE(kActivationShift, 2)  // below it, y's Element
+VALUE(kBandShift, 8)        // 2 to this field's power tiles run side by side, and so share weights in the cache
+VALUE(kAffine, 64)
+VALUE(kMarkWords, 4)   // of shared memory: see mainloop_residuals.inc
+
+STRUCT(PrepareArguments) {
+    Ptr x;
+    Ptr prepared;
+    Ptr ids;
+    Ptr map;
+    Ptr order;    // optional
+    Ptr weights;  // optional: a factor for each pair
+    Ptr list;     // optional: gets a tile for each pair
+    uint rows;
+    uint columns;
+    uint divisor;  // from a prepared row to its row of x
+    uint x_element;
+    uint x_stride;
+    uint ids_stride;
+    uint map_size;
+    uint experts;
+    uint top_k;
+    uint pairs;
+    uint order_stride;
+    uint weights_stride;
+    uint is_activated;  // x is what an activation function gave
+};
+
+STRUCT(SortArguments) {
+    Ptr ids;
+    Ptr map;
+    Ptr offsets;    // written, or with `sorted` read; optional
+    Ptr positions;  // written; the list, if there are tiles
+    Ptr sorted;     // optional: positions that are sorted already
+    Ptr presence;   // optional, with `sorted`: gets 0 for each pair that is there, and -1 for the others
+    uint ids_stride;
+    uint map_size;
+    uint experts;
+    uint top_k;
+    uint pairs;
+    uint slice;  // pairs that one group places
+    uint tiles;
+    uint tile_rows;
+};
+
+STRUCT(CombineArguments) {
+    Ptr parts;  // f32 [pair][columns rounded up to 4]
+    Ptr ids;
+    Ptr map;
+    Ptr weights;
+    Ptr addend;
+    Ptr y;
+    uint ids_stride;
+    uint map_size;
+    uint experts;
+    uint top_k;
+    uint tokens;
+    uint columns;
+    uint weights_stride;
+    uint addend_element;
+    uint addend_stride;
+    uint y_element;
+    uint y_stride;
+};
+
+STRUCT(RouteArguments) {
+    Ptr logits;
+    Ptr selection_bias;
+    Ptr expert_scale;
+    Ptr ids;
+    Ptr weights;
+    uint tokens;
+    uint logits_element;
+    uint logits_stride;
+    uint ids_stride;
+    uint weights_stride;
+    uint experts;
+    uint top_k;
+    uint scoring;
+    uint renormalize;
+    uint groups;
+    uint groups_used;
+    float scale;
+};
+
+STRUCT(ExpandArguments) {
+    Ptr weights;  // the first strip to expand
+    Ptr codebook;
+    Ptr y;
+    uint first_strip;  // counted from y's first row
+    uint strips;
+    uint channels;
+    uint columns;
+    uint y_element;
+    uint y_stride;
+};
+
+STRUCT(PeakArguments) {
+    Ptr memory;
+    uint groups;
+    uint reads;  // of 16 bytes, by each thread
+    uint rounds;
+};
+VALUE(kPeakChains, 8)
+
+// ---- For moeblas/compat.h. The fields are those of backend/foreign.hpp and of ProductArguments.
+
+// Of a Matrix. `stride` is the one of its two that is not 1.
+#define STORAGE_FIELDS \
+    uint stride; \
+    uint expert_stride_low; \
+    uint expert_stride_high; \
+    uint scale_rows; \
+    uint scale_depth; \
+    uint scale_expert_stride; \
+    uint scale_row_stride; \
+    uint scale_depth_stride;
+
+VALUE(kTableTileRows, 32)  // MOEBLAS_TILE_ROWS
+#define TABLE_FIELDS \
+    uint dialect; \
+    uint block_rows; \
+    uint capacity; \
+    uint tokens; \
+    uint top_k;
+
+STRUCT(InPlaceArguments) {
+    Ptr matrix;
+    Ptr table;  // of scales
+    Ptr prepared;
+    Ptr list;
+    Ptr y;
+    Ptr bias;
+    Ptr gate_bias;
+    uint channels;
+    uint columns;
+    uint count;
+    uint divisor;
+    uint y_stride;
+    uint bias_stride;
+    uint gate_bias_stride;
+    uint mode;
+    float first;
+    float second;
+    STORAGE_FIELDS
+};
+
+STRUCT(PlanesArguments) {
+    Ptr weights;
+    Ptr weight_scales;
+    Ptr codes;
+    Ptr scales;
+    Ptr sums;
+    Ptr tile_positions;
+    Ptr tile_experts;
+    Ptr tile_count;
+    Ptr sorted_rows;
+    Ptr y;
+    uint experts;
+    uint pairs;
+    uint channels;
+    uint blocks;
+    uint count;  // the table's capacity, in tiles
+    uint first_strip;
+    uint strips;
+    uint y_stride;
+    uint mode;
+};
+
+STRUCT(WriteTableArguments) {
+    Ptr rows;
+    Ptr experts;
+    Ptr count;
+    Ptr offsets;
+    Ptr positions;
+    Ptr routing_weights;
+    Ptr weights;
+    Ptr clear;
+    uint expert_count;
+    uint pad_unused;
+    uint routing_stride;
+    uint clear_low;  // in steps of 2 bytes
+    uint clear_high;
+    uint groups;
+    TABLE_FIELDS
+};
+
+STRUCT(ReadTableArguments) {
+    Ptr rows;
+    Ptr experts;
+    Ptr count;
+    Ptr sorted_rows;
+    Ptr ids;
+    uint expert_count;
+    uint slice;  // pairs that one group finds
+    TABLE_FIELDS
+};
+
+STRUCT(QuantizeArguments) {
+    Ptr rows;
+    Ptr count;
+    Ptr x;
+    Ptr codes;
+    Ptr scales;
+    Ptr sums;
+    uint columns;
+    uint divisor;
+    uint x_element;
+    uint x_stride;
+    TABLE_FIELDS
+};
+
+STRUCT(WidenArguments) {
+    Ptr matrix;
+    Ptr table;
+    Ptr readable;  // any word that nothing writes
+    Ptr y;
+    uint rows;
+    uint columns;
+    uint y_stride;
+    uint encoding;
+    uint along_depth;
+    STORAGE_FIELDS
+};
+
+STRUCT(DeliverArguments) {
+    Ptr parts;
+    Ptr sorted_rows;
+    Ptr weights;
+    Ptr y;
+    uint rows;   // of y
+    uint slots;  // pairs to each
+    uint columns;
+    uint combine;
+    uint parts_stride;
+    uint y_element;
+    uint y_stride;
+    uint column_stride;
+};
