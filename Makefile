@@ -1,4 +1,4 @@
-# A thin front for the CMake presets. docs/building.md describes the targets.
+# A thin front for the CMake presets. docs/internals/building.md describes the targets.
 
 # Such as CMAKE_ARGS=-DMOEBLAS_CUDA=OFF
 CMAKE_ARGS ?=

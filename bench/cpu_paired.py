@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times moeblas and a peer in turns, and prints the median of the ratios: above 1, moeblas is faster.
 
-The peer is a program that you have built. docs/cpu-performance.md says what it must take and print.
+The peer is a program that you have built. docs/benchmarks/method.md says what it must take and print.
 """
 
 import argparse

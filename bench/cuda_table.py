@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures the CUDA layer on an H100, and prints the tables of docs/performance.md with their plot.
+"""Measures the CUDA layer on an H100, and prints the tables of docs/benchmarks/gpu.md with their plot.
 
 The peers' times are not measured here: they are in cuda_h100_*.csv. PyTorch's are, as a check that the card is
 like the one that those were measured on.

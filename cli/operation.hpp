@@ -56,7 +56,7 @@ public:
     Operation scaled(double factor) const;
     // "q4_k", or "q4_k/q4_k/q6_k" where they differ.
     std::string types() const;
-    // The relative L2 error that docs/numerics.md allows over 16 tokens or more.
+    // The relative L2 error that docs/guide/numerics.md allows over 16 tokens or more.
     double error_bar(moeblas_precision precision) const;
 
     // With `own_memory`, borrowed weights are a private copy, so that several loads do not share cache lines.

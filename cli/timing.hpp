@@ -1,4 +1,4 @@
-// The benchmark's method, as docs/command-line.md describes it.
+// The benchmark's method, as docs/benchmarks/method.md describes it.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fails if a file includes one from a layer that its own may not use. docs/architecture.md has the layers."""
+"""Fails if a file includes one from a layer that its own may not use. docs/internals/architecture.md has the layers."""
 
 import re
 import sys

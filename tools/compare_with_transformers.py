@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compare `moeblas run` with transformers' own MoE layers, on a trained Granite model's real hidden states.
 
-Needs torch, transformers and gguf, and llama-quantize from `make deps`. Prints the table of docs/models.md.
+Needs torch, transformers and gguf, and llama-quantize from `make deps`. Prints the table of docs/guide/numerics.md.
 """
 
 import argparse

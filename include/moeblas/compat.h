@@ -1,6 +1,6 @@
 /* Three existing kernels' operations, on those kernels' own buffers: a dense GEMM on a Q8_0 stream, a grouped GEMM of
- * Q4_0 planes by Q8_1 planes, and Composable Kernel's scaled MoE GEMM. docs/q8-gemm.md, docs/grouped-gemm.md and
- * docs/scaled-gemm.md give every layout in full.
+ * Q4_0 planes by Q8_1 planes, and Composable Kernel's scaled MoE GEMM.
+ * docs/guide/compat.md gives every layout in full.
  *
  * These are plans and hot calls as in ops.h, with its letters. Operands are read in place, in device memory. Each is a
  * moeblas_buffer, whose size is checked, and is aligned to its element. Strides count elements, and 0 means no gap.

@@ -1,4 +1,4 @@
-/* Model files: their tensors, and each MoE block's recipe for layer.h. docs/models.md has the architectures and limits.
+/* Model files: their tensors, and each MoE block's recipe for layer.h. See docs/guide/models.md for the limits.
  *
  * A model is immutable, so threads may share one. Every pointer that it hands out lives until it is closed. Its files
  * are mapped, not read. Once one of them has been written to, the calls that read them fail with MOEBLAS_BAD_FILE, and

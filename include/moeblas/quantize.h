@@ -1,4 +1,4 @@
-/* Quantizers, so that float weights can be used without another tool. docs/formats.md gives their errors.
+/* Quantizers, so that float weights can be used without another tool. docs/guide/formats.md gives their errors.
  * moeblas_reference_dequantize goes the other way. */
 #ifndef MOEBLAS_QUANTIZE_H
 #define MOEBLAS_QUANTIZE_H

@@ -1,4 +1,4 @@
-// What a model's files may hold: far more than any real model's do. docs/models.md lists these.
+// What a model's files may hold: far more than any real model's do. docs/guide/models.md lists these.
 #pragma once
 
 #include <algorithm>

@@ -150,7 +150,7 @@ Sorted sort_pairs(int32_t experts, int32_t top_k, int64_t tokens, const moeblas_
 
 // ---- Judging results
 
-// Relative L2 error against f64, as docs/numerics.md states it.
+// Relative L2 error against f64, as docs/guide/numerics.md states it.
 double gemm_bar(moeblas_precision precision, Inputs inputs = Inputs::kGaussian);
 double moe_bar(moeblas_precision precision, Inputs inputs = Inputs::kGaussian);
 

@@ -1,4 +1,4 @@
-// Replays the scheduler's own work lists on simulated threads, and prints the table of docs/cpu-performance.md.
+// Replays the scheduler's own work lists on simulated threads, and prints the table of docs/benchmarks/cpu.md.
 // It models the cutting and handing out of work, and nothing of memory, caches or barriers.
 #include <fmt/format.h>
 #include <gtest/gtest.h>

@@ -1,4 +1,4 @@
-// The format of docs/adding-a-format.md, which kernels_test.cpp runs beside the library's own.
+// The format of docs/internals/extending.md, which kernels_test.cpp runs beside the library's own.
 #include "formats/wiring.hpp"
 
 namespace moeblas::impl {

@@ -1,4 +1,4 @@
-# docs/fuzzing.md says how to run these.
+# docs/internals/building.md says how to run these.
 if(NOT MOEBLAS_SANITIZE)
     return()
 endif()

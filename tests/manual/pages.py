@@ -45,4 +45,4 @@ def examples_in(page, text):
 
 
 def all_examples():
-    return [example for path in PAGES for example in examples_in(path.name, path.read_text())]
+    return [example for path in PAGES for example in examples_in(str(path.relative_to(ROOT)), path.read_text())]

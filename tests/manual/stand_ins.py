@@ -104,10 +104,10 @@ FILES = {
     "w.npy": lambda path: np.save(path, normal(16, 2)),
 }
 PAGE_FILES = {
-    "command-line.md": {
+    "docs/guide/command-line.md": {
         "model.gguf": gguf_model("deepseek2", "q4_0", experts=16, used=4, dense=1, groups=4, groups_used=2)
     },
-    "several-devices.md": {"model.gguf": gguf_model(layers=1, experts=128, ff=32)},
+    "docs/guide/several-devices.md": {"model.gguf": gguf_model(layers=1, experts=128, ff=32)},
 }
 
 
@@ -121,9 +121,9 @@ def make_files(page, code):
 
 def python_names(page):
     """Those that a page's snippets use and do not define."""
-    if page == "python.md":
+    if page == "docs/guide/python.md":
         return {name: normal(8, HIDDEN, HIDDEN) for name in ("gate", "up", "down")} | {"router": normal(8, HIDDEN)}
-    if page not in ("pytorch.md", "several-devices.md", "transformers.md"):
+    if page not in ("docs/guide/pytorch.md", "docs/guide/several-devices.md", "docs/guide/transformers.md"):
         return {}
     import torch
 

@@ -15,7 +15,7 @@ import moeblas.torch  # noqa: E402
 import plain_torch  # noqa: E402
 from moeblas.torch import _training  # noqa: E402
 
-# The forward pass's bars in docs/numerics.md.
+# The forward pass's bars in docs/guide/numerics.md.
 BARS = {"f32": 2e-5, "auto": 1.3e-2}
 TOKENS = 301
 

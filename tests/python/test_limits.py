@@ -1,4 +1,4 @@
-"""The limits of docs/models.md, under a cap on memory and processor time. test_bad_input.py has GGUF's false counts."""
+"""The limits of docs/guide/models.md, under caps on memory and CPU time. test_bad_input.py has GGUF's false counts."""
 
 import json
 import resource

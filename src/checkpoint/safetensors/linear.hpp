@@ -1,5 +1,5 @@
 // A linear layer of a safetensors checkpoint, in any dialect. Its tensors' names and types tell the dialect, and
-// config.json has what they cannot tell. docs/checkpoints.md has each dialect's tensors.
+// config.json has what they cannot tell. docs/guide/checkpoints.md has each dialect's tensors.
 #pragma once
 
 #include "checkpoint/recipe/moe_block.hpp"
