@@ -38,18 +38,18 @@ void expect_runnable(const Capabilities& device, const Tiling& tiling) {
     EXPECT_LE(c[kThreads], device.most_threads);
     EXPECT_GE(tiling.strips, 1U);
     if (tiling.rows == 1) return;
-    EXPECT_EQ(c[kRights] % c[kRun], 0U);
+    EXPECT_EQ(c[kFragmentsM] % c[kRun], 0U);
     if (tiling.program.source == "small_m") {
-        EXPECT_EQ(c[kThreads], 32 * c[kDepth]);
-        EXPECT_EQ(c[kRights], tiling.rows);
+        EXPECT_EQ(c[kThreads], 32 * c[kStageBlocks]);
+        EXPECT_EQ(c[kFragmentsM], tiling.rows);
         return;
     }
     // kernels/gemm/gemm.inc gives each thread one channel to stage, and a whole number of its blocks.
-    const uint32_t channels = c[kChannelTeams] * c[kLefts] * c[kFragmentChannels];
+    const uint32_t channels = c[kWarpsN] * c[kFragmentsN] * c[kFragmentN];
     EXPECT_EQ(c[kThreads] % channels, 0U);
-    EXPECT_EQ(channels * c[kDepth] % c[kThreads], 0U);
-    EXPECT_EQ(c[kTokenTeams] * c[kRights] * c[kFragmentTokens], tiling.rows);
-    EXPECT_LE(c[kRights] / c[kRun], 4U);
+    EXPECT_EQ(channels * c[kStageBlocks] % c[kThreads], 0U);
+    EXPECT_EQ(c[kWarpsM] * c[kFragmentsM] * c[kFragmentM], tiling.rows);
+    EXPECT_LE(c[kFragmentsM] / c[kRun], 4U);
 }
 
 TEST_F(Shader, TilesFitEveryKindOfDevice) {
@@ -59,16 +59,17 @@ TEST_F(Shader, TilesFitEveryKindOfDevice) {
          {std::pair{32768U, 64U}, {32768, 128}, {32768, 256}, {32768, 1024}, {49152, 1024}, {65536, 512}}) {
         for (const Fragment& fragment : fragments) {
             if (fragment.lanes > threads) continue;
-            for (const Engine engine : {Engine::kFloat, Engine::kDot, Engine::kMatrix}) {
+            for (const Arithmetic arithmetic : {Arithmetic::kFloat, Arithmetic::kDot, Arithmetic::kMatrix}) {
                 const Capabilities device{
-                    .engine = engine, .fragment = fragment, .shared_bytes = shared, .most_threads = threads};
+                    .arithmetic = arithmetic, .fragment = fragment, .shared_bytes = shared, .most_threads = threads};
                 for (const Layout& layout : kLayouts) {
-                    SCOPED_TRACE(fmt::format("{} bytes, {} threads, {} lanes, engine {}, {}", shared, threads,
-                                             fragment.lanes, static_cast<int>(engine), describe(layout)));
+                    SCOPED_TRACE(fmt::format("{} bytes, {} threads, {} lanes, arithmetic {}, {}", shared, threads,
+                                             fragment.lanes, static_cast<int>(arithmetic), describe(layout)));
                     for (const Tiling& tiling :
-                         choose_tilings(device, choose_engine(device, layout, Precision::kAuto), layout, 2))
+                         choose_tilings(device, choose_arithmetic(device, layout, Precision::kAuto), layout, 2))
                         expect_runnable(device, tiling);
-                    if (engine != Engine::kFloat) expect_runnable(device, choose_tile(device, engine, layout, 32));
+                    if (arithmetic != Arithmetic::kFloat)
+                        expect_runnable(device, choose_tile(device, arithmetic, layout, 32));
                     if (HasFailure()) return;
                 }
             }
@@ -113,14 +114,14 @@ private:
     struct CrampedKernel final : Kernel {
         CrampedKernel(const Program& program, CrampedDriver& driver) : Kernel(program), driver(driver) {}
         uint32_t most_threads() const override { return driver.limit_; }
-        void launch(const Arguments& /*arguments*/, int64_t groups, int64_t /*operations*/,
+        void launch(const Params& /*params*/, int64_t groups, int64_t /*operations*/,
                     Stream /*stream*/) const override {
             driver.last_ = {threads(), groups};
         }
         CrampedDriver& driver;
     };
 
-    Capabilities capabilities_{.engine = Engine::kDot, .shared_bytes = 32768, .most_threads = 1024};
+    Capabilities capabilities_{.arithmetic = Arithmetic::kDot, .shared_bytes = 32768, .most_threads = 1024};
     uint32_t limit_;
     Launch& last_;
 };
@@ -134,10 +135,10 @@ TEST_F(Shader, GroupsShrinkToWhatEachKernelAllows) {
         EXPECT_EQ(last.groups * threads, 1000 * 128);
         Sorter(context).sort({1000, 1, 1}, {}, {}, {}, nullptr);
         EXPECT_EQ(last.threads, threads);
-        const Product product(context, 32, [](const Capabilities& device) {
-            return choose_tilings(device, Engine::kDot, kUint4Direct, 1);
+        const GemmKernels product(context, 32, [](const Capabilities& device) {
+            return choose_tilings(device, Arithmetic::kDot, kUint4Direct, 1);
         });
-        product.run(Product::Tiles{1, 64, 1}, ProductArguments{.channels = 1024}, nullptr);
+        product.run(GemmKernels::Tiles{1, 64, 1}, GemmParams{.n = 1024}, nullptr);
         EXPECT_EQ(last.threads, threads);
         EXPECT_EQ(last.groups * threads, 1024);  // these tiles have a channel for each thread
     }
@@ -193,11 +194,11 @@ TEST_F(Shader, ClangCompilesTheDotTierOfOpenCl) {
         EXPECT_EQ(std::system(command.c_str()), 0) << command;
     };
     const Capabilities device{.shared_bytes = 32768, .most_threads = 256};
-    for (const Tiling& tiling : choose_tilings(device, Engine::kDot, kUint4TwoLevel, 2))
+    for (const Tiling& tiling : choose_tilings(device, Arithmetic::kDot, kUint4TwoLevel, 2))
         expect_call(tiling.program, "dot_4x8packed_ss_int");
     const Constants group = group_constants(128, 0, 0, 4096);
-    expect_call({"route", kPointersOf<RouteArguments>, Engine::kFloat, group}, "sub_group_reduce_max");
-    expect_call({"sort", kPointersOf<SortArguments>, Engine::kFloat, group}, "sub_group_scan_inclusive_add");
+    expect_call({"route", kPointersOf<RouteParams>, Arithmetic::kFloat, group}, "sub_group_reduce_max");
+    expect_call({"sort", kPointersOf<SortParams>, Arithmetic::kFloat, group}, "sub_group_scan_inclusive_add");
 }
 #endif
 

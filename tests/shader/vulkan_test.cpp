@@ -151,7 +151,7 @@ protected:
         const float priority = 1;
         const VkDeviceQueueCreateInfo queue_info{
             VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, nullptr, 0, family, 1, &priority};
-        const vk::Features features(impl::shader::Engine::kFloat);
+        const vk::Features features(impl::shader::Arithmetic::kFloat);
         const VkDeviceCreateInfo device_info{VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &features.core, 0, 1, &queue_info};
         ASSERT_EQ(api.CreateDevice(physical, &device_info, nullptr, &own_), VK_SUCCESS);
         VkQueue queue = nullptr;
@@ -235,7 +235,7 @@ TEST_F(Vulkan, EveryTypeDecodesWhateverTheDriverDoesWithF16) {
 
 TEST_F(Vulkan, AProbeThatDoesNotCompileLowersTheTier) {
     vk::Offer offer = vk::inspect(*handles_.api, handles_.physical_device, "vulkan", {});
-    offer.capabilities.engine = impl::shader::Engine::kMatrix;
+    offer.capabilities.arithmetic = impl::shader::Arithmetic::kMatrix;
     offer.capabilities.fragment = {32, 16, 16, 32};
     watch.compilation = VK_ERROR_INITIALIZATION_FAILED;
     EXPECT_EQ(vk::make_driver(handles_, offer)->capabilities().tier, "dot");

@@ -10,17 +10,17 @@
 namespace moeblas::impl::shader {
 namespace {
 
-// A tile, and each team's share of it, in channels and tokens; and the blocks of a stage.
+// A tile, and each warp's share of it, in channels and tokens; and the blocks of a stage.
 struct TileShape {
-    uint32_t channels, tokens, team_channels, team_tokens, depth;
+    uint32_t n, m, warp_n, warp_m, stage_blocks;
 };
 
-std::vector<TileShape> default_shapes(const Capabilities& device, Engine engine) {
+std::vector<TileShape> default_shapes(const Capabilities& device, Arithmetic arithmetic) {
     // A processor gains little from a choice, and takes long to compile each.
-    if (device.is_software && engine == Engine::kFloat) return {{64, 16, 64, 16, 2}};
-    if (device.is_software) return {{64, 16, 32, engine == Engine::kMatrix ? 16U : 8U, 2}};
-    if (engine == Engine::kFloat) return {{64, 16, 64, 16, 4}, {64, 32, 64, 32, 4}, {128, 64, 128, 16, 1}};
-    if (engine == Engine::kDot) return {{64, 16, 32, 8, 4}, {128, 32, 64, 16, 2}, {128, 64, 128, 16, 2}};
+    if (device.is_software && arithmetic == Arithmetic::kFloat) return {{64, 16, 64, 16, 2}};
+    if (device.is_software) return {{64, 16, 32, arithmetic == Arithmetic::kMatrix ? 16U : 8U, 2}};
+    if (arithmetic == Arithmetic::kFloat) return {{64, 16, 64, 16, 4}, {64, 32, 64, 32, 4}, {128, 64, 128, 16, 1}};
+    if (arithmetic == Arithmetic::kDot) return {{64, 16, 32, 8, 4}, {128, 32, 64, 16, 2}, {128, 64, 128, 16, 2}};
     if (device.resident_shared_bytes <= 64 << 10)
         return {{64, 16, 32, 16, 4}, {128, 32, 32, 32, 2}, {128, 64, 64, 32, 2}, {128, 128, 64, 32, 4}};
     // Two groups of 64 tokens, which cover each other's barriers, beat one of 128 where both fit at full depth.
@@ -29,46 +29,47 @@ std::vector<TileShape> default_shapes(const Capabilities& device, Engine engine)
 }
 
 // MOEBLAS_GPU_TILES lists shapes, such as "64x16/16x16/8,128x64/64x32/4".
-std::vector<TileShape> wanted_shapes(const Capabilities& device, Engine engine) {
+std::vector<TileShape> wanted_shapes(const Capabilities& device, Arithmetic arithmetic) {
     std::vector<TileShape> shapes;
     const char* const text = std::getenv("MOEBLAS_GPU_TILES");
     for (const char* at = text; at != nullptr && *at != '\0';) {
         TileShape s{};
         int length = 0;
-        const bool parsed = std::sscanf(at, "%3ux%3u/%3ux%3u/%2u%n", &s.channels, &s.tokens, &s.team_channels,
-                                        &s.team_tokens, &s.depth, &length) == 5;
-        const bool whole = std::ranges::all_of(
-            std::array{s.channels, s.tokens, s.team_channels, s.team_tokens, s.depth}, std::has_single_bit<uint32_t>);
-        require(parsed && whole && s.channels >= 64 && s.tokens >= 16 && s.team_channels <= s.channels &&
-                    s.team_tokens <= s.tokens && (shapes.empty() || s.tokens > shapes.back().tokens),
+        const bool parsed =
+            std::sscanf(at, "%3ux%3u/%3ux%3u/%2u%n", &s.n, &s.m, &s.warp_n, &s.warp_m, &s.stage_blocks, &length) == 5;
+        const bool whole = std::ranges::all_of(std::array{s.n, s.m, s.warp_n, s.warp_m, s.stage_blocks},
+                                               std::has_single_bit<uint32_t>);
+        require(parsed && whole && s.n >= 64 && s.m >= 16 && s.warp_n <= s.n && s.warp_m <= s.m &&
+                    (shapes.empty() || s.m > shapes.back().m),
                 "MOEBLAS_GPU_TILES must list tiles of 64x16 or more by ascending tokens, in powers of two, as in "
                 "64x16/16x16/8,128x64/64x32/4, but is {:?}",
                 text);
         shapes.push_back(s);
         at += length + (at[length] == ',' ? 1 : 0);
     }
-    return shapes.empty() ? default_shapes(device, engine) : shapes;
+    return shapes.empty() ? default_shapes(device, arithmetic) : shapes;
 }
 
 struct Operands {
     uint32_t quads, groups, minimums;  // of a block; see kernels/gemm/dequantize.inc
 
-    Operands(Engine engine, const Layout& layout)
-        : quads(engine == Engine::kFloat ? 8 : 2),
-          groups(engine != Engine::kFloat && layout.group == 16 ? 2 : 1),
-          minimums(engine != Engine::kFloat && layout.has_minimum() ? 1 : 0) {}
+    Operands(Arithmetic arithmetic, const Layout& layout)
+        : quads(arithmetic == Arithmetic::kFloat ? 8 : 2),
+          groups(arithmetic != Arithmetic::kFloat && layout.group == 16 ? 2 : 1),
+          minimums(arithmetic != Arithmetic::kFloat && layout.has_minimum() ? 1 : 0) {}
 };
 
 // A deep stage is not worth so much shared memory that few threads are left to a multiprocessor.
 bool fits(const Capabilities& device, const Constants& constants) {
     constexpr uint32_t kWantedThreads = 256;
-    const uint32_t groups = constants[kDepth] > 2 ? ceil_div(kWantedThreads, std::max(constants[kThreads], 128U)) : 1;
+    const uint32_t groups =
+        constants[kStageBlocks] > 2 ? ceil_div(kWantedThreads, std::max(constants[kThreads], 128U)) : 1;
     return shared_bytes(constants) <= std::min(device.shared_bytes, device.resident_shared_bytes / groups);
 }
 
-// Lanes that share a row of a fragment load its scale at half the cost, so a team's longer side should be the rows.
+// Lanes that share a row of a fragment load its scale at half the cost, so a warp's longer side should be the rows.
 Fragment oriented(Fragment fragment, const TileShape& shape) {
-    if (fragment.transposes && shape.team_tokens >= shape.team_channels) {
+    if (fragment.transposes && shape.warp_m >= shape.warp_n) {
         std::swap(fragment.element_channels, fragment.element_tokens);
         std::swap(fragment.lane_channels, fragment.lane_tokens);
     }
@@ -77,24 +78,24 @@ Fragment oriented(Fragment fragment, const TileShape& shape) {
 
 // The sizes of shared memory follow kernels/gemm/gemm.inc.
 Constants tile_constants(const TileShape& shape, const Fragment& fragment, const Operands& operands) {
-    const uint32_t channel_teams = shape.channels / shape.team_channels;
-    const uint32_t token_teams = shape.tokens / shape.team_tokens;
-    const uint32_t run = ceil_div(std::max(std::min(4U, shape.team_tokens), shape.team_tokens / 4), fragment.tokens);
-    const uint32_t padding = fragment.depth * operands.groups > kBlockValues ? 1 : 0;
-    const uint32_t rows = shape.channels * (shape.depth * (operands.quads + padding) | 1) +
-                          shape.tokens * (shape.depth * operands.quads | 1);
-    const uint32_t scales = shape.depth * (operands.groups * (1 + operands.minimums) * shape.channels +
-                                           (1 + operands.groups * operands.minimums) * shape.tokens);
+    const uint32_t warps_n = shape.n / shape.warp_n;
+    const uint32_t warps_m = shape.m / shape.warp_m;
+    const uint32_t run = ceil_div(std::max(std::min(4U, shape.warp_m), shape.warp_m / 4), fragment.m);
+    const uint32_t padding = fragment.k * operands.groups > kBlockValues ? 1 : 0;
+    const uint32_t rows = shape.n * (shape.stage_blocks * (operands.quads + padding) | 1) +
+                          shape.m * (shape.stage_blocks * operands.quads | 1);
+    const uint32_t scales = shape.stage_blocks * (operands.groups * (1 + operands.minimums) * shape.n +
+                                                  (1 + operands.groups * operands.minimums) * shape.m);
     const uint32_t staged = rows + (operands.quads == 2 ? scales / 4 : 0);
     const uint32_t marks = operands.quads == 2 ? 33 * kMarkWords : 0;
-    const uint32_t results = token_teams * run * fragment.tokens * (shape.channels + 4) / 4;
-    Constants constants = group_constants(channel_teams * token_teams * fragment.lanes, std::max(staged, results), 0,
-                                          shape.tokens + marks);
-    constants[kDepth] = shape.depth;
-    constants[kChannelTeams] = channel_teams;
-    constants[kTokenTeams] = token_teams;
-    constants[kLefts] = shape.team_channels / fragment.channels;
-    constants[kRights] = shape.team_tokens / fragment.tokens;
+    const uint32_t results = warps_m * run * fragment.m * (shape.n + 4) / 4;
+    Constants constants =
+        group_constants(warps_n * warps_m * fragment.lanes, std::max(staged, results), 0, shape.m + marks);
+    constants[kStageBlocks] = shape.stage_blocks;
+    constants[kWarpsN] = warps_n;
+    constants[kWarpsM] = warps_m;
+    constants[kFragmentsN] = shape.warp_n / fragment.n;
+    constants[kFragmentsM] = shape.warp_m / fragment.m;
     constants[kRun] = run;
     set_fragment(constants, oriented(fragment, shape));
     return constants;
@@ -102,83 +103,83 @@ Constants tile_constants(const TileShape& shape, const Fragment& fragment, const
 
 // Shrinks a shape until the device can run it, and until its threads can share out a stage evenly.
 Constants fit_tile(const Capabilities& device, TileShape shape, const Fragment& fragment, const Operands& operands) {
-    shape.channels = group_size(device, shape.channels);
-    shape.team_channels = std::clamp(shape.team_channels, fragment.channels, shape.channels);
-    shape.team_tokens = std::max(shape.team_tokens, fragment.tokens);
+    shape.n = group_size(device, shape.n);
+    shape.warp_n = std::clamp(shape.warp_n, fragment.n, shape.n);
+    shape.warp_m = std::max(shape.warp_m, fragment.m);
     // Narrow subgroups hold less each.
-    shape.team_channels = std::min(shape.team_channels, fragment.lanes * shape.tokens / shape.team_tokens);
+    shape.warp_n = std::min(shape.warp_n, fragment.lanes * shape.m / shape.warp_m);
     for (;;) {
         const Constants constants = tile_constants(shape, fragment, operands);
-        const bool crowded = constants[kThreads] > group_size(device, shape.channels * shape.depth);
-        if (crowded && shape.team_tokens < shape.tokens) {
-            shape.team_tokens *= 2;
+        const bool crowded = constants[kThreads] > group_size(device, shape.n * shape.stage_blocks);
+        if (crowded && shape.warp_m < shape.m) {
+            shape.warp_m *= 2;
         } else if (crowded) {
-            shape.team_channels *= 2;
-        } else if (fits(device, constants) || (shape.depth == 1 && shape.channels == 64)) {
+            shape.warp_n *= 2;
+        } else if (fits(device, constants) || (shape.stage_blocks == 1 && shape.n == 64)) {
             return constants;
-        } else if (shape.depth > 1) {
-            shape.depth /= 2;
+        } else if (shape.stage_blocks > 1) {
+            shape.stage_blocks /= 2;
         } else {
-            shape.channels /= 2;
-            shape.team_channels = std::min(shape.team_channels, shape.channels);
+            shape.n /= 2;
+            shape.warp_n = std::min(shape.warp_n, shape.n);
         }
     }
 }
 
-// A team that has a whole tile to itself leaves only K to be shared out, which is what kernels/gemm/small_m.inc does.
-bool is_split(const TileShape& shape, Engine engine) {
-    return engine == Engine::kFloat && shape.team_channels == shape.channels && shape.team_tokens == shape.tokens;
+// A warp that has a whole tile to itself leaves only K to be shared out, which is what kernels/gemm/small_m.inc does.
+bool is_small_m(const TileShape& shape, Arithmetic arithmetic) {
+    return arithmetic == Arithmetic::kFloat && shape.warp_n == shape.n && shape.warp_m == shape.m;
 }
 
 // The sizes of shared memory follow kernels/gemm/small_m.inc.
-Constants split_constants(const TileShape& shape, uint32_t teams, uint32_t run) {
-    const uint32_t staged = teams * (run * shape.channels / 4 + 2 + shape.tokens * 8 + 1);
-    Constants constants =
-        group_constants(32 * teams, std::max(staged, shape.tokens * shape.channels / 4), 0, shape.tokens);
-    constants[kDepth] = teams;
-    constants[kLefts] = shape.channels / kStripChannels;
-    constants[kRights] = shape.tokens;
+Constants small_m_constants(const TileShape& shape, uint32_t warps, uint32_t run) {
+    const uint32_t staged = warps * (run * shape.n / 4 + 2 + shape.m * 8 + 1);
+    Constants constants = group_constants(32 * warps, std::max(staged, shape.m * shape.n / 4), 0, shape.m);
+    constants[kStageBlocks] = warps;
+    constants[kFragmentsN] = shape.n / kStripChannels;
+    constants[kFragmentsM] = shape.m;
     constants[kRun] = run;
     return constants;
 }
 
-// Shorter runs come before fewer teams.
-Constants fit_split(const Capabilities& device, const TileShape& shape) {
-    for (uint32_t teams = std::min(shape.depth, group_size(device, 256) / 32);; teams /= 2) {
+// Shorter runs come before fewer warps.
+Constants fit_small_m(const Capabilities& device, const TileShape& shape) {
+    for (uint32_t warps = std::min(shape.stage_blocks, group_size(device, 256) / 32);; warps /= 2) {
         for (const uint32_t run : {16, 8}) {
-            const Constants constants = split_constants(shape, std::bit_floor(teams), run);
-            if (fits(device, constants) || (teams == 1 && run == 8)) return constants;
+            const Constants constants = small_m_constants(shape, std::bit_floor(warps), run);
+            if (fits(device, constants) || (warps == 1 && run == 8)) return constants;
         }
     }
 }
 
 // The sizes of shared memory follow kernels/gemm/gemv.inc.
-Constants fit_row(const Capabilities& device, const Operands& operands) {
+Constants fit_gemv(const Capabilities& device, const Operands& operands) {
     const uint32_t threads = group_size(device, device.is_software ? 128 : 256);
     uint32_t depth = operands.quads == 2 && !device.is_software ? 4 : 1;
     for (;; depth /= 2) {
         Constants constants = group_constants(threads, operands.quads == 2 ? 3 * depth * threads / 32 : 0,
                                               threads * depth * operands.groups * (1 + operands.minimums), 4 + 64);
-        constants[kDepth] = depth;
+        constants[kStageBlocks] = depth;
         if (depth == 1 || fits(device, constants)) return constants;
     }
 }
 
-Program product_program(const char* source, Engine engine, Constants constants, const Layout& layout,
-                        uint32_t matrices) {
+Program gemm_program(const char* source, Arithmetic arithmetic, Constants constants, const Layout& layout,
+                     uint32_t matrices) {
     set_layout(constants, layout);
     constants[kMatrices] = matrices;
-    return {source, kPointersOf<ProductArguments>, engine, constants, true};
+    return {source, kPointersOf<GemmParams>, arithmetic, constants, true};
 }
 
-Tiling fit(const Capabilities& device, Engine engine, const Layout& layout, const TileShape& shape, uint32_t matrices) {
-    const bool split = is_split(shape, engine);
-    const Constants constants =
-        split ? fit_split(device, shape) : fit_tile(device, shape, fragment_of(device, engine), {engine, layout});
-    const uint32_t channels =
-        split ? shape.channels : constants[kChannelTeams] * constants[kLefts] * constants[kFragmentChannels];
-    return {shape.tokens, channels / matrices / kStripChannels,
-            product_program(split ? "small_m" : "gemm", engine, constants, layout, matrices)};
+Tiling fit(const Capabilities& device, Arithmetic arithmetic, const Layout& layout, const TileShape& shape,
+           uint32_t matrices) {
+    const bool small_m = is_small_m(shape, arithmetic);
+    const Constants constants = small_m
+                                    ? fit_small_m(device, shape)
+                                    : fit_tile(device, shape, fragment_of(device, arithmetic), {arithmetic, layout});
+    const uint32_t channels = small_m ? shape.n : constants[kWarpsN] * constants[kFragmentsN] * constants[kFragmentN];
+    return {shape.m, channels / matrices / kStripChannels,
+            gemm_program(small_m ? "small_m" : "gemm", arithmetic, constants, layout, matrices)};
 }
 
 }  // namespace
@@ -188,34 +189,36 @@ void check_precision(const Capabilities& device, Precision precision) {
         fail(MOEBLAS_UNSUPPORTED, "fp8 precision is for CUDA only, but the device is {}", device.name);
 }
 
-Engine choose_engine(const Capabilities& device, const Layout& layout, Precision precision) {
+Arithmetic choose_arithmetic(const Capabilities& device, const Layout& layout, Precision precision) {
     check_precision(device, precision);
     const bool integers = !layout.is_float() && layout.codes != Codes::kE4m3;
-    return integers && precision == Precision::kAuto ? device.engine : Engine::kFloat;
+    return integers && precision == Precision::kAuto ? device.arithmetic : Arithmetic::kFloat;
 }
 
-Fragment fragment_of(const Capabilities& device, Engine engine) {
-    return engine == Engine::kMatrix ? device.fragment : Fragment{32, 32, 1, engine == Engine::kFloat ? 4U : 16U};
+Fragment fragment_of(const Capabilities& device, Arithmetic arithmetic) {
+    return arithmetic == Arithmetic::kMatrix ? device.fragment
+                                             : Fragment{32, 32, 1, arithmetic == Arithmetic::kFloat ? 4U : 16U};
 }
 
-std::vector<Tiling> choose_tilings(const Capabilities& device, Engine engine, const Layout& layout, uint32_t matrices) {
-    const Constants row = fit_row(device, {engine, layout});
+std::vector<Tiling> choose_tilings(const Capabilities& device, Arithmetic arithmetic, const Layout& layout,
+                                   uint32_t matrices) {
+    const Constants row = fit_gemv(device, {arithmetic, layout});
     std::vector<Tiling> tilings = {
-        {1, 1, product_program("gemv", std::min(engine, Engine::kDot), row, layout, matrices)}};
-    for (const TileShape& shape : wanted_shapes(device, engine))
-        tilings.push_back(fit(device, engine, layout, shape, matrices));
+        {1, 1, gemm_program("gemv", std::min(arithmetic, Arithmetic::kDot), row, layout, matrices)}};
+    for (const TileShape& shape : wanted_shapes(device, arithmetic))
+        tilings.push_back(fit(device, arithmetic, layout, shape, matrices));
     return tilings;
 }
 
-Tiling choose_tile(const Capabilities& device, Engine engine, const Layout& layout, uint32_t rows) {
-    const std::vector<TileShape> shapes = wanted_shapes(device, engine);
-    TileShape shape = *std::ranges::lower_bound(shapes.begin(), shapes.end() - 1, rows, {}, &TileShape::tokens);
-    shape.tokens = rows;
-    shape.team_tokens = std::min(shape.team_tokens, rows);
-    return fit(device, engine, layout, shape, 1);
+Tiling choose_tile(const Capabilities& device, Arithmetic arithmetic, const Layout& layout, uint32_t rows) {
+    const std::vector<TileShape> shapes = wanted_shapes(device, arithmetic);
+    TileShape shape = *std::ranges::lower_bound(shapes.begin(), shapes.end() - 1, rows, {}, &TileShape::m);
+    shape.m = rows;
+    shape.warp_m = std::min(shape.warp_m, rows);
+    return fit(device, arithmetic, layout, shape, 1);
 }
 
-int64_t Load::wanted_rows() const {
+int64_t MoeShape::wanted_rows() const {
     // Row by row, an expert is read once for each of its pairs, but nothing is sorted or staged.
     if (tokens == 1 || pairs() <= experts + std::min(ceil_div(experts, 2), 8)) return 1;
     return experts == 1 ? pairs() : std::max<int64_t>(2, 3 * pairs() / (2 * experts));

@@ -13,17 +13,18 @@ struct Tiling {
 };
 
 void check_precision(const Capabilities& device, Precision precision);
-Engine choose_engine(const Capabilities& device, const Layout& layout, Precision precision);
-Fragment fragment_of(const Capabilities& device, Engine engine);
+Arithmetic choose_arithmetic(const Capabilities& device, const Layout& layout, Precision precision);
+Fragment fragment_of(const Capabilities& device, Arithmetic arithmetic);
 
 // By ascending rows. The first has one.
-std::vector<Tiling> choose_tilings(const Capabilities& device, Engine engine, const Layout& layout, uint32_t matrices);
+std::vector<Tiling> choose_tilings(const Capabilities& device, Arithmetic arithmetic, const Layout& layout,
+                                   uint32_t matrices);
 
 // One shape of kernels/gemm/gemm.inc, with just so many rows.
-Tiling choose_tile(const Capabilities& device, Engine engine, const Layout& layout, uint32_t rows);
+Tiling choose_tile(const Capabilities& device, Arithmetic arithmetic, const Layout& layout, uint32_t rows);
 
 // What a call asks of the experts.
-struct Load {
+struct MoeShape {
     int64_t tokens;
     int32_t top_k, experts;
 

@@ -32,17 +32,17 @@ CONSTANT(22, kPeriod)
 
 // A Tiling.
 CONSTANT(23, kMatrices)  // 2 where gate and up run together
-CONSTANT(24, kDepth)
-CONSTANT(25, kChannelTeams)
-CONSTANT(26, kTokenTeams)
-CONSTANT(27, kLefts)
-CONSTANT(28, kRights)
+CONSTANT(24, kStageBlocks)
+CONSTANT(25, kWarpsN)
+CONSTANT(26, kWarpsM)
+CONSTANT(27, kFragmentsN)
+CONSTANT(28, kFragmentsM)
 
 // A Fragment.
 CONSTANT(29, kLanes)
-CONSTANT(30, kFragmentChannels)
-CONSTANT(31, kFragmentTokens)
-CONSTANT(32, kFragmentDepth)
+CONSTANT(30, kFragmentN)
+CONSTANT(31, kFragmentM)
+CONSTANT(32, kFragmentK)
 CONSTANT(33, kRun)
 CONSTANT(34, kElementChannels)
 CONSTANT(35, kElementTokens)
@@ -52,7 +52,7 @@ CONSTANT(38, kFusesExactly)
 
 // A Storage.
 CONSTANT(39, kEncoding)
-CONSTANT(40, kAlongDepth)
+CONSTANT(40, kAlongK)
 CONSTANT(41, kWindows)  // whether a whole block's elements lie side by side
 
 // The device.
@@ -64,7 +64,7 @@ CONSTANT(43, kPrepares)
 // ---- Arguments: pointers, of which there are at most 10, and then words. They must fit in 128 bytes, which is
 // what Vulkan's push constants hold. Strides count elements.
 
-STRUCT(ProductArguments) {
+STRUCT(GemmParams) {
     Ptr weights;
     Ptr gate;      // its weights where kMatrices is 2, and otherwise its products, f32 [position][channels], or null
     Ptr prepared;  // see prepared.inc
@@ -75,7 +75,7 @@ STRUCT(ProductArguments) {
     Ptr scales;
     Ptr gate_scales;
     Ptr codebook;
-    uint channels;
+    uint n;
     uint blocks;
     uint count;    // of tiles in the list, or without one, of rows
     uint divisor;  // from a position to its prepared row
@@ -93,7 +93,7 @@ VALUE(kBandShift, 8)        // 2 to this field's power tiles run side by side, a
 VALUE(kAffine, 64)
 VALUE(kMarkWords, 4)   // of shared memory: see mainloop_residuals.inc
 
-STRUCT(PrepareArguments) {
+STRUCT(PrepareParams) {
     Ptr x;
     Ptr prepared;
     Ptr ids;
@@ -116,7 +116,7 @@ STRUCT(PrepareArguments) {
     uint is_activated;  // x is what an activation function gave
 };
 
-STRUCT(SortArguments) {
+STRUCT(SortParams) {
     Ptr ids;
     Ptr map;
     Ptr offsets;    // written, or with `sorted` read; optional
@@ -133,7 +133,7 @@ STRUCT(SortArguments) {
     uint tile_rows;
 };
 
-STRUCT(CombineArguments) {
+STRUCT(CombineParams) {
     Ptr parts;  // f32 [pair][columns rounded up to 4]
     Ptr ids;
     Ptr map;
@@ -153,7 +153,7 @@ STRUCT(CombineArguments) {
     uint y_stride;
 };
 
-STRUCT(RouteArguments) {
+STRUCT(RouteParams) {
     Ptr logits;
     Ptr selection_bias;
     Ptr expert_scale;
@@ -173,19 +173,19 @@ STRUCT(RouteArguments) {
     float scale;
 };
 
-STRUCT(ExpandArguments) {
+STRUCT(DequantizeParams) {
     Ptr weights;  // the first strip to expand
     Ptr codebook;
     Ptr y;
     uint first_strip;  // counted from y's first row
     uint strips;
-    uint channels;
+    uint n;
     uint columns;
     uint y_element;
     uint y_stride;
 };
 
-STRUCT(PeakArguments) {
+STRUCT(PeakParams) {
     Ptr memory;
     uint groups;
     uint reads;  // of 16 bytes, by each thread
@@ -193,7 +193,7 @@ STRUCT(PeakArguments) {
 };
 VALUE(kPeakChains, 8)
 
-// ---- For moeblas/compat.h. The fields are those of backend/foreign.hpp and of ProductArguments.
+// ---- For moeblas/compat.h. The fields are those of backend/foreign.hpp and of GemmParams.
 
 // Of a Matrix. `stride` is the one of its two that is not 1.
 #define STORAGE_FIELDS \
@@ -214,7 +214,7 @@ VALUE(kTableTileRows, 32)  // MOEBLAS_TILE_ROWS
     uint tokens; \
     uint top_k;
 
-STRUCT(InPlaceArguments) {
+STRUCT(StridedParams) {
     Ptr matrix;
     Ptr table;  // of scales
     Ptr prepared;
@@ -222,7 +222,7 @@ STRUCT(InPlaceArguments) {
     Ptr y;
     Ptr bias;
     Ptr gate_bias;
-    uint channels;
+    uint n;
     uint columns;
     uint count;
     uint divisor;
@@ -235,7 +235,7 @@ STRUCT(InPlaceArguments) {
     STORAGE_FIELDS
 };
 
-STRUCT(PlanesArguments) {
+STRUCT(Q81GemmParams) {
     Ptr weights;
     Ptr weight_scales;
     Ptr codes;
@@ -248,7 +248,7 @@ STRUCT(PlanesArguments) {
     Ptr y;
     uint experts;
     uint pairs;
-    uint channels;
+    uint n;
     uint blocks;
     uint count;  // the table's capacity, in tiles
     uint first_strip;
@@ -257,7 +257,7 @@ STRUCT(PlanesArguments) {
     uint mode;
 };
 
-STRUCT(WriteTableArguments) {
+STRUCT(WriteTableParams) {
     Ptr rows;
     Ptr experts;
     Ptr count;
@@ -275,7 +275,7 @@ STRUCT(WriteTableArguments) {
     TABLE_FIELDS
 };
 
-STRUCT(ReadTableArguments) {
+STRUCT(ReadTableParams) {
     Ptr rows;
     Ptr experts;
     Ptr count;
@@ -286,7 +286,7 @@ STRUCT(ReadTableArguments) {
     TABLE_FIELDS
 };
 
-STRUCT(QuantizeArguments) {
+STRUCT(QuantizeParams) {
     Ptr rows;
     Ptr count;
     Ptr x;
@@ -300,7 +300,7 @@ STRUCT(QuantizeArguments) {
     TABLE_FIELDS
 };
 
-STRUCT(WidenArguments) {
+STRUCT(WidenParams) {
     Ptr matrix;
     Ptr table;
     Ptr readable;  // any word that nothing writes
@@ -309,11 +309,11 @@ STRUCT(WidenArguments) {
     uint columns;
     uint y_stride;
     uint encoding;
-    uint along_depth;
+    uint along_k;
     STORAGE_FIELDS
 };
 
-STRUCT(DeliverArguments) {
+STRUCT(ScatterParams) {
     Ptr parts;
     Ptr sorted_rows;
     Ptr weights;

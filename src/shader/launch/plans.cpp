@@ -19,26 +19,27 @@ int64_t carved_bytes(const AnyPlan& plan, int64_t tokens) {
 class GemmPlan final : public Plan<GemmCall> {
 public:
     GemmPlan(Context& context, const GemmProblem& problem)
-        : projector_(context, {problem.precision, problem.layout, {}, problem.rows, problem.columns}) {}
+        : launcher_(context, {problem.precision, problem.layout, {}, problem.rows, problem.columns}) {}
 
-    std::string kernels() const override { return projector_.kernels(); }
+    std::string kernels() const override { return launcher_.kernels(); }
     int64_t workspace_bytes(int64_t tokens) const override { return carved_bytes(*this, tokens); }
-    Projector::Scratch carve(Carver& carver, int64_t tokens) const {
-        return projector_.take(carver, {tokens, 1, 1}, false);
+    GemmLauncher::Scratch carve(Carver& carver, int64_t tokens) const {
+        return launcher_.take(carver, {tokens, 1, 1}, false);
     }
 
     void run(const GemmCall& call, Address workspace, Stream stream) const override {
         Carver carver(workspace);
-        const Projector::Scratch scratch = carve(carver, call.tokens);
-        const Load load{call.tokens, 1, 1};
-        const Work work{load, projector_.tile_rows(load.wanted_rows())};
-        const Output output{.y = call.y, .alpha_and_beta = std::pair(call.alpha, call.beta)};
-        if (call.alpha == 0) return projector_.multiply(work, scratch.prepared, call.projection, output, true, stream);
-        projector_.run(work, {call.x}, call.projection, {}, scratch, output, stream);
+        const GemmLauncher::Scratch scratch = carve(carver, call.tokens);
+        const MoeShape shape{call.tokens, 1, 1};
+        const TileSchedule schedule{shape, launcher_.tile_rows(shape.wanted_rows())};
+        const Epilogue epilogue{.y = call.y, .alpha_and_beta = std::pair(call.alpha, call.beta)};
+        if (call.alpha == 0)
+            return launcher_.multiply(schedule, scratch.prepared, call.projection, epilogue, true, stream);
+        launcher_.run(schedule, {call.x}, call.projection, {}, scratch, epilogue, stream);
     }
 
 private:
-    Projector projector_;
+    GemmLauncher launcher_;
 };
 
 class RoutePlan final : public Plan<RouteCall> {
@@ -50,23 +51,23 @@ public:
 
     void run(const RouteCall& call, Address /*workspace*/, Stream stream) const override {
         launch(kernel_,
-               RouteArguments{.logits = call.logits.address,
-                              .selection_bias = call.selection_bias.address,
-                              .expert_scale = call.expert_scale.address,
-                              .ids = call.ids.address,
-                              .weights = call.weights.address,
-                              .tokens = static_cast<uint32_t>(call.tokens),
-                              .logits_element = static_cast<uint32_t>(call.logits.element),
-                              .logits_stride = stride_of(call.logits),
-                              .ids_stride = stride_of(call.ids),
-                              .weights_stride = stride_of(call.weights),
-                              .experts = static_cast<uint32_t>(router_.experts),
-                              .top_k = static_cast<uint32_t>(router_.top_k),
-                              .scoring = router_.scoring,
-                              .renormalize = router_.renormalize ? 1U : 0U,
-                              .groups = static_cast<uint32_t>(router_.groups),
-                              .groups_used = static_cast<uint32_t>(router_.groups_used),
-                              .scale = router_.scale},
+               RouteParams{.logits = call.logits.address,
+                           .selection_bias = call.selection_bias.address,
+                           .expert_scale = call.expert_scale.address,
+                           .ids = call.ids.address,
+                           .weights = call.weights.address,
+                           .tokens = static_cast<uint32_t>(call.tokens),
+                           .logits_element = static_cast<uint32_t>(call.logits.element),
+                           .logits_stride = stride_of(call.logits),
+                           .ids_stride = stride_of(call.ids),
+                           .weights_stride = stride_of(call.weights),
+                           .experts = static_cast<uint32_t>(router_.experts),
+                           .top_k = static_cast<uint32_t>(router_.top_k),
+                           .scoring = router_.scoring,
+                           .renormalize = router_.renormalize ? 1U : 0U,
+                           .groups = static_cast<uint32_t>(router_.groups),
+                           .groups_used = static_cast<uint32_t>(router_.groups_used),
+                           .scale = router_.scale},
                call.tokens, stream);
     }
 
@@ -75,7 +76,7 @@ private:
     static Program program(const Router& router) {
         constexpr uint32_t kRouteThreads = 128;
         const uint32_t words = round_up(kRouteThreads + 513 + router.experts + router.groups, 2560);
-        return {"route", kPointersOf<RouteArguments>, Engine::kFloat, group_constants(kRouteThreads, 0, 0, words)};
+        return {"route", kPointersOf<RouteParams>, Arithmetic::kFloat, group_constants(kRouteThreads, 0, 0, words)};
     }
 
     Router router_;
@@ -103,42 +104,42 @@ class MoeGemmPlan final : public Plan<MoeGemmCall> {
 public:
     MoeGemmPlan(Context& context, const MoeGemmProblem& problem)
         : problem_(problem),
-          projector_(context, {problem.precision, problem.layout, problem.gate, problem.rows, problem.columns}),
+          launcher_(context, {problem.precision, problem.layout, problem.gate, problem.rows, problem.columns}),
           sorter_(context),
           combiner_(context) {}
 
-    std::string kernels() const override { return projector_.kernels(); }
+    std::string kernels() const override { return launcher_.kernels(); }
     int64_t workspace_bytes(int64_t tokens) const override { return carved_bytes(*this, tokens); }
 
     struct Workspace {
         Address list;
-        Projector::Scratch scratch;
+        GemmLauncher::Scratch scratch;
         View products;
         Address presence;
     };
     Workspace carve(Carver& carver, int64_t tokens) const {
-        const Load load{tokens, problem_.top_k, problem_.experts};
-        const int64_t combined = problem_.combine ? load.pairs() : 0;
-        return {take_list(carver, load), projector_.take(carver, load, problem_.input_per_pair),
+        const MoeShape shape{tokens, problem_.top_k, problem_.experts};
+        const int64_t combined = problem_.combine ? shape.pairs() : 0;
+        return {take_list(carver, shape), launcher_.take(carver, shape, problem_.input_per_pair),
                 take_quads(carver, combined, problem_.rows), problem_.combine ? carver.take(4 * combined) : Address{}};
     }
 
     void run(const MoeGemmCall& call, Address workspace, Stream stream) const override {
         Carver carver(workspace);
         const Workspace at = carve(carver, call.tokens);
-        const Load load{call.tokens, problem_.top_k, problem_.experts};
-        const Work work{load, projector_.tile_rows(load.wanted_rows()), at.list};
-        sorter_.list(work, call.offsets.address, call.positions.address, at.presence, stream);
-        projector_.run(work, {call.x, problem_.input_per_pair}, call.projection, call.gate, at.scratch,
-                       {problem_.combine ? at.products : call.y, problem_.activation}, stream);
+        const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
+        const TileSchedule schedule{shape, launcher_.tile_rows(shape.wanted_rows()), at.list};
+        sorter_.list(schedule, call.offsets.address, call.positions.address, at.presence, stream);
+        launcher_.run(schedule, {call.x, problem_.input_per_pair}, call.projection, call.gate, at.scratch,
+                      {problem_.combine ? at.products : call.y, problem_.activation}, stream);
         if (!problem_.combine) return;
-        const ExpertIds presence{.ids = {at.presence, load.top_k, Element::kI32}};
-        combiner_.run(load, at.products, problem_.rows, presence, call.routing_weights, call.addend, call.y, stream);
+        const ExpertIds presence{.ids = {at.presence, shape.top_k, Element::kI32}};
+        combiner_.run(shape, at.products, problem_.rows, presence, call.routing_weights, call.addend, call.y, stream);
     }
 
 private:
     MoeGemmProblem problem_;
-    Projector projector_;
+    GemmLauncher launcher_;
     Sorter sorter_;
     Combiner combiner_;
 };
@@ -158,14 +159,14 @@ public:
 
     struct Workspace {
         Address list;
-        Projector::Scratch up, down;
+        GemmLauncher::Scratch up, down;
         View activated, products;  // in the same place: the first is prepared before the second is written
     };
     Workspace carve(Carver& carver, int64_t tokens) const {
-        const Load load{tokens, problem_.top_k, problem_.experts};
-        Workspace at{take_list(carver, load), up_.take(carver, load, problem_.weight_on_input),
-                     down_.take(carver, load, true)};
-        const Address rows = take_quads(carver, load.pairs(), std::max(problem_.hidden, problem_.width)).address;
+        const MoeShape shape{tokens, problem_.top_k, problem_.experts};
+        Workspace at{take_list(carver, shape), up_.take(carver, shape, problem_.weight_on_input),
+                     down_.take(carver, shape, true)};
+        const Address rows = take_quads(carver, shape.pairs(), std::max(problem_.hidden, problem_.width)).address;
         at.activated = {rows, round_up(problem_.width, 4)};
         at.products = {rows, round_up(problem_.hidden, 4)};
         return at;
@@ -174,37 +175,38 @@ public:
     void run(const MoeCall& call, Address workspace, Stream stream) const override {
         Carver carver(workspace);
         const Workspace at = carve(carver, call.tokens);
-        const Load load{call.tokens, problem_.top_k, problem_.experts};
+        const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
         const bool listed = call.ids.ids || call.ids.map;
-        const int64_t wanted = load.wanted_rows();
-        const Work work{load, std::min(up_.tile_rows(wanted), down_.tile_rows(wanted)), listed ? at.list : Address{}};
-        const bool by_row = work.tile_rows == 1;
-        if (listed && !by_row) sorter_.list(work, call.ids, stream);
+        const int64_t wanted = shape.wanted_rows();
+        const TileSchedule schedule{shape, std::min(up_.tile_rows(wanted), down_.tile_rows(wanted)),
+                                    listed ? at.list : Address{}};
+        const bool is_gemv = schedule.tile_rows == 1;
+        if (listed && !is_gemv) sorter_.list(schedule, call.ids, stream);
 
         const Input input{.x = call.x,
                           .ids = call.ids,
                           .weights = problem_.weight_on_input ? call.routing_weights : View{},
-                          .lists = listed && by_row};
-        if (by_row && up_.prepares()) {
-            up_.run(work, input, call.up, call.gate, at.up,
+                          .lists = listed && is_gemv};
+        if (is_gemv && up_.prepares()) {
+            up_.run(schedule, input, call.up, call.gate, at.up,
                     {.y = {at.down.prepared}, .activation = problem_.activation}, stream);
-            down_.multiply(work, at.down.prepared, call.down, {at.products}, false, stream);
+            down_.multiply(schedule, at.down.prepared, call.down, {at.products}, false, stream);
         } else {
-            up_.run(work, input, call.up, call.gate, at.up, {at.activated, problem_.activation}, stream);
-            down_.run(work, {at.activated, true}, call.down, {}, at.down, {at.products}, stream);
+            up_.run(schedule, input, call.up, call.gate, at.up, {at.activated, problem_.activation}, stream);
+            down_.run(schedule, {at.activated, true}, call.down, {}, at.down, {at.products}, stream);
         }
-        combiner_.run(load, at.products, problem_.hidden, call.ids,
+        combiner_.run(shape, at.products, problem_.hidden, call.ids,
                       problem_.weight_on_input ? View{} : call.routing_weights, call.addend, call.y, stream);
     }
 
 private:
     static bool is_int8(const Capabilities& device, const MoeProblem& problem) {
-        return choose_engine(device, problem.up, problem.precision) != Engine::kFloat &&
-               choose_engine(device, problem.down, problem.precision) != Engine::kFloat;
+        return choose_arithmetic(device, problem.up, problem.precision) != Arithmetic::kFloat &&
+               choose_arithmetic(device, problem.down, problem.precision) != Arithmetic::kFloat;
     }
 
     MoeProblem problem_;
-    Projector up_, down_;
+    GemmLauncher up_, down_;
     Sorter sorter_;
     Combiner combiner_;
 };

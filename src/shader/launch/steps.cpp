@@ -9,24 +9,24 @@
 namespace moeblas::impl::shader {
 namespace {
 
-constexpr uint32_t kRowThreads = 128;
+constexpr uint32_t kStreamingThreads = 128;
 constexpr int64_t kMostSortGroups = 64;
 constexpr int64_t kWidestBand = 8;
 constexpr uint32_t kRowsOfAMemoryRead = 16;  // reading a weight takes about as long as multiplying so many by it
 
-template <class KernelArguments>
-void set_ids(KernelArguments& arguments, const Load& load, const ExpertIds& ids) {
-    arguments.ids = ids.ids.address;
-    arguments.ids_stride = stride_of(ids.ids);
-    arguments.map = ids.map.address;
-    arguments.map_size = std::min<int64_t>(ids.map_size, INT32_MAX);
-    arguments.experts = load.experts;
-    arguments.top_k = load.top_k;
+template <class KernelParams>
+void set_ids(KernelParams& params, const MoeShape& shape, const ExpertIds& ids) {
+    params.ids = ids.ids.address;
+    params.ids_stride = stride_of(ids.ids);
+    params.map = ids.map.address;
+    params.map_size = std::min<int64_t>(ids.map_size, INT32_MAX);
+    params.experts = shape.experts;
+    params.top_k = shape.top_k;
 }
 
 Program sort_program(const Capabilities& device) {
     const uint32_t threads = group_size(device, device.is_software ? 128 : 512);
-    return {"sort", kPointersOf<SortArguments>, Engine::kFloat,
+    return {"sort", kPointersOf<SortParams>, Arithmetic::kFloat,
             group_constants(threads, 0, 0, 2 * threads + MOEBLAS_MAX_EXPERTS)};
 }
 
@@ -34,71 +34,74 @@ Program sort_program(const Capabilities& device) {
 
 Sorter::Sorter(Context& context) : kernel_(context.kernel(sort_program(context.capabilities()))) {}
 
-void Sorter::run(SortArguments arguments, const Load& load, const ExpertIds& ids, Stream stream) const {
-    set_ids(arguments, load, ids);
-    const int64_t pairs = std::max<int64_t>(load.pairs(), 1);
-    arguments.pairs = load.pairs();
-    arguments.slice = round_up(ceil_div(pairs, kMostSortGroups), kernel_.threads());
-    launch(kernel_, arguments, arguments.sorted.base != nullptr ? 1 : ceil_div(pairs, arguments.slice), stream);
+void Sorter::run(SortParams params, const MoeShape& shape, const ExpertIds& ids, Stream stream) const {
+    set_ids(params, shape, ids);
+    const int64_t pairs = std::max<int64_t>(shape.pairs(), 1);
+    params.pairs = shape.pairs();
+    params.slice = round_up(ceil_div(pairs, kMostSortGroups), kernel_.threads());
+    launch(kernel_, params, params.sorted.base != nullptr ? 1 : ceil_div(pairs, params.slice), stream);
 }
 
-void Sorter::sort(const Load& load, const ExpertIds& ids, Address offsets, Address positions, Stream stream) const {
-    run({.offsets = offsets, .positions = positions, .tile_rows = 1}, load, ids, stream);
+void Sorter::sort(const MoeShape& shape, const ExpertIds& ids, Address offsets, Address positions,
+                  Stream stream) const {
+    run({.offsets = offsets, .positions = positions, .tile_rows = 1}, shape, ids, stream);
 }
 
-void Sorter::list(const Work& work, const ExpertIds& ids, Stream stream) const {
-    run({.positions = work.list,
-         .tiles = static_cast<uint32_t>(work.listed_tiles()),
-         .tile_rows = static_cast<uint32_t>(work.tile_rows)},
-        work.load, ids, stream);
+void Sorter::list(const TileSchedule& schedule, const ExpertIds& ids, Stream stream) const {
+    run({.positions = schedule.list,
+         .tiles = static_cast<uint32_t>(schedule.listed_tiles()),
+         .tile_rows = static_cast<uint32_t>(schedule.tile_rows)},
+        schedule.shape, ids, stream);
 }
 
-void Sorter::list(const Work& work, Address offsets, Address positions, Address presence, Stream stream) const {
+void Sorter::list(const TileSchedule& schedule, Address offsets, Address positions, Address presence,
+                  Stream stream) const {
     run({.offsets = offsets,
-         .positions = work.list,
+         .positions = schedule.list,
          .sorted = positions,
          .presence = presence,
-         .tiles = static_cast<uint32_t>(work.listed_tiles()),
-         .tile_rows = static_cast<uint32_t>(work.tile_rows)},
-        work.load, {}, stream);
+         .tiles = static_cast<uint32_t>(schedule.listed_tiles()),
+         .tile_rows = static_cast<uint32_t>(schedule.tile_rows)},
+        schedule.shape, {}, stream);
 }
 
-Preparer::Preparer(Context& context, Engine engine, int64_t columns)
-    : is_float_(engine == Engine::kFloat),
+Preparer::Preparer(Context& context, Arithmetic arithmetic, int64_t columns)
+    : is_float_(arithmetic == Arithmetic::kFloat),
       columns_(columns),
-      kernel_(context.kernel({"prepare", kPointersOf<PrepareArguments>, is_float_ ? Engine::kFloat : Engine::kDot,
-                              group_constants(kRowThreads, 0, 0, 2 * kRowThreads)})) {}
+      kernel_(context.kernel({"prepare", kPointersOf<PrepareParams>, is_float_ ? Arithmetic::kFloat : Arithmetic::kDot,
+                              group_constants(kStreamingThreads, 0, 0, 2 * kStreamingThreads)})) {}
 
 int64_t Preparer::bytes(int64_t rows) const {
     const int64_t blocks = ceil_div(columns_, kBlockValues);
     return rows * (is_float_ ? 128 * blocks : 2 * round_up(36 * blocks, 16));  // as in kernels/gemm/prepared.inc
 }
 
-uint32_t Preparer::run(const Work& work, const Input& input, const View& order, Address to, Stream stream) const {
-    const Load& load = work.load;
+uint32_t Preparer::run(const TileSchedule& schedule, const Input& input, const View& order, Address to,
+                       Stream stream) const {
+    const MoeShape& shape = schedule.shape;
     const bool per_pair = input.per_pair || input.weights || order;
-    const int64_t rows = per_pair ? load.pairs() : load.tokens;
-    PrepareArguments arguments{.x = input.x.address,
-                               .prepared = to,
-                               .order = order.address,
-                               .weights = input.weights.address,
-                               .list = input.lists ? work.list : Address{},
-                               .rows = static_cast<uint32_t>(rows),
-                               .columns = static_cast<uint32_t>(columns_),
-                               .divisor = per_pair && !input.per_pair ? static_cast<uint32_t>(load.top_k) : 1,
-                               .x_element = static_cast<uint32_t>(input.x.element),
-                               .x_stride = stride_of(input.x),
-                               .pairs = static_cast<uint32_t>(load.pairs()),
-                               .order_stride = stride_of(order),
-                               .weights_stride = stride_of(input.weights),
-                               .is_activated = input.per_pair ? 1U : 0U};
-    set_ids(arguments, load, input.ids);
+    const int64_t rows = per_pair ? shape.pairs() : shape.tokens;
+    PrepareParams params{.x = input.x.address,
+                         .prepared = to,
+                         .order = order.address,
+                         .weights = input.weights.address,
+                         .list = input.lists ? schedule.list : Address{},
+                         .rows = static_cast<uint32_t>(rows),
+                         .columns = static_cast<uint32_t>(columns_),
+                         .divisor = per_pair && !input.per_pair ? static_cast<uint32_t>(shape.top_k) : 1,
+                         .x_element = static_cast<uint32_t>(input.x.element),
+                         .x_stride = stride_of(input.x),
+                         .pairs = static_cast<uint32_t>(shape.pairs()),
+                         .order_stride = stride_of(order),
+                         .weights_stride = stride_of(input.weights),
+                         .is_activated = input.per_pair ? 1U : 0U};
+    set_ids(params, shape, input.ids);
     const int64_t groups = groups_for(rows * ceil_div(columns_, kBlockValues), kernel_.threads() / 8);
-    launch(kernel_, arguments, std::max(groups, input.lists ? ceil_div(load.pairs(), kernel_.threads()) : 0), stream);
-    return per_pair ? 1 : load.top_k;
+    launch(kernel_, params, std::max(groups, input.lists ? ceil_div(shape.pairs(), kernel_.threads()) : 0), stream);
+    return per_pair ? 1 : shape.top_k;
 }
 
-Product::Product(Context& context, int64_t columns, const ChooseTilings& choose)
+GemmKernels::GemmKernels(Context& context, int64_t columns, const ChooseTilings& choose)
     : columns_(columns), tilings_(choose(context.capabilities())), kernels_(tilings_.size()) {
     context.side_by_side(tilings_.size(), [&](size_t i) {
         kernels_[i] = &context.fitted_kernel([&](const Capabilities& device) {
@@ -108,139 +111,140 @@ Product::Product(Context& context, int64_t columns, const ChooseTilings& choose)
     });
 }
 
-size_t Product::index_for(int64_t rows) const {
+size_t GemmKernels::index_for(int64_t rows) const {
     size_t index = 0;
     while (index + 1 < tilings_.size() && tilings_[index].rows < rows) ++index;
     return index;
 }
 
-Product::Start Product::start_for(const Tiles& tiles, int64_t channels) const {
+GemmKernels::Start GemmKernels::start_for(const Tiles& tiles, int64_t n) const {
     const size_t index = index_for(tiles.rows);
     const Tiling& tiling = tilings_[index];
-    const int64_t panels = ceil_div(channels, tiling.strips * kStripChannels);
+    const int64_t n_tiles = ceil_div(n, tiling.strips * kStripChannels);
     const int64_t weights = columns_ * tiling.strips * kStripChannels * tiling.program.constants[kMatrices];
     const uint64_t band = std::bit_floor<uint64_t>(std::clamp<int64_t>(tiles.count / tiles.experts, 1, kWidestBand));
-    return {*kernels_[index], round_up(tiles.count, band) * panels,
+    return {*kernels_[index], round_up(tiles.count, band) * n_tiles,
             2 * weights * std::max(tiling.rows, kRowsOfAMemoryRead), static_cast<uint32_t>(std::countr_zero(band))};
 }
 
-Projector::Pass::Pass(Context& context, const Problem& problem, const Layout& layout, uint32_t matrices, bool prepares)
-    : engine(choose_engine(context.capabilities(), layout, problem.precision)),
-      preparer(context, engine, problem.columns),
+GemmLauncher::Pass::Pass(Context& context, const Problem& problem, const Layout& layout, uint32_t matrices,
+                         bool prepares)
+    : arithmetic(choose_arithmetic(context.capabilities(), layout, problem.precision)),
+      preparer(context, arithmetic, problem.k),
       table(context.table(layout)),
-      product(context, problem.columns, [&](const Capabilities& device) {
-          std::vector<Tiling> tilings = choose_tilings(device, engine, layout, matrices);
+      gemm(context, problem.k, [&](const Capabilities& device) {
+          std::vector<Tiling> tilings = choose_tilings(device, arithmetic, layout, matrices);
           tilings[0].program.constants[kPrepares] = prepares ? 1 : 0;
           return tilings;
       }) {}
 
-void Projector::Pass::run(const Work& work, ProductArguments arguments, const Weights* weights, const Weights* gate,
-                          Stream stream) const {
-    arguments.codebook = table;
+void GemmLauncher::Pass::run(const TileSchedule& schedule, GemmParams params, const Weights* weights,
+                             const Weights* gate, Stream stream) const {
+    params.codebook = table;
     const auto& pieces = static_cast<const PackedWeights*>(weights)->pieces();
     for (size_t i = 0; i < pieces.size(); ++i) {
-        arguments.weights = {pieces[i].memory.get()};
-        if (gate != nullptr) arguments.gate = {static_cast<const PackedWeights*>(gate)->pieces()[i].memory.get()};
-        arguments.first_strip = pieces[i].first_strip;
-        arguments.strips = pieces[i].strips;
-        product.run(work, arguments, stream);
+        params.weights = {pieces[i].memory.get()};
+        if (gate != nullptr) params.gate = {static_cast<const PackedWeights*>(gate)->pieces()[i].memory.get()};
+        params.first_strip = pieces[i].first_strip;
+        params.strips = pieces[i].strips;
+        gemm.run(schedule, params, stream);
     }
 }
 
 // Gate and up may each have an order of their own, and then need inputs of their own.
-Projector::Projector(Context& context, const Problem& problem)
+GemmLauncher::GemmLauncher(Context& context, const Problem& problem)
     : problem_(problem),
       together_(problem.gate == problem.layout && !problem.reordered),
       main_(context, problem, problem.layout, together_ ? 2 : 1, problem.prepares) {
     if (problem.gate && !together_) gate_.emplace(context, problem, *problem.gate, 1, false);
 }
 
-std::string Projector::kernels() const {
-    constexpr std::array kEngines = {"f32", "int8 dot", "int8 matrix"};
+std::string GemmLauncher::kernels() const {
+    constexpr std::array kArithmetics = {"f32", "int8 dot", "int8 matrix"};
     const auto describe_pass = [&](const Pass& pass, const Layout& layout) {
-        return fmt::format("{} on {}, up to {} rows a tile", kEngines[static_cast<size_t>(pass.engine)],
-                           describe(layout), pass.product.most_rows());
+        return fmt::format("{} on {}, up to {} rows a tile", kArithmetics[static_cast<size_t>(pass.arithmetic)],
+                           describe(layout), pass.gemm.most_rows());
     };
     const std::string main = describe_pass(main_, problem_.layout);
     return gate_ ? fmt::format("{}, after a gate of {}", main, describe_pass(*gate_, *problem_.gate)) : main;
 }
 
-int64_t Projector::tile_rows(int64_t wanted) const {
-    const int64_t rows = main_.product.tile_rows(wanted);
-    return gate_ ? std::min(rows, gate_->product.most_rows()) : rows;
+int64_t GemmLauncher::tile_rows(int64_t wanted) const {
+    const int64_t rows = main_.gemm.tile_rows(wanted);
+    return gate_ ? std::min(rows, gate_->gemm.most_rows()) : rows;
 }
 
-Projector::Scratch Projector::take(Carver& carver, const Load& load, bool prepared_per_pair) const {
-    const int64_t rows = prepared_per_pair || problem_.reordered ? load.pairs() : load.tokens;
+GemmLauncher::Scratch GemmLauncher::take(Carver& carver, const MoeShape& shape, bool prepared_per_pair) const {
+    const int64_t rows = prepared_per_pair || problem_.reordered ? shape.pairs() : shape.tokens;
     return {carver.take(std::max(main_.preparer.bytes(rows), gate_ ? gate_->preparer.bytes(rows) : 0)),
-            carver.take(gate_ ? 4 * load.pairs() * problem_.rows : 0)};
+            carver.take(gate_ ? 4 * shape.pairs() * problem_.n : 0)};
 }
 
-ProductArguments Projector::arguments(const Projection& projection, const Projection& gate,
-                                      const Output& output) const {
+GemmParams GemmLauncher::params(const Projection& projection, const Projection& gate, const Epilogue& epilogue) const {
     const auto [first, second] =
-        output.alpha_and_beta.value_or(std::pair(output.activation.limit, output.activation.alpha));
-    return {.y = output.y.address,
+        epilogue.alpha_and_beta.value_or(std::pair(epilogue.activation.limit, epilogue.activation.alpha));
+    return {.y = epilogue.y.address,
             .bias = projection.bias.address,
             .gate_bias = gate.bias.address,
             .scales = projection.scales.address,
             .gate_scales = gate.scales.address,
-            .channels = static_cast<uint32_t>(problem_.rows),
-            .blocks = static_cast<uint32_t>(ceil_div(problem_.columns, kBlockValues)),
+            .n = static_cast<uint32_t>(problem_.n),
+            .blocks = static_cast<uint32_t>(ceil_div(problem_.k, kBlockValues)),
             .divisor = 1,
-            .y_stride = stride_of(output.y),
+            .y_stride = stride_of(epilogue.y),
             .bias_stride = stride_of(projection.bias),
             .gate_bias_stride = stride_of(gate.bias),
-            .mode = static_cast<uint32_t>(output.y.element) | uint32_t{output.activation.function} << kActivationShift |
-                    (output.alpha_and_beta ? kAffine : 0),
+            .mode = static_cast<uint32_t>(epilogue.y.element) |
+                    uint32_t{epilogue.activation.function} << kActivationShift |
+                    (epilogue.alpha_and_beta ? kAffine : 0),
             .first = first,
             .second = second};
 }
 
-void Projector::run(const Work& work, const Input& input, const Projection& projection, const Projection& gate,
-                    const Scratch& scratch, const Output& output, Stream stream) const {
-    ProductArguments main = arguments(projection, together_ ? gate : Projection{}, output);
+void GemmLauncher::run(const TileSchedule& schedule, const Input& input, const Projection& projection,
+                       const Projection& gate, const Scratch& scratch, const Epilogue& epilogue, Stream stream) const {
+    GemmParams main = params(projection, together_ ? gate : Projection{}, epilogue);
     main.prepared = scratch.prepared;
     bool is_prepared = false;
     if (gate_) {
-        ProductArguments first = arguments(gate, {}, {.y = {scratch.gate_values, problem_.rows}});
+        GemmParams first = params(gate, {}, {.y = {scratch.gate_values, problem_.n}});
         first.prepared = scratch.prepared;
-        first.divisor = main.divisor = gate_->preparer.run(work, input, gate.order, scratch.prepared, stream);
-        gate_->run(work, first, gate.weights, nullptr, stream);
+        first.divisor = main.divisor = gate_->preparer.run(schedule, input, gate.order, scratch.prepared, stream);
+        gate_->run(schedule, first, gate.weights, nullptr, stream);
         main.gate = scratch.gate_values;
         is_prepared = gate_->preparer.is_float() == main_.preparer.is_float() && projection.shares_order(gate);
     }
-    if (!is_prepared) main.divisor = main_.preparer.run(work, input, projection.order, scratch.prepared, stream);
-    main_.run(work, main, projection.weights, together_ ? gate.weights : nullptr, stream);
+    if (!is_prepared) main.divisor = main_.preparer.run(schedule, input, projection.order, scratch.prepared, stream);
+    main_.run(schedule, main, projection.weights, together_ ? gate.weights : nullptr, stream);
 }
 
-void Projector::multiply(const Work& work, Address prepared, const Projection& projection, const Output& output,
-                         bool skip, Stream stream) const {
-    ProductArguments main = arguments(projection, {}, output);
+void GemmLauncher::multiply(const TileSchedule& schedule, Address prepared, const Projection& projection,
+                            const Epilogue& epilogue, bool skip, Stream stream) const {
+    GemmParams main = params(projection, {}, epilogue);
     main.prepared = prepared;
     if (skip) main.blocks = 0;
-    main_.run(work, main, projection.weights, nullptr, stream);
+    main_.run(schedule, main, projection.weights, nullptr, stream);
 }
 
 Combiner::Combiner(Context& context)
     : kernel_(context.kernel(
-          {"combine", kPointersOf<CombineArguments>, Engine::kFloat, group_constants(kRowThreads, 0, 0, 0)})) {}
+          {"combine", kPointersOf<CombineParams>, Arithmetic::kFloat, group_constants(kStreamingThreads, 0, 0, 0)})) {}
 
-void Combiner::run(const Load& load, const View& parts, int64_t columns, const ExpertIds& ids, const View& weights,
+void Combiner::run(const MoeShape& shape, const View& parts, int64_t columns, const ExpertIds& ids, const View& weights,
                    const View& addend, const View& y, Stream stream) const {
-    CombineArguments arguments{.parts = parts.address,
-                               .weights = weights.address,
-                               .addend = addend.address,
-                               .y = y.address,
-                               .tokens = static_cast<uint32_t>(load.tokens),
-                               .columns = static_cast<uint32_t>(columns),
-                               .weights_stride = stride_of(weights),
-                               .addend_element = static_cast<uint32_t>(addend.element),
-                               .addend_stride = stride_of(addend),
-                               .y_element = static_cast<uint32_t>(y.element),
-                               .y_stride = stride_of(y)};
-    set_ids(arguments, load, ids);
-    launch(kernel_, arguments, groups_for(load.tokens * ceil_div(columns, 4), kernel_.threads()), stream);
+    CombineParams params{.parts = parts.address,
+                         .weights = weights.address,
+                         .addend = addend.address,
+                         .y = y.address,
+                         .tokens = static_cast<uint32_t>(shape.tokens),
+                         .columns = static_cast<uint32_t>(columns),
+                         .weights_stride = stride_of(weights),
+                         .addend_element = static_cast<uint32_t>(addend.element),
+                         .addend_stride = stride_of(addend),
+                         .y_element = static_cast<uint32_t>(y.element),
+                         .y_stride = stride_of(y)};
+    set_ids(params, shape, ids);
+    launch(kernel_, params, groups_for(shape.tokens * ceil_div(columns, 4), kernel_.threads()), stream);
 }
 
 }  // namespace moeblas::impl::shader

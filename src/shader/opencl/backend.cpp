@@ -9,7 +9,7 @@
 namespace moeblas::impl::opencl {
 namespace {
 
-using shader::Engine;
+using shader::Arithmetic;
 
 // From extensions, which the headers of OpenCL 1.2 do not know.
 constexpr cl_device_info kNvidiaMajorVersion = 0x4000;
@@ -53,9 +53,9 @@ shader::Capabilities inspect(cl_device_id device, std::string name, const Kernel
     const bool ptx = has("cl_nv_device_attribute_query") && has("cl_nv_compiler_options") &&
                      ask<cl_uint>(device, kNvidiaMajorVersion) >= 8;
     const std::array<shader::Tier, 3> tiers = {
-        {{"ptx", Engine::kMatrix, ptx, true},
-         {"dot", Engine::kDot, version >= "OpenCL 3" && has("cl_khr_integer_dot_product"), true},
-         {"portable", Engine::kDot, true, true}}};
+        {{"ptx", Arithmetic::kMatrix, ptx, true},
+         {"dot", Arithmetic::kDot, version >= "OpenCL 3" && has("cl_khr_integer_dot_product"), true},
+         {"portable", Arithmetic::kDot, true, true}}};
     const shader::Tier tier = shader::choose_tier(tiers, wanted, label);
 
     const auto shared_bytes = static_cast<uint32_t>(ask<cl_ulong>(device, CL_DEVICE_LOCAL_MEM_SIZE));
@@ -67,7 +67,7 @@ shader::Capabilities inspect(cl_device_id device, std::string name, const Kernel
             .description = description,
             .tier = tier.name,
             .identity = fmt::format("{} {} {}", version, description, tier.name),
-            .engine = tier.engine,
+            .arithmetic = tier.arithmetic,
             .fragment = kPtxFragment,
             .memory_bytes = static_cast<int64_t>(ask<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_SIZE)),
             .largest_allocation = static_cast<int64_t>(ask<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE)),

@@ -10,7 +10,7 @@
 namespace moeblas::impl::opencl {
 namespace {
 
-using shader::Arguments;
+using shader::Params;
 
 // One kernel must finish before the next starts, and nothing but the queue's order sees to that.
 void check_in_order(cl_command_queue queue) {
@@ -41,23 +41,22 @@ public:
 
     uint32_t most_threads() const override { return most_threads_; }
 
-    void launch(const Arguments& arguments, int64_t groups, int64_t /*group_operations*/,
-                Stream stream) const override {
+    void launch(const Params& params, int64_t groups, int64_t /*group_operations*/, Stream stream) const override {
         auto* queue = stream != nullptr ? static_cast<cl_command_queue>(stream) : default_queue_;
         if (queue != default_queue_) check_in_order(queue);
         // As in kernels/main.cl.
         struct Scalars {
-            std::array<int64_t, Arguments::kMostPointers> offsets;
-            decltype(Arguments::words) words;
-        } scalars{.words = arguments.words};
+            std::array<int64_t, Params::kMostPointers> offsets;
+            decltype(Params::words) words;
+        } scalars{.words = params.words};
         const std::scoped_lock lock(mutex_);  // a kernel holds its arguments
         for (uint32_t i = 0; i < pointers_; ++i) {
-            const Address& at = arguments.pointers[i];
+            const Address& at = params.pointers[i];
             if (at.base != nullptr) scalars.offsets[i] = at.offset;
             check(cl().SetKernelArg(kernel_.get(), i + 1, sizeof(at.base), &at.base), "passing a buffer");
         }
         for (uint32_t i = 0; images_ != nullptr && i < 2; ++i) {
-            const void* const image = images_->of(arguments.pointers[std::min(i, matrices_ - 1)].base);
+            const void* const image = images_->of(params.pointers[std::min(i, matrices_ - 1)].base);
             check(cl().SetKernelArg(kernel_.get(), pointers_ + 1 + i, sizeof(image), &image), "passing an image");
         }
         check(cl().SetKernelArg(kernel_.get(), 0, sizeof(scalars), &scalars), "passing arguments");

@@ -35,8 +35,8 @@ std::string program_text(const shader::Program& program, const Dialect& dialect)
     if (reads_images(program, dialect)) define("WEIGHT_IMAGES", 1);
     if (dialect.tier == "ptx") define("TIER_PTX", 1);
     if (dialect.tier == "dot") define("TIER_DOT", 1);
-    if (program.engine == shader::Engine::kFloat) define("FLOAT_OPERANDS", 1);
-    if (program.engine == shader::Engine::kMatrix) define("MATRIX_ENGINE", 1);
+    if (program.arithmetic == shader::Arithmetic::kFloat) define("FLOAT_OPERANDS", 1);
+    if (program.arithmetic == shader::Arithmetic::kMatrix) define("MATRIX_MMA", 1);
     for (size_t id = 0; id < program.constants.size(); ++id)
         define(fmt::format("CONSTANT_{}", id), program.constants[id]);
     std::string parameters;

@@ -8,11 +8,11 @@ namespace moeblas::impl::shader {
 namespace {
 
 constexpr int64_t kBatchBytes = 32 << 20;
-constexpr uint32_t kExpandThreads = 128;
+constexpr uint32_t kDequantizeThreads = 128;
 
-Program expand_program(const Layout& layout) {
-    Program program{"dequantize_matrix", kPointersOf<ExpandArguments>, Engine::kFloat,
-                    group_constants(kExpandThreads, 0, 0, 0)};
+Program dequantize_program(const Layout& layout) {
+    Program program{"dequantize_matrix", kPointersOf<DequantizeParams>, Arithmetic::kFloat,
+                    group_constants(kDequantizeThreads, 0, 0, 0)};
     set_layout(program.constants, layout);
     return program;
 }
@@ -52,7 +52,7 @@ PackedWeights::PackedWeights(Context& context, const HostTensor& tensor)
       expert_strips_(ceil_div(shape_.rows, kStripChannels)),
       strip_bytes_(4 * records_.strip_words(shape_.columns)),
       table_(context.table(tensor.layout)),
-      expand_(context.kernel(expand_program(tensor.layout))) {
+      dequantize_(context.kernel(dequantize_program(tensor.layout))) {
     const int64_t strips = shape_.experts * expert_strips_;
     const int64_t most = std::max<int64_t>(context.largest_piece() / strip_bytes_, 1);
     if (strips > INT32_MAX) fail(MOEBLAS_UNSUPPORTED, "a tensor may have 2^36 rows in all, but has {}", 32 * strips);
@@ -88,17 +88,17 @@ void PackedWeights::expand(int64_t first, int64_t count, const View& to, Stream 
         const int64_t begin = std::max(first * expert_strips_, piece.first_strip);
         const int64_t end = std::min((first + count) * expert_strips_, piece.first_strip + piece.strips);
         if (begin >= end) continue;
-        const ExpandArguments arguments{.weights = {piece.memory.get(), (begin - piece.first_strip) * strip_bytes_},
-                                        .codebook = table_,
-                                        .y = to.address,
-                                        .first_strip = static_cast<uint32_t>(begin - first * expert_strips_),
-                                        .strips = static_cast<uint32_t>(end - begin),
-                                        .channels = static_cast<uint32_t>(shape_.rows),
-                                        .columns = static_cast<uint32_t>(shape_.columns),
-                                        .y_element = static_cast<uint32_t>(to.element),
-                                        .y_stride = stride_of(to)};
+        const DequantizeParams params{.weights = {piece.memory.get(), (begin - piece.first_strip) * strip_bytes_},
+                                      .codebook = table_,
+                                      .y = to.address,
+                                      .first_strip = static_cast<uint32_t>(begin - first * expert_strips_),
+                                      .strips = static_cast<uint32_t>(end - begin),
+                                      .n = static_cast<uint32_t>(shape_.rows),
+                                      .columns = static_cast<uint32_t>(shape_.columns),
+                                      .y_element = static_cast<uint32_t>(to.element),
+                                      .y_stride = stride_of(to)};
         const int64_t blocks = (end - begin) * ceil_div(shape_.columns, kBlockValues);
-        launch(expand_, arguments, ceil_div(blocks, expand_.threads() / kStripChannels), stream);
+        launch(dequantize_, params, ceil_div(blocks, dequantize_.threads() / kStripChannels), stream);
     }
 }
 

@@ -35,7 +35,7 @@ private:
     Shape shape_;
     int64_t expert_strips_, strip_bytes_;
     Address table_;
-    const Kernel& expand_;
+    const Kernel& dequantize_;
     std::vector<Piece> pieces_;
 };
 

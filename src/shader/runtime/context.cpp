@@ -52,9 +52,9 @@ void set_layout(Constants& constants, const Layout& layout) {
 
 void set_fragment(Constants& constants, const Fragment& fragment) {
     constants[kLanes] = fragment.lanes;
-    constants[kFragmentChannels] = fragment.channels;
-    constants[kFragmentTokens] = fragment.tokens;
-    constants[kFragmentDepth] = fragment.depth;
+    constants[kFragmentN] = fragment.n;
+    constants[kFragmentM] = fragment.m;
+    constants[kFragmentK] = fragment.k;
     constants[kElementChannels] = fragment.element_channels;
     constants[kElementTokens] = fragment.element_tokens;
     constants[kLaneChannels] = fragment.lane_channels;
@@ -94,7 +94,8 @@ const Kernel& Context::kernel(Program program) {
 const Kernel& Context::compiled(Program program) {
     const Capabilities& device = capabilities();
     program.constants[kKeepsF16Subnormals] = device.keeps_f16_subnormals ? 1 : 0;
-    uint64_t key = fingerprint(program.source, fingerprint(device.identity) + static_cast<uint64_t>(program.engine));
+    uint64_t key =
+        fingerprint(program.source, fingerprint(device.identity) + static_cast<uint64_t>(program.arithmetic));
     key = fingerprint({reinterpret_cast<const char*>(program.constants.data()), sizeof(Constants)}, key);
     std::unique_lock all(mutex_);
     Entry& entry = kernels_[key];

@@ -15,31 +15,31 @@ struct FreeMemory {
 using Memory = std::unique_ptr<void, FreeMemory>;
 
 // How many of a kernel's arguments are pointers: as many as its first fields will take.
-template <class KernelArguments, class... Pointers>
+template <class KernelParams, class... Pointers>
 constexpr uint32_t count_pointers() {
-    if constexpr (requires { KernelArguments{Pointers{}..., Ptr{}}; })
-        return count_pointers<KernelArguments, Pointers..., Ptr>();
+    if constexpr (requires { KernelParams{Pointers{}..., Ptr{}}; })
+        return count_pointers<KernelParams, Pointers..., Ptr>();
     return sizeof...(Pointers);
 }
-template <class KernelArguments>
-inline constexpr uint32_t kPointersOf = count_pointers<KernelArguments>();
+template <class KernelParams>
+inline constexpr uint32_t kPointersOf = count_pointers<KernelParams>();
 
 // `group_operations` is as in Kernel::launch. Only products need to give it.
-template <class KernelArguments>
-void launch(const Kernel& kernel, const KernelArguments& given, int64_t groups, Stream stream,
+template <class KernelParams>
+void launch(const Kernel& kernel, const KernelParams& given, int64_t groups, Stream stream,
             int64_t group_operations = 0) {
     constexpr int64_t kThreadOperations = 4096;  // as long as it takes to move some 64 bytes
-    constexpr size_t kPointerBytes = kPointersOf<KernelArguments> * sizeof(Ptr);
-    static_assert(kPointerBytes > 0 && kPointerBytes <= sizeof(Arguments::pointers) &&
-                  sizeof(given) - kPointerBytes <= sizeof(Arguments::words) &&
-                  sizeof(given) - kPointerBytes + 8 * kPointersOf<KernelArguments> <= Arguments::kMostBytes);
+    constexpr size_t kPointerBytes = kPointersOf<KernelParams> * sizeof(Ptr);
+    static_assert(kPointerBytes > 0 && kPointerBytes <= sizeof(Params::pointers) &&
+                  sizeof(given) - kPointerBytes <= sizeof(Params::words) &&
+                  sizeof(given) - kPointerBytes + 8 * kPointersOf<KernelParams> <= Params::kMostBytes);
     if (groups > INT32_MAX)
         fail(MOEBLAS_UNSUPPORTED, "the call needs {} groups of threads, and 2^31 is the limit", groups);
     const auto* bytes = reinterpret_cast<const std::byte*>(&given);
-    Arguments arguments;
-    std::memcpy(static_cast<void*>(arguments.pointers.data()), bytes, kPointerBytes);
-    std::memcpy(arguments.words.data(), bytes + kPointerBytes, sizeof(given) - kPointerBytes);
-    kernel.launch(arguments, groups, std::max(group_operations, kThreadOperations * kernel.threads()), stream);
+    Params params;
+    std::memcpy(static_cast<void*>(params.pointers.data()), bytes, kPointerBytes);
+    std::memcpy(params.words.data(), bytes + kPointerBytes, sizeof(given) - kPointerBytes);
+    kernel.launch(params, groups, std::max(group_operations, kThreadOperations * kernel.threads()), stream);
 }
 
 // Kernels take strides in 32 bits.

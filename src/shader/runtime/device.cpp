@@ -48,8 +48,8 @@ public:
         constexpr uint32_t kPeakThreads = 128;
         constexpr uint32_t kReads = 32;
         const Capabilities& device = context_.capabilities();
-        const Fragment fragment = fragment_of(device, device.engine);
-        Program program{"peak", kPointersOf<PeakArguments>, device.engine,
+        const Fragment fragment = fragment_of(device, device.arithmetic);
+        Program program{"peak", kPointersOf<PeakParams>, device.arithmetic,
                         group_constants(kPeakThreads, kPeakThreads, 0, 0)};
         set_layout(program.constants, kUint8Direct);
         set_fragment(program.constants, fragment);
@@ -62,15 +62,15 @@ public:
         const Memory memory = context_.allocate(groups * group_bytes);
         const auto median_seconds = [&](uint32_t reads, uint32_t rounds) {
             std::array<double, 5> seconds{};
-            const PeakArguments arguments{{memory.get()}, groups, reads, rounds};
-            measure_time([&](Stream stream) { launch(kernel, arguments, groups, stream); }, seconds);
+            const PeakParams params{{memory.get()}, groups, reads, rounds};
+            measure_time([&](Stream stream) { launch(kernel, params, groups, stream); }, seconds);
             std::ranges::sort(seconds);
             return seconds[seconds.size() / 2];
         };
-        const uint32_t rounds = device.is_software ? 4 : device.engine == Engine::kMatrix ? 64 : 256;
+        const uint32_t rounds = device.is_software ? 4 : device.arithmetic == Arithmetic::kMatrix ? 64 : 256;
         const double fragments = 1.0 * groups * kernel.threads() / fragment.lanes * kPeakChains * rounds;
         return {1.0 * groups * group_bytes / median_seconds(kReads, 0),
-                2 * fragments * fragment.channels * fragment.tokens * fragment.depth / median_seconds(0, rounds)};
+                2 * fragments * fragment.n * fragment.m * fragment.k / median_seconds(0, rounds)};
     }
 
 private:

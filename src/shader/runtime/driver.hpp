@@ -34,28 +34,28 @@ using uint = uint32_t;
 using Constants = std::array<uint32_t, kPrepares + 1>;
 
 // How a product multiplies. The first two work on any device; see kernels/gemm/mma_lanes.inc.
-enum class Engine : uint8_t { kFloat, kDot, kMatrix };
+enum class Arithmetic : uint8_t { kFloat, kDot, kMatrix };
 
-// The part of a product that a team of lanes computes in one step. Element i of lane l lies at the channel that is
+// The part of a product that a warp of lanes computes in one step. Element i of lane l lies at the channel that is
 // nibble i of `element_channels`, plus nibble b of `lane_channels` for each bit b of l; and likewise for tokens.
 struct Fragment {
-    uint32_t lanes, channels, tokens, depth;
+    uint32_t lanes, n, m, k;
     uint32_t element_channels, element_tokens, lane_channels, lane_tokens;
     bool fuses_exactly;       // a multiply-add rounds once
-    bool transposes = false;  // the engine also takes it with channels and tokens swapped
+    bool transposes = false;  // the MMA also takes it with M and N swapped
 };
 
 // A file of kernels/, and what it is compiled with.
 struct Program {
     std::string source;
     uint32_t pointers;  // among its arguments
-    Engine engine;
+    Arithmetic arithmetic;
     Constants constants;
     bool reads_packed = false;  // its first pointers are from allocate_weights, one for each matrix
 };
 
 // Any kernel's arguments.
-struct Arguments {
+struct Params {
     static constexpr size_t kMostPointers = 10, kMostWords = 18;
     static constexpr size_t kMostBytes = 128;  // with 8 to a pointer: what any Vulkan device can push
     std::array<Address, kMostPointers> pointers{};
@@ -82,7 +82,7 @@ public:
     // What its registers leave room for, which may be fewer than it was compiled for.
     virtual uint32_t most_threads() const { return threads_; }
     // Starts once the stream's earlier kernels have finished. A group takes about as long as `group_operations` would.
-    virtual void launch(const Arguments& arguments, int64_t groups, int64_t group_operations, Stream stream) const = 0;
+    virtual void launch(const Params& params, int64_t groups, int64_t group_operations, Stream stream) const = 0;
 
 private:
     uint32_t threads_;
@@ -91,8 +91,8 @@ private:
 struct Capabilities {
     std::string name, description, tier;  // as in DeviceInfo
     std::string identity;                 // differs wherever a compiled kernel may
-    Engine engine;                        // for quantized weights in `auto` precision
-    Fragment fragment;                    // of Engine::kMatrix
+    Arithmetic arithmetic;                // for quantized weights in `auto` precision
+    Fragment fragment;                    // of Arithmetic::kMatrix
     int64_t memory_bytes, largest_allocation;
     uint32_t shared_bytes, most_threads;  // of a group
     // What the groups on one multiprocessor have between them. No driver says, so this is a low estimate.
@@ -134,7 +134,7 @@ int64_t limit_from(const char* variable, int64_t most);
 // The first of `tiers`, which are the best first, that the device has; or the one that is named.
 struct Tier {
     const char* name;
-    Engine engine;
+    Arithmetic arithmetic;
     bool possible, preferred;
 };
 Tier choose_tier(std::span<const Tier> tiers, const KernelChoice& wanted, std::string_view device);

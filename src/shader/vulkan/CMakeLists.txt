@@ -15,7 +15,7 @@ if(NOT MOEBLAS_GLSLC OR NOT recent)
     return()
 endif()
 
-# A module is a kernel and an engine. Layouts and tiles are specialization constants.
+# A module is a kernel and a kind of arithmetic. Layouts and tiles are specialization constants.
 set(modules combine.float dequantize_matrix.float gemm.float gemv.float peak.float prepare.float route.float
             small_m.float sort.float gemm.dot gemv.dot peak.dot prepare.dot
             quantize_q8_1.float read_table.float scatter.float strided_gemm.float strided_gemv.float
@@ -35,7 +35,7 @@ endif()
 set(float_flags --target-env=vulkan1.2 -DFLOAT_OPERANDS)
 set(dot_flags --target-env=vulkan1.2)
 set(emulated_flags ${dot_flags} -DEMULATED_DOT)
-set(matrix_flags --target-env=vulkan1.3 -DMATRIX_ENGINE)
+set(matrix_flags --target-env=vulkan1.3 -DMATRIX_MMA)
 set(shallow_flags ${matrix_flags} -DSHALLOW_MATRICES)
 file(GLOB shaders CONFIGURE_DEPENDS kernels/*)
 set(includes vulkan/kernels kernels kernels/common kernels/compat kernels/gemm kernels/moe)

@@ -8,7 +8,7 @@
 namespace moeblas::impl::vulkan {
 namespace {
 
-using shader::Engine;
+using shader::Arithmetic;
 
 std::shared_ptr<const Api> create_instance() {
     const PFN_vkGetInstanceProcAddr loader = system_loader();
@@ -78,13 +78,14 @@ std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
     const float priority = 1;
     const VkDeviceQueueCreateInfo queue{
         VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, nullptr, 0, offer.queue_family, 1, &priority};
-    const Features features(offer.capabilities.engine);
-    const VkDeviceCreateInfo info{.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
-                                  .pNext = &features.core,
-                                  .queueCreateInfoCount = 1,
-                                  .pQueueCreateInfos = &queue,
-                                  .enabledExtensionCount = offer.capabilities.engine == Engine::kMatrix ? 1U : 0U,
-                                  .ppEnabledExtensionNames = &kMatrixExtension};
+    const Features features(offer.capabilities.arithmetic);
+    const VkDeviceCreateInfo info{
+        .sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
+        .pNext = &features.core,
+        .queueCreateInfoCount = 1,
+        .pQueueCreateInfos = &queue,
+        .enabledExtensionCount = offer.capabilities.arithmetic == Arithmetic::kMatrix ? 1U : 0U,
+        .ppEnabledExtensionNames = &kMatrixExtension};
     Handles handles{.api = api, .physical_device = devices[index], .queue_family = offer.queue_family};
     check(api->CreateDevice(devices[index], &info, nullptr, &handles.device), "opening the device");
     handles.keep = {handles.device, [api](VkDevice old) { api->DestroyDevice(old, nullptr); }};
@@ -113,10 +114,10 @@ std::unique_ptr<Device> adopt_vulkan(const moeblas_vulkan_context& context, cons
     require(context.queue_family < families.size() &&
                 (families[context.queue_family].queueFlags & VK_QUEUE_COMPUTE_BIT) != 0,
             "queue_family must be one of the device's that can compute, but is {}", context.queue_family);
-    static_assert(MOEBLAS_VULKAN_DOT == static_cast<int>(Engine::kDot) &&
-                  MOEBLAS_VULKAN_MATRIX == static_cast<int>(Engine::kMatrix));
+    static_assert(MOEBLAS_VULKAN_DOT == static_cast<int>(Arithmetic::kDot) &&
+                  MOEBLAS_VULKAN_MATRIX == static_cast<int>(Arithmetic::kMatrix));
     Offer offer = inspect(*handles.api, handles.physical_device, "vulkan", options.kernels,
-                          static_cast<Engine>(context.tier), context.queue_family);
+                          static_cast<Arithmetic>(context.tier), context.queue_family);
     return shader::make_device(make_driver(handles, std::move(offer)), options.threads);
 }
 

@@ -9,11 +9,11 @@
 namespace moeblas::impl::vulkan {
 namespace {
 
-using shader::Arguments;
-using shader::Engine;
+using shader::Arithmetic;
+using shader::Params;
 using shader::Program;
 
-constexpr uint32_t kPushBytes = Arguments::kMostBytes;
+constexpr uint32_t kPushBytes = Params::kMostBytes;
 
 class Pipeline final : public shader::Kernel {
 public:
@@ -25,17 +25,17 @@ public:
           pointers_(program.pointers) {}
     ~Pipeline() override { queue_.drain(); }
 
-    void launch(const Arguments& arguments, int64_t groups, int64_t group_operations, Stream stream) const override {
+    void launch(const Params& params, int64_t groups, int64_t group_operations, Stream stream) const override {
         const Api& vk = *queue_.handles().api;
         std::array<uint64_t, kPushBytes / 8> push{};
         for (uint32_t i = 0; i < pointers_; ++i) {
-            const Address& at = arguments.pointers[i];
+            const Address& at = params.pointers[i];
             const VkBufferDeviceAddressInfo info{VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, nullptr,
                                                  static_cast<VkBuffer>(at.base)};
             if (at.base != nullptr) push[i] = vk.GetBufferDeviceAddress(queue_.handles().device, &info) + at.offset;
         }
-        std::memcpy(&push[pointers_], arguments.words.data(),
-                    std::min<size_t>(sizeof(arguments.words), kPushBytes - 8 * pointers_));
+        std::memcpy(&push[pointers_], params.words.data(),
+                    std::min<size_t>(sizeof(params.words), kPushBytes - 8 * pointers_));
         // On the default stream, a grid that is too much for one submission runs a few rows at a time.
         const int64_t at_once =
             stream != nullptr ? INT32_MAX : std::max<int64_t>(queue_.submission_operations() / group_operations, 1);
@@ -74,12 +74,12 @@ public:
                           .pushConstantRangeCount = 1,
                           .pPushConstantRanges = &range},
                          "creating a pipeline layout");
-        if (capabilities_.engine != Engine::kMatrix) return;
+        if (capabilities_.arithmetic != Arithmetic::kMatrix) return;
         const std::string obstacle = probe(capabilities_.fragment);
         if (obstacle.empty()) return;
         if (offer.tier_is_forced)
             fail(MOEBLAS_UNSUPPORTED, "{} cannot run the matrix tier: {}", capabilities_.name, obstacle);
-        capabilities_.engine = Engine::kDot;
+        capabilities_.arithmetic = Arithmetic::kDot;
         capabilities_.tier = "dot";
     }
 
@@ -108,11 +108,12 @@ public:
 
     // The names are those of CMakeLists.txt.
     std::string_view module_of(const Program& program) const {
-        const char* engine = "float";
-        if (program.engine == Engine::kDot) engine = capabilities_.engine == Engine::kFloat ? "emulated" : "dot";
-        if (program.engine == Engine::kMatrix)
-            engine = program.constants[shader::kFragmentDepth] < 16 && program.source != "probe" ? "shallow" : "matrix";
-        return shader::find_file(shader::vulkan_files(), fmt::format("{}.{}", program.source, engine));
+        const char* arithmetic = "float";
+        if (program.arithmetic == Arithmetic::kDot)
+            arithmetic = capabilities_.arithmetic == Arithmetic::kFloat ? "emulated" : "dot";
+        if (program.arithmetic == Arithmetic::kMatrix)
+            arithmetic = program.constants[shader::kFragmentK] < 16 && program.source != "probe" ? "shallow" : "matrix";
+        return shader::find_file(shader::vulkan_files(), fmt::format("{}.{}", program.source, arithmetic));
     }
 
     std::unique_ptr<shader::Kernel> compile(const Program& program, std::string& binary) override {
@@ -142,7 +143,7 @@ public:
                                                    .pName = "main",
                                                    .pSpecializationInfo = &constants},
                                          .layout = layout_.get()};
-        if (program.engine == Engine::kMatrix) {
+        if (program.arithmetic == Arithmetic::kMatrix) {
             info.stage.pNext = &lanes;
             info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
         }
@@ -161,9 +162,9 @@ private:
     // Fills in the rest of a fragment from what kernels/probe.inc finds. Returns what rules out the matrix tier, if
     // anything.
     std::string probe(shader::Fragment& fragment) {
-        const uint32_t size = fragment.channels * fragment.tokens;
+        const uint32_t size = fragment.n * fragment.m;
         const uint32_t elements = size / fragment.lanes;
-        Program program{"probe", 1, Engine::kMatrix, shader::group_constants(fragment.lanes, 0, 0, size)};
+        Program program{"probe", 1, Arithmetic::kMatrix, shader::group_constants(fragment.lanes, 0, 0, size)};
         shader::set_fragment(program.constants, fragment);
         std::string binary;
         std::unique_ptr<shader::Kernel> kernel;
@@ -174,12 +175,12 @@ private:
         }
         std::vector<uint32_t> found(8 * fragment.lanes + 2);
         const shader::Memory memory(allocate(4 * std::ssize(found)), {this});
-        shader::launch(*kernel, shader::PeakArguments{.memory = {memory.get()}, .rounds = 4097}, 1, nullptr);
+        shader::launch(*kernel, shader::PeakParams{.memory = {memory.get()}, .rounds = 4097}, 1, nullptr);
         read({memory.get()}, found.data(), 4 * std::ssize(found));
 
         const auto note = [&](uint32_t place, uint32_t index, uint32_t& channels, uint32_t& tokens) {
-            channels |= place / fragment.tokens << 4 * index;
-            tokens |= place % fragment.tokens << 4 * index;
+            channels |= place / fragment.m << 4 * index;
+            tokens |= place % fragment.m << 4 * index;
         };
         for (uint32_t i = 0; i < elements; ++i) note(found[i], i, fragment.element_channels, fragment.element_tokens);
         for (uint32_t bit = 0; 1U << bit < fragment.lanes; ++bit)

@@ -7,7 +7,7 @@
 namespace moeblas::impl::vulkan {
 namespace {
 
-using shader::Engine;
+using shader::Arithmetic;
 
 struct MatrixShape {
     VkStructureType type = static_cast<VkStructureType>(1000506001);
@@ -41,7 +41,7 @@ std::optional<shader::Fragment> best_fragment(const Api& api, VkPhysicalDevice d
                             s.scope == kSubgroupScope && (s.rows == 8 || s.rows == 16) &&
                             (s.columns == 8 || s.columns == 16) && (s.depth == 8 || s.depth == 16 || s.depth == 32) &&
                             s.rows * s.columns >= lanes && s.rows * s.columns <= 8 * lanes;
-        if (usable && (!best || s.rows * s.columns * s.depth > best->channels * best->tokens * best->depth))
+        if (usable && (!best || s.rows * s.columns * s.depth > best->n * best->m * best->k))
             best = {lanes, s.rows, s.columns, s.depth};
     }
     return best;
@@ -89,10 +89,10 @@ bool matrices_pay(const GpuModel& gpu) {
 }
 
 // No driver tells its speed, so each is about a tenth of a second on the slowest GPU of its kind, in f32.
-int64_t submission_operations(const GpuModel& gpu, Engine engine) {
+int64_t submission_operations(const GpuModel& gpu, Arithmetic arithmetic) {
     constexpr int64_t kBillion = 1'000'000'000;
     if (gpu.type != VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU) return 4 * kBillion;
-    return (engine == Engine::kMatrix ? 200 : 16) * kBillion;
+    return (arithmetic == Arithmetic::kMatrix ? 200 : 16) * kBillion;
 }
 
 Features::Features(bool has_1_3, bool has_matrices) {
@@ -102,10 +102,11 @@ Features::Features(bool has_1_3, bool has_matrices) {
     if (has_matrices) of_1_3.pNext = &matrix;
 }
 
-Features::Features(Engine engine) : Features(engine != Engine::kFloat, engine == Engine::kMatrix) {
+Features::Features(Arithmetic arithmetic)
+    : Features(arithmetic != Arithmetic::kFloat, arithmetic == Arithmetic::kMatrix) {
     core.features.shaderInt64 = of_1_1.storageBuffer16BitAccess = of_1_2.bufferDeviceAddress = VK_TRUE;
     of_1_3.shaderIntegerDotProduct = VK_TRUE;
-    if (engine != Engine::kMatrix) return;
+    if (arithmetic != Arithmetic::kMatrix) return;
     of_1_2.shaderInt8 = of_1_2.vulkanMemoryModel = of_1_2.vulkanMemoryModelDeviceScope = VK_TRUE;
     of_1_3.subgroupSizeControl = of_1_3.computeFullSubgroups = of_1_3.maintenance4 = matrix.matrices = VK_TRUE;
 }
@@ -118,7 +119,7 @@ std::vector<VkQueueFamilyProperties> queue_families(const Api& api, VkPhysicalDe
     return families;
 }
 
-Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const KernelChoice& wanted, Engine most,
+Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const KernelChoice& wanted, Arithmetic most,
               std::optional<uint32_t> given_family) {
     VkPhysicalDeviceVulkan13Properties of_1_3{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES};
     VkPhysicalDeviceVulkan12Properties of_1_2{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
@@ -128,11 +129,11 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const K
     api.GetPhysicalDeviceProperties(device, &all.properties);
     const std::string label = fmt::format("{} ({})", name, core.deviceName);
     if (core.apiVersion < VK_API_VERSION_1_2) fail(MOEBLAS_UNSUPPORTED, "{} lacks Vulkan 1.2", label);
-    const bool has_1_3 = core.apiVersion >= VK_API_VERSION_1_3 && most != Engine::kFloat;
+    const bool has_1_3 = core.apiVersion >= VK_API_VERSION_1_3 && most != Arithmetic::kFloat;
     if (has_1_3) of_1_2.pNext = &of_1_3;
     api.GetPhysicalDeviceProperties2(device, &all);
 
-    Features has(has_1_3, has_1_3 && most == Engine::kMatrix && has_extension(api, device, kMatrixExtension));
+    Features has(has_1_3, has_1_3 && most == Arithmetic::kMatrix && has_extension(api, device, kMatrixExtension));
     api.GetPhysicalDeviceFeatures2(device, &has.core);
     for (const auto& [feature, present] : {std::pair{"shaderInt64", has.core.features.shaderInt64},
                                            {"storageBuffer16BitAccess", has.of_1_1.storageBuffer16BitAccess},
@@ -154,9 +155,10 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const K
     const GpuModel gpu{core.vendorID, of_1_2.driverID, core.deviceType, of_1_3.minSubgroupSize,
                        of_1_3.integerDotProduct4x8BitPackedMixedSignednessAccelerated != VK_FALSE};
     const bool fast_dot = of_1_3.integerDotProduct4x8BitPackedSignedAccelerated != VK_FALSE;
-    const std::array<shader::Tier, 3> tiers = {{{"matrix", Engine::kMatrix, fragment.has_value(), matrices_pay(gpu)},
-                                                {"dot", Engine::kDot, has_1_3, fast_dot},
-                                                {"plain", Engine::kFloat, true, true}}};
+    const std::array<shader::Tier, 3> tiers = {
+        {{"matrix", Arithmetic::kMatrix, fragment.has_value(), matrices_pay(gpu)},
+         {"dot", Arithmetic::kDot, has_1_3, fast_dot},
+         {"plain", Arithmetic::kFloat, true, true}}};
     const shader::Tier tier = shader::choose_tier(tiers, wanted, label);
 
     const std::string description = fmt::format("{}, {} {}", core.deviceName, of_1_2.driverName, of_1_2.driverInfo);
@@ -166,7 +168,7 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const K
          .description = description,
          .tier = tier.name,
          .identity = fmt::format("vulkan {} {} {}", description, core.driverVersion, cache_id),
-         .engine = tier.engine,
+         .arithmetic = tier.arithmetic,
          .fragment = fragment.value_or(shader::Fragment{}),
          .memory_bytes = usable_memory(api, device, gpu),
          .largest_allocation = static_cast<int64_t>(std::min(
@@ -177,7 +179,7 @@ Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const K
          .is_software = gpu.type == VK_PHYSICAL_DEVICE_TYPE_CPU,
          .keeps_f16_subnormals = gpu.driver == VK_DRIVER_ID_NVIDIA_PROPRIETARY},
         family,
-        shader::limit_from("MOEBLAS_VULKAN_SUBMISSION_OPERATIONS", submission_operations(gpu, tier.engine)),
+        shader::limit_from("MOEBLAS_VULKAN_SUBMISSION_OPERATIONS", submission_operations(gpu, tier.arithmetic)),
         !wanted.name.empty()};
 }
 

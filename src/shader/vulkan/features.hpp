@@ -20,8 +20,8 @@ struct MatrixFeatures {
 struct Features {
     Features(bool has_1_3, bool has_matrices);
     Features(const Features&) = delete;
-    // Those that kernels for `engine` need, and no others.
-    explicit Features(shader::Engine engine);
+    // Those that kernels for `arithmetic` need, and no others.
+    explicit Features(shader::Arithmetic arithmetic);
 
     VkPhysicalDeviceFeatures2 core{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
     VkPhysicalDeviceVulkan11Features of_1_1{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES};
@@ -49,12 +49,12 @@ struct GpuModel {
 
 // Whether the cooperative matrices that a driver reports are there, and quicker than dot products.
 bool matrices_pay(const GpuModel& gpu);
-// Work that such a GPU finishes long before a watchdog resets it, which may happen after half a second.
-int64_t submission_operations(const GpuModel& gpu, shader::Engine engine);
+// TileSchedule that such a GPU finishes long before a watchdog resets it, which may happen after half a second.
+int64_t submission_operations(const GpuModel& gpu, shader::Arithmetic arithmetic);
 
-// `most` is the best engine whose features may be used. Throws if no tier can run.
+// `most` is the best arithmetic whose features may be used. Throws if no tier can run.
 Offer inspect(const Api& api, VkPhysicalDevice device, std::string name, const KernelChoice& wanted,
-              shader::Engine most = shader::Engine::kMatrix, std::optional<uint32_t> given_family = {});
+              shader::Arithmetic most = shader::Arithmetic::kMatrix, std::optional<uint32_t> given_family = {});
 
 std::vector<VkQueueFamilyProperties> queue_families(const Api& api, VkPhysicalDevice device);
 

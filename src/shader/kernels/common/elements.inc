@@ -30,7 +30,8 @@ FUNCTION uint4 as_words(float4 v) { return make_uint4(as_uint(v.x), as_uint(v.y)
 
 // From the low half of `bits`. Every narrower float is widened through f16, and real scales are often f16 subnormals,
 // which a driver's own conversion may flush to zero. So unless it is known not to, no subnormal of any width is formed:
-// read as if it were normal, a subnormal is 2^-15 + half its value, and only there is twice that less 2^-14 the smaller.
+// read as if it were normal, a subnormal is 2^-15 + half its value, and only there is twice that less 2^-14 the
+// smaller.
 FUNCTION float f16_to_float(uint bits) {
     if (kKeepsF16Subnormals != 0u) return convert_f16(bits);
     uint size = (bits & 0x7fffu) << 13;
@@ -127,8 +128,8 @@ FUNCTION uint expert_of(Ptr ids, uint stride, Ptr map, uint map_size, uint exper
     return id < experts ? id : kAbsent;
 }
 
-// An address that a loop walks, `step` times `size` plus `within` bytes past the thread's `own` offset. Adding that first
-// saves instructions, and adding it last saves the registers of a pointer.
+// An address that a loop walks, `step` times `size` plus `within` bytes past the thread's `own` offset. Adding that
+// first saves instructions, and adding it last saves the registers of a pointer.
 FUNCTION Ptr step_at(Ptr start, uint own, uint step, uint size, uint within) {
 #ifdef FEW_REGISTERS
     return start + (step * size + within + own);

@@ -5,9 +5,9 @@
 #include "dots.inc"
 #include "mma.inc"
 
-#define Arguments PeakArguments
+#define Params PeakParams
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     if (group_index() >= a.groups) return;
     uint thread = thread_index();
     uint4 folded = make_uint4(thread, 1u, 2u, 3u);
@@ -18,16 +18,16 @@ FUNCTION void run(Arguments a, Shared s) {
 
     store_quad(s, thread, (folded * 0x9e3779b1u & 0x807fffffu) | 0x3c000000u);
     sync_group();
-    Left left = load_left(s, 0u, 2u, 0u);
-    Right rights[kPeakChains];
+    FragmentW w = load_w(s, 0u, 2u, 0u);
+    FragmentX xs[kPeakChains];
     Dots dots[kPeakChains];
     UNROLL for (uint i = 0u; i < kPeakChains; ++i) {
-        rights[i] = load_right(s, 2u * i, 2u, 0u);
+        xs[i] = load_x(s, 2u * i, 2u, 0u);
         dots[i] = START_DOTS(ZERO_DOT);
     }
     ROLLED for (uint first = 0u; first < a.rounds; first += 4u) {
         UNROLL for (uint i = 0u; i < 4u * kPeakChains; ++i) {
-            dots[i % kPeakChains] = multiply(left, rights[i % kPeakChains], dots[i % kPeakChains]);
+            dots[i % kPeakChains] = multiply(w, xs[i % kPeakChains], dots[i % kPeakChains]);
         }
     }
     float sum = 0.0f;

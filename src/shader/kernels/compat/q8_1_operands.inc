@@ -1,13 +1,13 @@
-// The operands of Q4_0 by Q8_1; packed_operands.inc and listed_rows.inc say what such a file defines. The activations are the
-// caller's three planes, and the tiles those of its table. The weights are its two planes, or with a kEncoding of 0,
-// packed. Codes stay unsigned, and the caller's own sums take off their bias of 8:
+// The operands of Q4_0 by Q8_1; packed_operands.inc and listed_rows.inc say what such a file defines. The activations
+// are the caller's three planes, and the tiles those of its table. The weights are its two planes, or with a kEncoding
+// of 0, packed. Codes stay unsigned, and the caller's own sums take off their bias of 8:
 //
 //     sum = fused(fused(dot, x.scale, -8 * x.sum), w.scale, sum)
 
-#define Arguments PlanesArguments
+#define Params Q81GemmParams
 #define Loaded Record
 
-#if defined(MATRIX_ENGINE) && defined(KEEPS_SUBNORMALS)
+#if defined(MATRIX_MMA) && defined(KEEPS_SUBNORMALS)
 // A dot that starts at 2^16 stays positive, and its bits are those of itself times 2^-149, so nothing converts it. The
 // two scales share out the 2^149. The start is taken off with the sum; scale and sum are f16, so that hardly rounds.
 VALUE(kFirstDot, 65536)
@@ -24,7 +24,7 @@ VALUE(kFirstDot, 0)
 STRUCT(Source) {
     Ptr codes;
     Ptr scales;
-    uint channels;
+    uint n;
     uint lane;
 };
 
@@ -34,23 +34,23 @@ STRUCT(Row) {
     Ptr sums;
 };
 
-FUNCTION ProductArguments product_arguments(Arguments own) {
-    ProductArguments a = plain_product(own.codes, NO_PTR, own.y, own.channels, own.count, own.y_stride, own.mode);
+FUNCTION GemmParams gemm_params(Params own) {
+    GemmParams a = plain_gemm_params(own.codes, NO_PTR, own.y, own.n, own.count, own.y_stride, own.mode);
     a.blocks = own.blocks;
     a.first_strip = own.first_strip;
     a.strips = own.strips;
     return a;
 }
 
-FUNCTION Source open_source(Arguments a, Item item, uint matrix, uint index, uint lane) {
-    uint strip = item_strip(item, index);
-    uint channel = least((strip - item.expert_strip) * 32u + lane, a.channels - 1u);
-    Wide before = wide(item.tile.expert) * wide(a.blocks) * wide(a.channels);
+FUNCTION Source open_source(Params a, WorkTile work, uint matrix, uint index, uint lane) {
+    uint strip = work_strip(work, index);
+    uint channel = least((strip - work.expert_strip) * 32u + lane, a.n - 1u);
+    Wide before = wide(work.tile.expert) * wide(a.blocks) * wide(a.n);
     Source source;
     source.codes = kEncoding == 0u ? strip_at(a.weights, strip - a.first_strip, a.blocks)
                                    : a.weights + (before * wide(16u) + wide(4u * channel));
     source.scales = a.weight_scales + (before + wide(channel)) * wide(2u);
-    source.channels = a.channels;
+    source.n = a.n;
     source.lane = lane;
     return source;
 }
@@ -59,9 +59,9 @@ FUNCTION Loaded load_block(Source source, uint block) {
     if (kEncoding == 0u) return load_record(source.codes, block, source.lane);
     Record record;
     UNROLL for (uint i = 0u; i < 4u; ++i) {
-        record.words[i] = load32(source.codes + wide(4u * block + i) * wide(4u * source.channels));
+        record.words[i] = load32(source.codes + wide(4u * block + i) * wide(4u * source.n));
     }
-    record.words[4] = load16(source.scales + wide(block) * wide(2u * source.channels));
+    record.words[4] = load16(source.scales + wide(block) * wide(2u * source.n));
     return record;
 }
 
@@ -75,10 +75,10 @@ FUNCTION uint4 split_bytes(uint4 v) {
                       alternate_bytes(v.z, v.w, 1u));
 }
 
-FUNCTION Operand decode_block(Source source, Loaded loaded) {
+FUNCTION Operand dequantize_block(Source source, Loaded loaded) {
     Operand w;
     if (kEncoding == 0u) {
-        w = decode(loaded, source.lane, source.codes);
+        w = dequantize(loaded, source.lane, source.codes);
     } else {
         w.quads[0] = split_nibbles(loaded.words[0], loaded.words[1]);
         w.quads[1] = split_nibbles(loaded.words[2], loaded.words[3]);
@@ -88,7 +88,7 @@ FUNCTION Operand decode_block(Source source, Loaded loaded) {
     return w;
 }
 
-FUNCTION Tile find_tile(Arguments a, uint index, uint tile_rows) {
+FUNCTION Tile find_tile(Params a, uint index, uint tile_rows) {
     uint expert = load16(a.tile_experts + wide(least(index, a.count - 1u)) * wide(2u));
     bool used = index < a.count && to_int(index) < to_int(load32(a.tile_count)) && expert < a.experts;
     return make_tile(used ? expert : 0u, index * tile_rows, used ? tile_rows : 0u, 0u);
@@ -97,7 +97,7 @@ FUNCTION Tile find_tile(Arguments a, uint index, uint tile_rows) {
 FUNCTION uint input_of(Tile tile, uint row, uint position) { return tile.first + least(row, most(tile.rows, 1u) - 1u); }
 
 // Of several rows that name one pair, all but the last are padding.
-FUNCTION uint position_in(Arguments a, Tile tile, uint row) {
+FUNCTION uint position_in(Params a, Tile tile, uint row) {
     uint position = load_word(a.tile_positions, input_of(tile, row, 0u));
     uint last = load_word(a.sorted_rows, least(position, a.pairs - 1u));
     return last == tile.first + row ? position : kAbsent;
@@ -110,7 +110,7 @@ FUNCTION uint count_rows(Shared s, Tile tile) {
     return rows;
 }
 
-FUNCTION Row open_row(Arguments a, uint input_row) {
+FUNCTION Row open_row(Params a, uint input_row) {
     Wide before = wide(input_row) * wide(a.blocks);
     Row row;
     row.codes = a.codes + before * wide(32u);

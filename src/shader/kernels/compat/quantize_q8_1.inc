@@ -5,7 +5,7 @@
 #include "table.inc"
 #include "prepared.inc"
 
-#define Arguments QuantizeArguments
+#define Params QuantizeParams
 
 // The planes must have the same bits everywhere, and a GPU's division may be off by two places. So where the operands,
 // which are not negative, and the result are normal, this divides the significands as integers.
@@ -24,7 +24,7 @@ FUNCTION uint to_code(float value) {
     return (as_uint(value) & 0x7fffffffu) < 0x7f800000u ? to_uint(to_int(round_even(value))) & 255u : 0u;
 }
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     uint thread = thread_index();
     uint blocks = a.columns / 32u;
     uint block = group_index() * (kThreads / 8u) + thread / 8u;

@@ -5,19 +5,19 @@
 // Bound: by latency.
 #include "table.inc"
 
-#define Arguments ReadTableArguments
+#define Params ReadTableParams
 
 VALUE(kBatch, 8)  // rows that a thread has in flight
 
-FUNCTION uint expert_of_row(Arguments a, uint row) {
+FUNCTION uint expert_of_row(Params a, uint row) {
     if (a.dialect == kTiles) return load16(a.experts + wide(row / kTableTileRows) * wide(2u));
     return load_word(a.experts, row / a.block_rows);
 }
 
 // Each pair's last row plus one lies in shared memory, or where the slice is too long for that, in its sorted row.
-FUNCTION Ptr last_row_at(Arguments a, uint pair) { return word_at(a.sorted_rows, group_index(), a.slice, pair); }
+FUNCTION Ptr last_row_at(Params a, uint pair) { return word_at(a.sorted_rows, group_index(), a.slice, pair); }
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     uint begin = least(group_index() * a.slice, a.tokens * a.top_k);
     uint pairs = least(a.slice, a.tokens * a.top_k - begin);
     uint rows = ROWS_IN_USE(a);

@@ -4,9 +4,9 @@
 // Bound: by memory.
 #include "elements.inc"
 
-#define Arguments DeliverArguments
+#define Params ScatterParams
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     uint index = group_index() * kThreads + thread_index();
     uint row = index / a.columns;
     uint column = index % a.columns;

@@ -10,7 +10,7 @@ VALUE(kEncodingE2m1, 9)
 VALUE(kEncodingQ8, 10)
 
 // One row of it.
-STRUCT(StoredRow) {
+STRUCT(StridedRow) {
     Ptr matrix;
     Wide start;   // the index of its first element
     uint stride;  // along K
@@ -45,27 +45,27 @@ FUNCTION Ptr byte_of(Ptr matrix, uint encoding, Wide index) {
         encoding < kEncodingInt8 ? 1u : 0u));
 }
 
-FUNCTION float stored_scale(StoredRow row, uint k) {
+FUNCTION float strided_scale(StridedRow row, uint k) {
     float scale = as_float(load32(word_at(row.scales, k / row.scale_depth, row.scale_stride, 0u)));
     return row.scaled ? scale : 1.0f;
 }
 
-FUNCTION float stored_value(StoredRow row, uint encoding, uint k) {
+FUNCTION float strided_value(StridedRow row, uint encoding, uint k) {
     Wide index = row.start + wide(k) * wide(row.stride);
     Ptr at = byte_of(row.matrix, encoding, index);
     if (encoding == kEncodingQ8) return f16_to_float(load16(at)) * signed_byte(load8(at + (2u + to_uint(index) % 32u)),
         0u);
     uint bits = encoding == kF32 ? load32(at) : encoding < kEncodingInt8 ? load16(at) : load8(at);
     if (encoding >= kEncodingInt4 && (to_uint(index) % 2u == 0u) == (encoding == kEncodingInt4)) bits >>= 4;
-    return decode_element(encoding, bits) * stored_scale(row, k);
+    return decode_element(encoding, bits) * strided_scale(row, k);
 }
 
 // `a` is any kernel's arguments that describe a matrix. Where it has no scales, `readable` is read in their place.
-#define OPEN_STORED(row, a, along_depth, expert, index, readable) \
+#define OPEN_STRIDED(row, a, along_k, expert, index, readable) \
     row.matrix = a.matrix; \
     row.start = wide(expert) * ((wide(a.expert_stride_high) << 32) | wide(a.expert_stride_low)) + \
-                wide(index) * wide(along_depth ? a.stride : 1u); \
-    row.stride = along_depth ? 1u : a.stride; \
+                wide(index) * wide(along_k ? a.stride : 1u); \
+    row.stride = along_k ? 1u : a.stride; \
     row.scaled = given(a.table); \
     row.scales = word_at(word_at(row.scaled ? a.table : readable, expert, a.scale_expert_stride, 0u), \
                          (index) / a.scale_rows, a.scale_row_stride, 0u); \

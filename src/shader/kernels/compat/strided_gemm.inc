@@ -1,2 +1,2 @@
-#define IN_PLACE
+#define STRIDED
 #include "gemm.inc"

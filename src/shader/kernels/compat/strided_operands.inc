@@ -1,16 +1,17 @@
-// The operands of a product whose weights stay as the caller stores them; packed_operands.inc says what such a file defines.
+// The operands of a product whose weights stay as the caller stores them; packed_operands.inc says what such a file
+// defines.
 //
 // Where a block's elements lie side by side, it is loaded as a window of aligned quads and shifted into place. Any
 // other block is read an element at a time, which is coalesced where neighbouring channels lie side by side instead.
 #include "strided_elements.inc"
 
-#define Arguments InPlaceArguments
+#define Params StridedParams
 
 VALUE(kElementBits, kEncoding == kF32 ? 32u : kEncoding < kEncodingInt8 ? 16u : kEncoding / 2u == 4u ? 4u : 8u)
 VALUE(kWindowQuads, kElementBits / 4u + 1u)
 
 STRUCT(Source) {
-    StoredRow row;
+    StridedRow row;
     Ptr spare;  // is read in the place of a window, since a branch would cost more
     uint columns;
     uint windows;  // the blocks before this one have a window
@@ -22,8 +23,8 @@ STRUCT(Loaded) {
     uint block;
 };
 
-FUNCTION ProductArguments product_arguments(Arguments own) {
-    ProductArguments a = plain_product(own.prepared, own.list, own.y, own.channels, own.count, own.y_stride, own.mode);
+FUNCTION GemmParams gemm_params(Params own) {
+    GemmParams a = plain_gemm_params(own.prepared, own.list, own.y, own.n, own.count, own.y_stride, own.mode);
     a.bias = own.bias;
     a.gate_bias = own.gate_bias;
     a.blocks = ceil_div(own.columns, 32u);
@@ -34,16 +35,16 @@ FUNCTION ProductArguments product_arguments(Arguments own) {
     return a;
 }
 
-FUNCTION Source open_source(Arguments a, Item item, uint matrix, uint index, uint lane) {
-    uint channel = least((item_strip(item, index) - item.expert_strip) * 32u + lane, a.channels - 1u);
-    uint row = channel + (kMatrices - 1u - matrix) * a.channels;
+FUNCTION Source open_source(Params a, WorkTile work, uint matrix, uint index, uint lane) {
+    uint channel = least((work_strip(work, index) - work.expert_strip) * 32u + lane, a.n - 1u);
+    uint row = channel + (kMatrices - 1u - matrix) * a.n;
     Source source;
-    OPEN_STORED(source.row, a, kAlongDepth != 0u, item.tile.expert, row, a.prepared);
+    OPEN_STRIDED(source.row, a, kAlongK != 0u, work.tile.expert, row, a.prepared);
     source.spare = a.prepared;
     source.columns = a.columns;
     // A window reaches up to 16 bytes past its block, and has one scale.
     uint blocks = a.columns / 32u;
-    source.windows = row + 1u == kMatrices * a.channels ? most(blocks, 1u) - 1u : blocks;
+    source.windows = row + 1u == kMatrices * a.n ? most(blocks, 1u) - 1u : blocks;
     if (kWindows == 0u || (a.scale_depth % 32u != 0u && a.scale_depth < a.columns)) source.windows = 0u;
     return source;
 }
@@ -65,7 +66,7 @@ FUNCTION Loaded load_block(Source source, uint block) {
         loaded.words[4u * i + 2u] = four.z;
         loaded.words[4u * i + 3u] = four.w;
     }
-    if (kEncoding != kEncodingQ8) loaded.scale = stored_scale(source.row, 32u * block);
+    if (kEncoding != kEncodingQ8) loaded.scale = strided_scale(source.row, 32u * block);
     return loaded;
 }
 
@@ -77,7 +78,7 @@ FUNCTION uint window_value(Loaded window, uint k) {
     return as_uint(decode_element(kEncoding, window.words[at / 32u] >> (at % 32u)) * window.scale);
 }
 
-FUNCTION Operand decode_block(Source source, Loaded loaded) {
+FUNCTION Operand dequantize_block(Source source, Loaded loaded) {
     Operand w;
     w.scale[0] = 1.0f;
     w.minimum[0] = 0.0f;
@@ -104,7 +105,7 @@ FUNCTION Operand decode_block(Source source, Loaded loaded) {
         UNROLL for (uint i = 1u; i < 8u; ++i) w.quads[i - 1u] = w.quads[i];  // registers cannot be indexed
         UNROLL for (uint i = 0u; i < 4u; ++i) {
             uint k = 32u * loaded.block + 4u * four + i;
-            float value = stored_value(source.row, kEncoding, least(k, source.columns - 1u));
+            float value = strided_value(source.row, kEncoding, least(k, source.columns - 1u));
             w.quads[7] = make_uint4(w.quads[7].y, w.quads[7].z, w.quads[7].w, k < source.columns ? as_uint(value) : 0u);
         }
     }
@@ -112,7 +113,7 @@ FUNCTION Operand decode_block(Source source, Loaded loaded) {
 }
 
 #define Row PreparedRow
-FUNCTION Row open_row(Arguments a, uint position) {
+FUNCTION Row open_row(Params a, uint position) {
     return open_prepared(a.prepared, position / a.divisor, ceil_div(a.columns, 32u));
 }
 #define load_input load_activations

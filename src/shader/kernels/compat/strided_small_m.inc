@@ -1,2 +1,2 @@
-#define IN_PLACE
+#define STRIDED
 #include "small_m.inc"

@@ -5,18 +5,18 @@
 // Bound: by latency, and by memory where there is much to clear.
 #include "table.inc"
 
-#define Arguments WriteTableArguments
+#define Params WriteTableParams
 
-FUNCTION uint pairs_of(Arguments a, uint expert) {
+FUNCTION uint pairs_of(Params a, uint expert) {
     return load_word(a.offsets, expert + 1u) - load_word(a.offsets, expert);
 }
 
-FUNCTION uint entry_of(Arguments a, uint position) {
+FUNCTION uint entry_of(Params a, uint position) {
     if (a.dialect == kTiles) return position == kAbsent ? NO_ROW : position;
     return position == kAbsent ? a.tokens | (a.top_k << 24) : (position / a.top_k) | ((position % a.top_k) << 24);
 }
 
-FUNCTION void write_row(Arguments a, uint row, uint expert, uint position) {
+FUNCTION void write_row(Params a, uint row, uint expert, uint position) {
     store_word(a.rows, row, entry_of(a, position));
     float weight = position == kAbsent ? 0.0f : 1.0f;
     if (position != kAbsent && given(a.routing_weights)) {
@@ -28,7 +28,7 @@ FUNCTION void write_row(Arguments a, uint row, uint expert, uint position) {
     if (a.dialect != kTiles) store_word(a.experts, row / a.block_rows, expert);
 }
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     uint thread = thread_index();
     uint expert = least(group_index(), a.expert_count - 1u);
     // Blocks, and unused experts: of all experts, and of those before this one.

@@ -55,7 +55,7 @@ VALUE(kOwnMinimums, kMinimums)
 #define EACH_BYTE 0x01010101u
 #define TOP_BITS 0x80808080u
 
-// As loaded. Nothing is computed from it until `decode`, so a kernel can load it long before.
+// As loaded. Nothing is computed from it until `dequantize`, so a kernel can load it long before.
 STRUCT(Record) {
     uint words[RECORD_WORDS];
     uint head[2];
@@ -229,7 +229,7 @@ FUNCTION uint grid_levels(Record record, uint four, Ptr codebook) {
     return negate_bytes(values, (((signs >> (four % 2u * 4u)) & 15u) * 0x00204081u) & EACH_BYTE);
 }
 
-FUNCTION Levels decode_levels(Record record, Ptr codebook) {
+FUNCTION Levels unpack_levels(Record record, Ptr codebook) {
     Levels levels;
     UNROLL for (uint four = 0u; four < 8u; ++four) {
         if (kCodes == kCodesUint) levels.words[four] = uint_levels(record, four);
@@ -267,9 +267,9 @@ FUNCTION float4 four_weights(Record record, Levels levels, uint four) {
 }
 #endif
 
-FUNCTION Operand decode(Record loaded, uint lane, Ptr codebook) {
+FUNCTION Operand dequantize(Record loaded, uint lane, Ptr codebook) {
     Record record = settle(loaded, lane);
-    Levels levels = decode_levels(record, codebook);
+    Levels levels = unpack_levels(record, codebook);
     Operand w;
 #ifdef FLOAT_OPERANDS
     UNROLL for (uint i = 0u; i < 8u; ++i) w.quads[i] = as_words(four_weights(record, levels, i));

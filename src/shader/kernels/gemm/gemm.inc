@@ -1,46 +1,47 @@
 // The product for many rows.
 //
-// Tile: kTileChannels channels, half of them the gate's if there is one, by up to kTileTokens rows of one expert. A
-//   stage is kDepth blocks. Threads load the next stage into registers while they multiply this one, and then decode it
-//   into shared memory, so a weight is decoded once a tile. Rows there are an odd number of quads long, which spreads
-//   them over the banks. A team has kLefts by kRights fragments, and skips those beyond the expert's rows.
+// Tile: kTileN channels, half of them the gate's if there is one, by up to kTileM rows of one expert. A
+//   stage is kStageBlocks blocks. Threads load the next stage into registers while they multiply this one, and then
+//   decode it into shared memory, so a weight is decoded once a tile. Rows there are an odd number of quads long, which
+//   spreads them over the banks. A warp has kFragmentsN by kFragmentsM fragments, and skips those beyond the expert's
+//   rows.
 // Bound: by memory up to some 16 rows. Beyond, by the dot products, or with matrix instructions by loads from shared
 //   memory, of which the scales are a good part.
 #include "scheduler.inc"
 #include "mma.inc"
 
-VALUE(kTileChannels, kChannelTeams * kLefts * kFragmentChannels)
-VALUE(kTileTokens, kTokenTeams * kRights * kFragmentTokens)
-VALUE(kTeamChannels, kLefts * kFragmentChannels)
-VALUE(kOutputs, kTileChannels / kMatrices)
-// Teams take turns at runs of fragments, so that they stay even when a tile is not full.
-VALUE(kRunTokens, kRun * kFragmentTokens)
-VALUE(kRoundTokens, kTokenTeams * kRunTokens)
-VALUE(kRuns, kRights / kRun)
-VALUE(kSums, kLefts * kRights * kElements)
+VALUE(kTileN, kWarpsN * kFragmentsN * kFragmentN)
+VALUE(kTileM, kWarpsM * kFragmentsM * kFragmentM)
+VALUE(kWarpN, kFragmentsN * kFragmentN)
+VALUE(kOutputs, kTileN / kMatrices)
+// Warps take turns at runs of fragments, so that they stay even when a tile is not full.
+VALUE(kRunTokens, kRun * kFragmentM)
+VALUE(kRoundTokens, kWarpsM * kRunTokens)
+VALUE(kRuns, kFragmentsM / kRun)
+VALUE(kSums, kFragmentsN * kFragmentsM * kElements)
 
 // Where a fragment is 32 deep and a group 16, zeros lie between a block's halves, and each is loaded with them.
-VALUE(kPadded, kFragmentDepth * kGroups > 32u ? 1u : 0u)
-VALUE(kParts, kPadded != 0u ? 1u : 32u / kGroups / kFragmentDepth)  // fragments along a group
-VALUE(kLeftStride, (kDepth * (BLOCK_QUADS + kPadded)) | 1u)
-VALUE(kRightStride, (kDepth * BLOCK_QUADS) | 1u)
-VALUE(kRightsAt, kTileChannels * kLeftStride)
+VALUE(kPadded, kFragmentK * kGroups > 32u ? 1u : 0u)
+VALUE(kParts, kPadded != 0u ? 1u : 32u / kGroups / kFragmentK)  // fragments along a group
+VALUE(kStrideW, (kStageBlocks * (BLOCK_QUADS + kPadded)) | 1u)
+VALUE(kStrideX, (kStageBlocks * BLOCK_QUADS) | 1u)
+VALUE(kXAt, kTileN * kStrideW)
 // Behind the rows lie words: a scale and perhaps a minimum by group and channel, then a scale by block and token, and
 // with minimums a sum by group and token.
-VALUE(kChannelQuads, kTileChannels / 4u)
-VALUE(kTokenQuads, kTileTokens / 4u)
-VALUE(kChannelScalesAt, kRightsAt + kTileTokens * kRightStride)
-VALUE(kChannelMinimumsAt, kChannelScalesAt + kOwnMinimums * kDepth * kGroups * kChannelQuads)
-VALUE(kTokenScalesAt, kChannelMinimumsAt + kDepth * kGroups * kChannelQuads)
-VALUE(kTokenSumsAt, kTokenScalesAt + kDepth * kTokenQuads)
+VALUE(kChannelQuads, kTileN / 4u)
+VALUE(kTokenQuads, kTileM / 4u)
+VALUE(kChannelScalesAt, kXAt + kTileM * kStrideX)
+VALUE(kChannelMinimumsAt, kChannelScalesAt + kOwnMinimums * kStageBlocks * kGroups * kChannelQuads)
+VALUE(kTokenScalesAt, kChannelMinimumsAt + kStageBlocks * kGroups * kChannelQuads)
+VALUE(kTokenSumsAt, kTokenScalesAt + kStageBlocks * kTokenQuads)
 VALUE(kResultStride, kChannelQuads + 1u)
 
-VALUE(kLeftBlocks, kThreads / kTileChannels)  // that the threads stage at once
-VALUE(kLeftLoads, kTileChannels * kDepth / kThreads)
-VALUE(kRightLoads, (kTileTokens * kDepth + kThreads - 1u) / kThreads)
+VALUE(kBlocksW, kThreads / kTileN)  // that the threads stage at once
+VALUE(kLoadsW, kTileN * kStageBlocks / kThreads)
+VALUE(kLoadsX, (kTileM * kStageBlocks + kThreads - 1u) / kThreads)
 
-FUNCTION uint team_channel() { return team_index() % kChannelTeams * kTeamChannels; }
-FUNCTION uint team_token() { return team_index() / kChannelTeams % kTokenTeams * kRunTokens; }
+FUNCTION uint warp_channel() { return warp_index() % kWarpsN * kWarpN; }
+FUNCTION uint warp_token() { return warp_index() / kWarpsN % kWarpsM * kRunTokens; }
 
 // Those of the low five bits of `value` that `mask` has, moved together.
 #define GATHERED(bit) ((((value & mask) >> bit) & 1u) << count_bits(mask & ((1u << bit) - 1u)))
@@ -56,12 +57,12 @@ FUNCTION uint scale_place(uint index, uint lane_bits, uint width) {
     // A lane's bits are all among the low five.
     return place | gather_bits(index, own_bits) | (((index & own_bits) >> 5) << count_bits(own_bits & 31u));
 }
-FUNCTION uint channel_place(uint channel) { return scale_place(channel, kLaneChannelBits, kTeamChannels); }
+FUNCTION uint channel_place(uint channel) { return scale_place(channel, kLaneChannelBits, kWarpN); }
 FUNCTION uint token_place(uint token) { return scale_place(token, kLaneTokenBits, kRunTokens); }
 
 // A stage is unrolled, without branches, unless it is bound by memory or has no registers to spare. The blocks past the
 // end of K then get scales of zero.
-#ifdef MATRIX_ENGINE
+#ifdef MATRIX_MMA
 VALUE(kUnrolled, kSums == 32u)
 #else
 VALUE(kUnrolled, 0)
@@ -70,7 +71,7 @@ FUNCTION float scale_if(bool present, float scale) { return kUnrolled == 0u || p
 
 // `place` is the channel's or the token's among the scales.
 FUNCTION void stage_weights(Shared s, uint channel, uint place, uint block, bool present, Operand w) {
-    uint at = channel * kLeftStride + block * (BLOCK_QUADS + kPadded);
+    uint at = channel * kStrideW + block * (BLOCK_QUADS + kPadded);
     UNROLL for (uint i = 0u; i < BLOCK_QUADS; ++i) store_quad(s, at + i * (1u + kPadded), w.quads[i]);
     if (kPadded != 0u) store_quad(s, at + 1u, make_uint4(0u, 0u, 0u, 0u));
 #ifndef FLOAT_OPERANDS
@@ -85,7 +86,7 @@ FUNCTION void stage_weights(Shared s, uint channel, uint place, uint block, bool
 }
 
 FUNCTION void stage_activations(Shared s, uint token, uint place, uint block, bool present, Activations x) {
-    uint at = kRightsAt + token * kRightStride + block * BLOCK_QUADS;
+    uint at = kXAt + token * kStrideX + block * BLOCK_QUADS;
     UNROLL for (uint i = 0u; i < BLOCK_QUADS; ++i) store_quad(s, at + i, x.quads[i]);
 #ifndef FLOAT_OPERANDS
     store_in_quads(s, kTokenScalesAt + block * kTokenQuads, place, scale_if(present, x.scale));
@@ -105,15 +106,15 @@ FUNCTION void stage_activations(Shared s, uint token, uint place, uint block, bo
 // `places` are the lane's first among the scales of channels and of tokens.
 FUNCTION void multiply_runs(Shared s, uint blocks, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
     if (kUnrolled != 0u) {
-        UNROLL for (uint block = 0u; block < kDepth; ++block) multiply_block(s, block, runs, places, sums);
+        UNROLL for (uint block = 0u; block < kStageBlocks; ++block) multiply_block(s, block, runs, places, sums);
     } else {
         ROLLED for (uint block = 0u; block < blocks; ++block) multiply_block(s, block, runs, places, sums);
     }
 }
 
-// `runs` counts those of the team's that have rows.
+// `runs` counts those of the warp's that have rows.
 FUNCTION void multiply_stage(Shared s, uint blocks, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
-#ifdef MATRIX_ENGINE
+#ifdef MATRIX_MMA
     // With a constant count there are no branches, and one fragment's scaling overlaps the next one's product.
     if (runs == kRuns) {
         multiply_runs(s, blocks, kRuns, places, sums);
@@ -146,95 +147,96 @@ FUNCTION void multiply_stage(Shared s, uint blocks, uint runs, uint2 places, IN_
 #define end_rounds()
 #endif
 
-// The sums pass through shared memory, a run of each team at a time, so the epilogue's code exists only once.
-FUNCTION void finish_tile(ProductArguments a, Shared s, Item item, uint2 lane, IN_OUT(float, sums, kSums)) {
+// The sums pass through shared memory, a run of each warp at a time, so the epilogue's code exists only once.
+FUNCTION void finish_tile(GemmParams a, Shared s, WorkTile work, uint2 lane, IN_OUT(float, sums, kSums)) {
     Channel channels[4];
-    find_channels(a, item, channels);
-    ROLLED for (uint first = 0u; first < item.tile.rows; first += kRoundTokens) {
+    find_channels(a, work, channels);
+    ROLLED for (uint first = 0u; first < work.tile.rows; first += kRoundTokens) {
         begin_round();
         UNROLL for (uint index = 0u; index < kSums / kRuns; ++index) {
             uint i = index % kElements;
-            uint token = team_token() + index / kElements / kLefts * kFragmentTokens + lane.y + element_token(i);
-            uint column = team_channel() + index / kElements % kLefts * kFragmentChannels + lane.x + element_channel(i);
+            uint token = warp_token() + index / kElements / kFragmentsN * kFragmentM + lane.y + element_token(i);
+            uint column = warp_channel() + index / kElements % kFragmentsN * kFragmentN + lane.x + element_channel(i);
             store_in_quads(s, token * kResultStride, column, sums[index]);
         }
         // registers cannot be indexed
         UNROLL for (uint i = kSums / kRuns; i < kSums; ++i) sums[i - kSums / kRuns] = sums[i];
         sync_group();
-        finish_rows(a, s, channels, first, least(kRoundTokens, item.tile.rows - first));
+        finish_rows(a, s, channels, first, least(kRoundTokens, work.tile.rows - first));
         end_round();
     }
     end_rounds();
 }
 
-FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
-    ProductArguments a = product_arguments(own);
-    Item item = find_item(own, kTileTokens, kOutputs / 32u);
-    if (is_empty(item)) return;
+FUNCTION void run(Params own, Shared s RUN_IMAGES) {
+    GemmParams a = gemm_params(own);
+    WorkTile work = find_work_tile(own, kTileM, kOutputs / 32u);
+    if (is_empty(work)) return;
     uint thread = thread_index();
     uint last_block = most(a.blocks, 1u) - 1u;
 
     // What this thread stages: blocks of one channel, and one block of some tokens.
-    uint channel = thread % kTileChannels;
-    uint left_block = thread / kTileChannels;
-    uint right_block = thread % kDepth;
-    Source source = open_source(own, item, channel / kOutputs, channel % kOutputs / 32u, thread % 32u);
-    Loaded records[kLeftLoads];
-    UNROLL for (uint i = 0u; i < kLeftLoads; ++i) {
-        records[i] = load_block(source, least(left_block + i * (kThreads / kTileChannels), last_block));
+    uint channel = thread % kTileN;
+    uint w_block = thread / kTileN;
+    uint x_block = thread % kStageBlocks;
+    Source source = open_source(own, work, channel / kOutputs, channel % kOutputs / 32u, thread % 32u);
+    Loaded records[kLoadsW];
+    UNROLL for (uint i = 0u; i < kLoadsW; ++i) {
+        records[i] = load_block(source, least(w_block + i * (kThreads / kTileN), last_block));
     }
-    uint positions[kRightLoads];
-    Activations inputs[kRightLoads];
-    UNROLL for (uint i = 0u; i < kRightLoads; ++i) {
-        uint token = (thread + i * kThreads) / kDepth;
-        positions[i] = position_in(own, item.tile, token);
-        if (right_block == 0u && token < kTileTokens) WORD(s, token) = positions[i];
-        inputs[i] = load_input(open_row(own, input_of(item.tile, token, positions[i])), least(right_block, last_block));
+    uint positions[kLoadsX];
+    Activations inputs[kLoadsX];
+    UNROLL for (uint i = 0u; i < kLoadsX; ++i) {
+        uint token = (thread + i * kThreads) / kStageBlocks;
+        positions[i] = position_in(own, work.tile, token);
+        if (x_block == 0u && token < kTileM) WORD(s, token) = positions[i];
+        inputs[i] = load_input(open_row(own, input_of(work.tile, token, positions[i])), least(x_block, last_block));
     }
 #ifdef HAS_RESIDUALS
     clear_marks(s);
 #endif
     // Once the padding is known, it rereads the last row, which costs no more traffic.
-    item.tile.rows = count_rows(s, item.tile);
-    Row input_rows[kRightLoads];
-    UNROLL for (uint i = 0u; i < kRightLoads; ++i) {
-        input_rows[i] = open_row(own, input_of(item.tile, (thread + i * kThreads) / kDepth, positions[i]));
+    work.tile.rows = count_rows(s, work.tile);
+    Row input_rows[kLoadsX];
+    UNROLL for (uint i = 0u; i < kLoadsX; ++i) {
+        input_rows[i] = open_row(own, input_of(work.tile, (thread + i * kThreads) / kStageBlocks, positions[i]));
     }
 
     uint2 lane = make_uint2(lane_channel(), lane_token());
     float sums[kSums];
     UNROLL for (uint i = 0u; i < kSums; ++i) sums[i] = 0.0f;
-    uint2 places = make_uint2(channel_place(team_channel() + lane.x), token_place(team_token() + lane.y));
-    uint runs = (item.tile.rows + kRoundTokens - 1u - team_token()) / kRoundTokens;
+    uint2 places = make_uint2(channel_place(warp_channel() + lane.x), token_place(warp_token() + lane.y));
+    uint runs = (work.tile.rows + kRoundTokens - 1u - warp_token()) / kRoundTokens;
     uint staged_place = channel_place(channel);
-    ROLLED for (uint first = 0u; first < a.blocks; first += kDepth) {
-        UNROLL for (uint i = 0u; i < kLeftLoads; ++i) {
-            uint block = left_block + i * (kThreads / kTileChannels);
-            stage_weights(s, channel, staged_place, block, first + block < a.blocks, decode_block(source, records[i]));
+    ROLLED for (uint first = 0u; first < a.blocks; first += kStageBlocks) {
+        UNROLL for (uint i = 0u; i < kLoadsW; ++i) {
+            uint block = w_block + i * (kThreads / kTileN);
+            bool present = first + block < a.blocks;
+            stage_weights(s, channel, staged_place, block, present, dequantize_block(source, records[i]));
         }
-        UNROLL for (uint i = 0u; i < kRightLoads; ++i) {
-            uint token = (thread + i * kThreads) / kDepth;
-            bool present = first + right_block < a.blocks;
-            if (kTileTokens * kDepth % kThreads == 0u || token < kTileTokens) {
-                stage_activations(s, token, token_place(token), right_block, present, decode_input(inputs[i]));
+        UNROLL for (uint i = 0u; i < kLoadsX; ++i) {
+            uint token = (thread + i * kThreads) / kStageBlocks;
+            bool present = first + x_block < a.blocks;
+            if (kTileM * kStageBlocks % kThreads == 0u || token < kTileM) {
+                stage_activations(s, token, token_place(token), x_block, present, decode_input(inputs[i]));
             }
         }
 #ifdef HAS_RESIDUALS
-        mark_residuals(s, a.blocks, first + right_block, inputs);
+        mark_residuals(s, a.blocks, first + x_block, inputs);
 #endif
-        UNROLL for (uint i = 0u; i < kLeftLoads; ++i) {
-            uint block = first + kDepth + left_block + i * (kThreads / kTileChannels);
+        UNROLL for (uint i = 0u; i < kLoadsW; ++i) {
+            uint block = first + kStageBlocks + w_block + i * (kThreads / kTileN);
             records[i] = load_block(source, least(block, last_block));
         }
-        UNROLL for (uint i = 0u; i < kRightLoads; ++i) {
-            inputs[i] = load_input(input_rows[i], least(first + kDepth + right_block, last_block));
+        UNROLL for (uint i = 0u; i < kLoadsX; ++i) {
+            inputs[i] = load_input(input_rows[i], least(first + kStageBlocks + x_block, last_block));
         }
         sync_group();
-        multiply_stage(s, least(kDepth, a.blocks - first), runs, places, sums);
+        multiply_stage(s, least(kStageBlocks, a.blocks - first), runs, places, sums);
         sync_group();
     }
 #ifdef HAS_RESIDUALS
     add_residuals(own, s, source, input_rows, runs, places, sums IMAGE_NAMES);
 #endif
-    finish_tile(a, s, item, lane, sums);
+    finish_tile(a, s, work, lane, sums);
 }

@@ -1,17 +1,17 @@
 // The product for one row at a time.
 //
-// Tile: one pair by one strip of 32 channels, or by a strip each of gate and up. A lane has a channel, and teams of 32
-//   lanes take turns along K, kDepth blocks each a round. They leave each group's two factors in shared memory, and one
-//   team adds them up in order. So K is read in parallel, and yet the sum has the bits that gemm.inc gives it.
+// Tile: one pair by one strip of 32 channels, or by a strip each of gate and up. A lane has a channel, and warps of 32
+//   lanes take turns along K, kStageBlocks blocks each a round. They leave each group's two factors in shared memory,
+//   and one warp adds them up in order. So K is read in parallel, and yet the sum has the bits that gemm.inc gives it.
 //   With int8, a round's activations pass through shared memory.
 // Bound: by memory.
-#ifndef IN_PLACE
+#ifndef STRIDED
 #define FEW_REGISTERS  // see step_at; weights in place are slower with it
 #endif
 #include "scheduler.inc"
 
-VALUE(kTeams, kThreads / 32u / kMatrices)  // to a matrix
-VALUE(kRound, kTeams * kDepth)
+VALUE(kWarps, kThreads / 32u / kMatrices)  // to a matrix
+VALUE(kRound, kWarps * kStageBlocks)
 VALUE(kTerms, kGroups * (1u + kMinimums))  // to a block
 VALUE(kStagedQuads, BLOCK_QUADS + 1u)
 // Shared memory's words: marks on the rounds that have residuals, the gate's sums, and the results.
@@ -51,17 +51,17 @@ FUNCTION uint next_marked_round(Shared s, uint blocks, uint first) {
     return first;
 }
 
-// Returns `sum`, which the first team of each matrix has, plus the round from block `first` on.
-FUNCTION float add_round(Arguments own, Shared s, Source source, Row row, uint first, float sum RUN_IMAGES) {
-    uint blocks = product_arguments(own).blocks;
-    uint team = thread_index() / 32u % kTeams;
-    uint terms = thread_index() / 32u / kTeams * kRound * kTerms * 32u + thread_index() % 32u;
-    Loaded records[kDepth];
-    UNROLL for (uint i = 0u; i < kDepth; ++i) {
-        records[i] = load_block(source, least(first + i * kTeams + team, blocks - 1u));
+// Returns `sum`, which the first warp of each matrix has, plus the round from block `first` on.
+FUNCTION float add_round(Params own, Shared s, Source source, Row row, uint first, float sum RUN_IMAGES) {
+    uint blocks = gemm_params(own).blocks;
+    uint warp = thread_index() / 32u % kWarps;
+    uint terms = thread_index() / 32u / kWarps * kRound * kTerms * 32u + thread_index() % 32u;
+    Loaded records[kStageBlocks];
+    UNROLL for (uint i = 0u; i < kStageBlocks; ++i) {
+        records[i] = load_block(source, least(first + i * kWarps + warp, blocks - 1u));
     }
 #ifndef FLOAT_OPERANDS
-    // The last team stages the activations, since the first may still be adding. The barrier also keeps the compiler
+    // The last warp stages the activations, since the first may still be adding. The barrier also keeps the compiler
     // from putting off any load of weights until its use.
     uint staged = kThreads - 1u - thread_index();
     bool marks = false;
@@ -73,8 +73,8 @@ FUNCTION float add_round(Arguments own, Shared s, Source source, Row row, uint f
     }
     sync_group();
 #endif
-    UNROLL for (uint i = 0u; i < kDepth; ++i) {
-        uint slot = i * kTeams + team;
+    UNROLL for (uint i = 0u; i < kStageBlocks; ++i) {
+        uint slot = i * kWarps + warp;
 #ifndef FLOAT_OPERANDS
         Activations x;
         UNROLL for (uint j = 0u; j < BLOCK_QUADS; ++j) x.quads[j] = load_quad(s, kStagedQuads * slot + j);
@@ -82,13 +82,13 @@ FUNCTION float add_round(Arguments own, Shared s, Source source, Row row, uint f
 #else
         Activations x = decode_input(load_input(row, least(first + slot, blocks - 1u)));
 #endif
-        store_terms(s, terms + slot * kTerms * 32u, decode_block(source, records[i]), x);
+        store_terms(s, terms + slot * kTerms * 32u, dequantize_block(source, records[i]), x);
     }
 #ifndef FLOAT_OPERANDS
     if (marks) or_atomically(s, kMarksAt, round_mark(first));
 #endif
     sync_group();
-    if (team == 0u) sum = add_terms(s, terms, least(kRound, blocks - first) * kTerms, sum);
+    if (warp == 0u) sum = add_terms(s, terms, least(kRound, blocks - first) * kTerms, sum);
 #ifdef FLOAT_OPERANDS
     sync_group();
 #endif
@@ -100,25 +100,25 @@ FUNCTION float4 four_results(Shared s, uint four) {
     return as_floats(make_uint4(WORD(s, at), WORD(s, at + 1u), WORD(s, at + 2u), WORD(s, at + 3u)));
 }
 
-FUNCTION void store_result(ProductArguments a, Channel channel, uint position, float value) {
+FUNCTION void store_result(GemmParams a, Channel channel, uint position, float value) {
     uint element = a.mode & 3u;
     Ptr at = element_at(a.y, element, position, a.y_stride, channel.index);
     if (adds_to_output(a)) value = fused(a.second, load_element(at, element), value);
     store_element(at, element, value);
 }
 
-FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
-    ProductArguments a = product_arguments(own);
-    Item item = find_item(own, 1u, 1u);
-    if (is_empty(item)) return;
+FUNCTION void run(Params own, Shared s RUN_IMAGES) {
+    GemmParams a = gemm_params(own);
+    WorkTile work = find_work_tile(own, 1u, 1u);
+    if (is_empty(work)) return;
     uint thread = thread_index();
     uint lane = thread % 32u;
-    uint team = thread / 32u % kTeams;
-    uint matrix = thread / 32u / kTeams;
-    uint position = item.tile.position;
-    Source source = open_source(own, item, matrix, 0u, lane);
+    uint warp = thread / 32u % kWarps;
+    uint matrix = thread / 32u / kWarps;
+    uint position = work.tile.position;
+    Source source = open_source(own, work, matrix, 0u, lane);
     Row row = open_row(own, position);
-    Channel channel = find_channel(a, item, lane);
+    Channel channel = find_channel(a, work, lane);
 
     float sum = 0.0f;
 #ifdef FLOAT_OPERANDS
@@ -143,7 +143,7 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
 #endif
 
     if (kMatrices == 2u) {
-        if (team == 0u && matrix == 1u) WORD(s, kGateAt + lane) = as_uint(sum);
+        if (warp == 0u && matrix == 1u) WORD(s, kGateAt + lane) = as_uint(sum);
         sync_group();
     }
     if (thread < 32u && channel.wanted) {
@@ -161,8 +161,8 @@ FUNCTION void run(Arguments own, Shared s RUN_IMAGES) {
         values = four_results(s, thread);
         UNROLL for (uint four = 0u; four < 8u; ++four) largest = most(largest, largest_size(four_results(s, four)));
     }
-    store_prepared(s, kGateAt, kGateAt + 8u, has_four, open_prepared(a.y, position, a.channels / 32u),
-                   (item.first_strip - item.expert_strip) * 8u + thread, values, largest, true);
+    store_prepared(s, kGateAt, kGateAt + 8u, has_four, open_prepared(a.y, position, a.n / 32u),
+                   (work.first_strip - work.expert_strip) * 8u + thread, values, largest, true);
     }
 #endif
     end_group();

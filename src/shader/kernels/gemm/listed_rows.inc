@@ -1,8 +1,8 @@
-// Finds a product's rows in the list of tile_list.inc, or without a list, takes them all in order. q8_1_operands.inc has the other
-// way, and defines the same names.
+// Finds a product's rows in the list of tile_list.inc, or without a list, takes them all in order. q8_1_operands.inc
+// has the other way, and defines the same names.
 
-FUNCTION Tile find_tile(Arguments own, uint index, uint tile_rows) {
-    ProductArguments a = product_arguments(own);
+FUNCTION Tile find_tile(Params own, uint index, uint tile_rows) {
+    GemmParams a = gemm_params(own);
     uint first = index * tile_rows;
     uint4 tile = load128(readable(a, a.list, tile_at(a.list, least(index, a.count - 1u))));
     if (!given(a.list)) tile = make_uint4(0u, first, least(tile_rows, a.count - first), first);
@@ -11,7 +11,7 @@ FUNCTION Tile find_tile(Arguments own, uint index, uint tile_rows) {
 }
 
 // Rows past the tile repeat its last.
-FUNCTION uint position_in(Arguments a, Tile tile, uint row) {
+FUNCTION uint position_in(Params a, Tile tile, uint row) {
     uint position = tile.first + least(row, tile.rows - 1u);
     if (given(a.list)) position = load_word(a.list, position);
     return position;

@@ -5,19 +5,19 @@ FUNCTION void multiply_block(Shared s, uint block, uint runs, uint2 places, IN_O
     float dots[kSums];
     UNROLL for (uint i = 0u; i < kSums; ++i) dots[i] = 0.0f;
     ROLLED for (uint part = block * BLOCK_QUADS; part < (block + 1u) * BLOCK_QUADS; ++part) {
-        Left lefts[kLefts];
-        UNROLL for (uint left = 0u; left < kLefts; ++left) {
-            lefts[left] = load_left(s, (team_channel() + left * kFragmentChannels) * kLeftStride, kLeftStride, part);
+        FragmentW ws[kFragmentsN];
+        UNROLL for (uint n = 0u; n < kFragmentsN; ++n) {
+            ws[n] = load_w(s, (warp_channel() + n * kFragmentN) * kStrideW, kStrideW, part);
         }
         // Two runs between branches, so that there are loads to overlap.
         UNROLL for (uint pair = 0u; pair < kRuns; pair += 2u) {
             if (pair == 0u || pair < runs) {
                 UNROLL for (uint i = 0u; i < least(2u, kRuns) * kRun; ++i) {
-                    uint token = (pair + i / kRun) * kRoundTokens + team_token() + i % kRun;
-                    Right right = load_right(s, kRightsAt + token * kRightStride, kRightStride, part);
-                    UNROLL for (uint left = 0u; left < kLefts; ++left) {
-                        uint index = (pair * kRun + i) * kLefts + left;
-                        dots[index] = multiply(lefts[left], right, dots[index]);
+                    uint token = (pair + i / kRun) * kRoundTokens + warp_token() + i % kRun;
+                    FragmentX x = load_x(s, kXAt + token * kStrideX, kStrideX, part);
+                    UNROLL for (uint n = 0u; n < kFragmentsN; ++n) {
+                        uint index = (pair * kRun + i) * kFragmentsN + n;
+                        dots[index] = multiply(ws[n], x, dots[index]);
                     }
                 }
             }

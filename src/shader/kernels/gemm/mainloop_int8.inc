@@ -2,7 +2,7 @@
 
 #if defined(GIVEN_SUMS)
 #define FIRST_DOTS START_DOTS(to_int(kFirstDot))
-#elif defined(MATRIX_ENGINE)
+#elif defined(MATRIX_MMA)
 // An integer dot that starts at the bits of 1.5 * 2^23 is, as a float, that number plus the dot. One multiply-add then
 // both converts and scales it.
 #define FIRST_DOTS START_DOTS(kFusesExactly != 0u ? 0x4b400000 : 0)
@@ -14,8 +14,8 @@ FUNCTION float scale_dot(int sum, float scale) {
 FUNCTION float scale_dot(int sum, float scale) { return to_float(sum) * scale; }
 #endif
 
-VALUE(kLeftParts, kLefts * kParts)
-VALUE(kLeftScales, kLefts * kElements)
+VALUE(kPartsW, kFragmentsN * kParts)
+VALUE(kScalesW, kFragmentsN * kElements)
 
 // One of the `count` scales of a lane, which start `place` words into `quad`.
 FUNCTION float lane_scale(Shared s, uint quad, uint place, uint count, uint index) {
@@ -26,7 +26,7 @@ FUNCTION float lane_scale(Shared s, uint quad, uint place, uint count, uint inde
 
 // These take the channel or token of a lane's element, counted from the lane's own.
 FUNCTION float channel_scale(Shared s, uint quad, uint2 places, uint channel) {
-    uint count = kTeamChannels >> count_bits(to_uint(kLaneChannelBits));
+    uint count = kWarpN >> count_bits(to_uint(kLaneChannelBits));
     return lane_scale(s, quad, places.x, count, channel_place(channel));
 }
 FUNCTION float token_scale(Shared s, uint quad, uint2 places, uint token) {
@@ -35,32 +35,32 @@ FUNCTION float token_scale(Shared s, uint quad, uint2 places, uint token) {
 }
 
 FUNCTION void multiply_run(Shared s, uint block, uint group, uint turn, uint2 places,
-                           IN_OUT(Left, lefts, kLeftParts), IN_OUT(float, scales, kLeftScales),
-                           IN_OUT(float, minimums, kLeftScales), IN_OUT(float, sums, kSums)) {
+                           IN_OUT(FragmentW, ws, kPartsW), IN_OUT(float, scales, kScalesW),
+                           IN_OUT(float, minimums, kScalesW), IN_OUT(float, sums, kSums)) {
     uint first = turn * kRoundTokens;
     uint scales_at = kTokenScalesAt + block * kTokenQuads + first / 4u;
     uint sums_at = kTokenSumsAt + (block * kGroups + group) * kTokenQuads + first / 4u;
-    UNROLL for (uint right = 0u; right < kRun; ++right) {
-        uint at = kRightsAt + (first + team_token() + right * kFragmentTokens) * kRightStride + block * BLOCK_QUADS;
-        Right rights[kParts];
+    UNROLL for (uint m = 0u; m < kRun; ++m) {
+        uint at = kXAt + (first + warp_token() + m * kFragmentM) * kStrideX + block * BLOCK_QUADS;
+        FragmentX xs[kParts];
         UNROLL for (uint part = 0u; part < kParts; ++part) {
-            rights[part] = load_right(s, at + (1u - kPadded) * group * kGroupQuads, kRightStride, part);
+            xs[part] = load_x(s, at + (1u - kPadded) * group * kGroupQuads, kStrideX, part);
         }
         float token_scales[kElements];
         float token_sums[kElements];
         UNROLL for (uint i = 0u; i < kElements; ++i) {
-            uint token = right * kFragmentTokens + element_token(i);
+            uint token = m * kFragmentM + element_token(i);
             token_scales[i] = token_scale(s, scales_at, places, token);
             if (kMinimums != 0u) token_sums[i] = token_scale(s, sums_at, places, token);
         }
-        UNROLL for (uint left = 0u; left < kLefts; ++left) {
+        UNROLL for (uint n = 0u; n < kFragmentsN; ++n) {
             Dots dots = FIRST_DOTS;
             UNROLL for (uint part = 0u; part < kParts; ++part) {
-                dots = multiply(lefts[left * kParts + part], rights[part], dots);
+                dots = multiply(ws[n * kParts + part], xs[part], dots);
             }
             UNROLL for (uint i = 0u; i < kElements; ++i) {
-                uint index = ((turn * kRun + right) * kLefts + left) * kElements + i;
-                uint own = left * kElements + i;
+                uint index = ((turn * kRun + m) * kFragmentsN + n) * kElements + i;
+                uint own = n * kElements + i;
 #ifdef GIVEN_SUMS
                 float scaled = fused(dot_value(DOT_AT(dots, i)), token_scales[i], token_sums[i]);
 #else
@@ -73,29 +73,29 @@ FUNCTION void multiply_run(Shared s, uint block, uint group, uint turn, uint2 pl
     }
 }
 
-// A team has four runs at most. They are spelled out, since NVIDIA's Vulkan compiler leaves such a loop rolled.
+// A warp has four runs at most. They are spelled out, since NVIDIA's Vulkan compiler leaves such a loop rolled.
 // `runs` has a bit for each that is wanted.
 FUNCTION void multiply_group(Shared s, uint block, uint group, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
     uint quad = (block * kGroups + group) * kChannelQuads;
-    Left lefts[kLeftParts];
-    float scales[kLeftScales];
-    float minimums[kLeftScales];
-    UNROLL for (uint left = 0u; left < kLefts; ++left) {
-        uint at = (team_channel() + left * kFragmentChannels) * kLeftStride + block * (BLOCK_QUADS + kPadded);
+    FragmentW ws[kPartsW];
+    float scales[kScalesW];
+    float minimums[kScalesW];
+    UNROLL for (uint n = 0u; n < kFragmentsN; ++n) {
+        uint at = (warp_channel() + n * kFragmentN) * kStrideW + block * (BLOCK_QUADS + kPadded);
         UNROLL for (uint part = 0u; part < kParts; ++part) {
-            lefts[left * kParts + part] = load_left(s, at + group * kGroupQuads, kLeftStride, part);
+            ws[n * kParts + part] = load_w(s, at + group * kGroupQuads, kStrideW, part);
         }
         UNROLL for (uint i = 0u; i < kElements; ++i) {
-            uint channel = left * kFragmentChannels + element_channel(i);
-            uint own = left * kElements + i;
+            uint channel = n * kFragmentN + element_channel(i);
+            uint own = n * kElements + i;
             scales[own] = channel_scale(s, kChannelScalesAt + quad, places, channel);
             minimums[own] = kOwnMinimums != 0u ? channel_scale(s, kChannelMinimumsAt + quad, places, channel) : 0.0f;
         }
     }
-    if ((runs & 1u) != 0u) multiply_run(s, block, group, 0u, places, lefts, scales, minimums, sums);
-    if (kRuns > 1u && (runs & 2u) != 0u) multiply_run(s, block, group, 1u, places, lefts, scales, minimums, sums);
-    if (kRuns > 2u && (runs & 4u) != 0u) multiply_run(s, block, group, 2u, places, lefts, scales, minimums, sums);
-    if (kRuns > 3u && (runs & 8u) != 0u) multiply_run(s, block, group, 3u, places, lefts, scales, minimums, sums);
+    if ((runs & 1u) != 0u) multiply_run(s, block, group, 0u, places, ws, scales, minimums, sums);
+    if (kRuns > 1u && (runs & 2u) != 0u) multiply_run(s, block, group, 1u, places, ws, scales, minimums, sums);
+    if (kRuns > 2u && (runs & 4u) != 0u) multiply_run(s, block, group, 2u, places, ws, scales, minimums, sums);
+    if (kRuns > 3u && (runs & 8u) != 0u) multiply_run(s, block, group, 3u, places, ws, scales, minimums, sums);
 }
 
 FUNCTION void multiply_some(Shared s, uint block, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {

@@ -6,10 +6,10 @@
 //
 // In shared memory's words, the positions are followed by the marks, a bit each, and then by a word for each mark, with
 // a bit for each run of tokens that set it. A long row has several blocks to a mark.
-VALUE(kMarksAt, kTileTokens)
+VALUE(kMarksAt, kTileM)
 VALUE(kMarkedRunsAt, kMarksAt + kMarkWords)
 VALUE(kMarksEnd, kMarkedRunsAt + 32u * kMarkWords)
-VALUE(kResidualDepth, kDepth < 4u ? kDepth : 4u)
+VALUE(kResidualBlocks, kStageBlocks < 4u ? kStageBlocks : 4u)
 
 FUNCTION uint mark_shift(uint blocks) { return highest_bit((blocks - 1u) / (16u * kMarkWords) | 1u); }
 
@@ -19,11 +19,12 @@ FUNCTION void clear_marks(Shared s) {
 }
 
 // `inputs` are the block of each token that this thread stages.
-FUNCTION void mark_residuals(Shared s, uint blocks, uint block, IN_OUT(Activations, inputs, kRightLoads)) {
+FUNCTION void mark_residuals(Shared s, uint blocks, uint block, IN_OUT(Activations, inputs, kLoadsX)) {
     uint found = 0u;
-    UNROLL for (uint i = 0u; i < kRightLoads; ++i) found |= has_residual(inputs[i].scale) ? 1u << i : 0u;
+    UNROLL for (uint i = 0u; i < kLoadsX; ++i) found |= has_residual(inputs[i].scale) ? 1u << i : 0u;
     if (found == 0u) return;
-    ROLLED for (uint token = thread_index() / kDepth; found != 0u; token += kThreads / kDepth, found >>= 1) {
+    uint token = thread_index() / kStageBlocks;
+    ROLLED for (; found != 0u; token += kThreads / kStageBlocks, found >>= 1) {
         if ((found & 1u) == 0u || block >= blocks) continue;
         uint mark = block >> mark_shift(blocks);
         or_atomically(s, kMarksAt + mark / 32u, 1u << (mark % 32u));
@@ -49,44 +50,44 @@ FUNCTION uint first_marked(Shared s, uint blocks) {
     return marks != 0u ? next_marked(s, blocks, 0u) : blocks;
 }
 
-// A bit for each of this team's runs.
+// A bit for each of this warp's runs.
 FUNCTION uint marked_runs(Shared s, uint blocks, uint block) {
     uint all = WORD(s, kMarkedRunsAt + (block >> mark_shift(blocks)));
     uint runs = 0u;
     UNROLL for (uint turn = 0u; turn < kRuns; ++turn) {
-        runs |= ((all >> ((turn * kRoundTokens + team_token()) / kRunTokens % 32u)) & 1u) << turn;
+        runs |= ((all >> ((turn * kRoundTokens + warp_token()) / kRunTokens % 32u)) & 1u) << turn;
     }
     return runs;
 }
 
 // Further stages, which are made of the marked blocks.
-FUNCTION void add_residuals(Arguments own, Shared s, Source source, IN_OUT(Row, input_rows, kRightLoads), uint runs,
+FUNCTION void add_residuals(Params own, Shared s, Source source, IN_OUT(Row, input_rows, kLoadsX), uint runs,
                             uint2 places, IN_OUT(float, sums, kSums) RUN_IMAGES) {
     uint thread = thread_index();
-    uint channel = thread % kTileChannels;
+    uint channel = thread % kTileN;
     ROLLED for (uint next = first_marked(s, own.blocks); next < own.blocks;) {
         uint count = 0u;
         uint wanted = 0u;  // four bits for each block
-        uint right = next;
-        Loaded records[kLeftLoads];
-        UNROLL for (uint slot = 0u; slot < kResidualDepth; ++slot) {
+        uint x_block = next;
+        Loaded records[kLoadsW];
+        UNROLL for (uint slot = 0u; slot < kResidualBlocks; ++slot) {
             if (next >= own.blocks) break;
-            if (slot % kLeftBlocks == thread / kTileChannels) records[slot / kLeftBlocks] = load_block(source, next);
-            if (slot == thread % kDepth) right = next;
+            if (slot % kBlocksW == thread / kTileN) records[slot / kBlocksW] = load_block(source, next);
+            if (slot == thread % kStageBlocks) x_block = next;
             wanted |= (marked_runs(s, own.blocks, next) & ((1u << runs) - 1u)) << (4u * slot);
             next = next_marked(s, own.blocks, next + 1u);
             count += 1u;
         }
-        Activations inputs[kRightLoads];
-        UNROLL for (uint i = 0u; i < kRightLoads; ++i) inputs[i] = load_activations(residuals_of(input_rows[i]), right);
-        UNROLL for (uint i = 0u; i < (kResidualDepth + kLeftBlocks - 1u) / kLeftBlocks; ++i) {
-            uint slot = thread / kTileChannels + i * kLeftBlocks;
+        Activations inputs[kLoadsX];
+        UNROLL for (uint i = 0u; i < kLoadsX; ++i) inputs[i] = load_activations(residuals_of(input_rows[i]), x_block);
+        UNROLL for (uint i = 0u; i < (kResidualBlocks + kBlocksW - 1u) / kBlocksW; ++i) {
+            uint slot = thread / kTileN + i * kBlocksW;
             if (slot >= count) break;
-            stage_weights(s, channel, channel_place(channel), slot, true, decode_block(source, records[i]));
+            stage_weights(s, channel, channel_place(channel), slot, true, dequantize_block(source, records[i]));
         }
-        UNROLL for (uint i = 0u; i < kRightLoads; ++i) {
-            uint token = (thread + i * kThreads) / kDepth;
-            if (token < kTileTokens) stage_activations(s, token, token_place(token), thread % kDepth, true, inputs[i]);
+        UNROLL for (uint i = 0u; i < kLoadsX; ++i) {
+            uint token = (thread + i * kThreads) / kStageBlocks;
+            if (token < kTileM) stage_activations(s, token, token_place(token), thread % kStageBlocks, true, inputs[i]);
         }
         sync_group();
         ROLLED for (uint slot = 0u; slot < count; ++slot) {

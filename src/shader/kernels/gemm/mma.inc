@@ -1,13 +1,13 @@
-// Picks the engine: mma_lanes.inc, or the back end's own mma_matrix.inc.
+// Picks the MMA, which multiplies and accumulates a fragment: mma_lanes.inc, or the back end's own mma_matrix.inc.
 
-VALUE(kElements, kFragmentChannels * kFragmentTokens / kLanes)
+VALUE(kElements, kFragmentN * kFragmentM / kLanes)
 
 // A lane's element lies at the lane's own channel and token plus the element's. See Fragment.
 FUNCTION uint nibble(uint nibbles, uint index) { return (nibbles >> (4u * index)) & 15u; }
 FUNCTION uint element_channel(uint element) { return nibble(kElementChannels, element); }
 FUNCTION uint element_token(uint element) { return nibble(kElementTokens, element); }
 
-#ifdef MATRIX_ENGINE
+#ifdef MATRIX_MMA
 FUNCTION uint lane_offset(uint lane, uint nibbles) {
     uint offset = 0u;
     UNROLL for (uint bit = 0u; bit < 7u; ++bit) offset += ((lane >> bit) & 1u) * nibble(nibbles, bit);

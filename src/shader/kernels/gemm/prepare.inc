@@ -6,9 +6,9 @@
 #include "prepared.inc"
 #include "tile_list.inc"
 
-#define Arguments PrepareArguments
+#define Params PrepareParams
 
-FUNCTION float gather(Arguments a, Ptr x, uint expert, uint column) {
+FUNCTION float gather(Params a, Ptr x, uint expert, uint column) {
     if (column >= a.columns) return 0.0f;
     uint source = load32(word_at(a.order, expert, a.order_stride, column));
     if (source >= a.columns) return 0.0f;
@@ -16,7 +16,7 @@ FUNCTION float gather(Arguments a, Ptr x, uint expert, uint column) {
 }
 
 // With an order or weights, a row is a pair.
-FUNCTION float4 load_values(Arguments a, uint row, uint column) {
+FUNCTION float4 load_values(Params a, uint row, uint column) {
     float4 values = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
     if (row >= a.rows || column >= a.columns) return values;
     Ptr x = element_at(a.x, a.x_element, row / a.divisor, a.x_stride, 0u);
@@ -33,7 +33,7 @@ FUNCTION float4 load_values(Arguments a, uint row, uint column) {
     return values;
 }
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     uint thread = thread_index();
     uint blocks = ceil_div(a.columns, 32u);
     uint block = group_index() * (kThreads / 8u) + thread / 8u;

@@ -6,27 +6,27 @@
 #include "tile_list.inc"
 
 // A tile and some strips of its expert, which are counted over the whole tensor.
-STRUCT(Item) {
+STRUCT(WorkTile) {
     Tile tile;
     uint expert_strip;  // the expert's first
-    uint first_strip;   // the item's first
-    uint begin;         // the item's strips that exist, and lie in this dispatch's piece of the tensor
+    uint first_strip;   // the work tile's first
+    uint begin;         // the work tile's strips that exist, and lie in this dispatch's piece of the tensor
     uint end;
 };
 
 // lavapipe 26 makes a load whose address all lanes share even in a branch that none takes. So such a load
 // has no branch, and an operand that is left out is stood in for.
-FUNCTION Ptr readable(ProductArguments a, Ptr optional, Ptr at) { return given(optional) ? at : a.prepared; }
+FUNCTION Ptr readable(GemmParams a, Ptr optional, Ptr at) { return given(optional) ? at : a.prepared; }
 
-// A strip that is not the item's to compute is stood in for by one that is.
-FUNCTION uint item_strip(Item item, uint index) {
-    return least(most(item.first_strip + index, item.begin), item.end - 1u);
+// A strip that is not the work tile's to compute is stood in for by one that is.
+FUNCTION uint work_strip(WorkTile work, uint index) {
+    return least(most(work.first_strip + index, work.begin), work.end - 1u);
 }
 
 // Arguments with nothing optional, for operands that have arguments of their own.
-FUNCTION ProductArguments plain_product(Ptr prepared, Ptr list, Ptr y, uint channels, uint count, uint y_stride,
+FUNCTION GemmParams plain_gemm_params(Ptr prepared, Ptr list, Ptr y, uint n, uint count, uint y_stride,
     uint mode) {
-    ProductArguments a;
+    GemmParams a;
     a.gate = a.bias = a.gate_bias = a.scales = a.gate_scales = NO_PTR;
     a.bias_stride = a.gate_bias_stride = a.first_strip = 0u;
     a.first = a.second = 0.0f;
@@ -34,14 +34,14 @@ FUNCTION ProductArguments plain_product(Ptr prepared, Ptr list, Ptr y, uint chan
     a.prepared = prepared;
     a.list = list;
     a.y = y;
-    a.channels = channels;
+    a.n = n;
     a.count = count;
     a.y_stride = y_stride;
     a.mode = mode;
     return a;
 }
 
-#if defined(IN_PLACE)
+#if defined(STRIDED)
 #include "strided_operands.inc"
 #include "listed_rows.inc"
 #elif defined(GIVEN_SUMS)
@@ -51,22 +51,22 @@ FUNCTION ProductArguments plain_product(Ptr prepared, Ptr list, Ptr y, uint chan
 #include "listed_rows.inc"
 #endif
 
-FUNCTION Item find_item(Arguments own, uint tile_rows, uint item_strips) {
-    ProductArguments a = product_arguments(own);
-    uint strips = ceil_div(a.channels, 32u);
-    uint panels = ceil_div(strips, item_strips);
+FUNCTION WorkTile find_work_tile(Params own, uint tile_rows, uint work_strips) {
+    GemmParams a = gemm_params(own);
+    uint strips = ceil_div(a.n, 32u);
+    uint n_tiles = ceil_div(strips, work_strips);
     uint band = a.mode >> kBandShift;
     uint rest = group_index() >> band;
-    Item item;
-    item.tile = find_tile(own, ((rest / panels) << band) + (group_index() & ((1u << band) - 1u)), tile_rows);
-    item.expert_strip = item.tile.expert * strips;
-    item.first_strip = item.expert_strip + rest % panels * item_strips;
-    item.begin = most(item.first_strip, a.first_strip);
-    item.end = least(least(item.first_strip + item_strips, item.expert_strip + strips), a.first_strip + a.strips);
-    return item;
+    WorkTile work;
+    work.tile = find_tile(own, ((rest / n_tiles) << band) + (group_index() & ((1u << band) - 1u)), tile_rows);
+    work.expert_strip = work.tile.expert * strips;
+    work.first_strip = work.expert_strip + rest % n_tiles * work_strips;
+    work.begin = most(work.first_strip, a.first_strip);
+    work.end = least(least(work.first_strip + work_strips, work.expert_strip + strips), a.first_strip + a.strips);
+    return work;
 }
 
-FUNCTION bool is_empty(Item item) { return item.tile.rows == 0u || item.begin >= item.end; }
+FUNCTION bool is_empty(WorkTile work) { return work.tile.rows == 0u || work.begin >= work.end; }
 
 // ---- The epilogue. The numbers of the functions are those of moeblas_activation.
 
@@ -111,18 +111,18 @@ STRUCT(Channel) {
     float gate_bias;
 };
 
-FUNCTION float load_or(ProductArguments a, float otherwise, Ptr matrix, uint row, uint stride, uint column) {
+FUNCTION float load_or(GemmParams a, float otherwise, Ptr matrix, uint row, uint stride, uint column) {
     float value = as_float(load32(readable(a, matrix, word_at(matrix, row, stride, column))));
     return given(matrix) ? value : otherwise;
 }
 
-FUNCTION Channel find_channel(ProductArguments a, Item item, uint offset) {
+FUNCTION Channel find_channel(GemmParams a, WorkTile work, uint offset) {
     Channel channel;
-    uint strip = item.first_strip + offset / 32u;
-    channel.index = (item.first_strip - item.expert_strip) * 32u + offset;
-    channel.wanted = strip >= item.begin && strip < item.end && channel.index < a.channels;
-    uint column = least(channel.index, a.channels - 1u);
-    uint expert = item.tile.expert;
+    uint strip = work.first_strip + offset / 32u;
+    channel.index = (work.first_strip - work.expert_strip) * 32u + offset;
+    channel.wanted = strip >= work.begin && strip < work.end && channel.index < a.n;
+    uint column = least(channel.index, a.n - 1u);
+    uint expert = work.tile.expert;
     channel.scale = load_or(a, (a.mode & kAffine) != 0u ? a.first : 1.0f, a.scales, 0u, 0u, expert);
     channel.bias = load_or(a, 0.0f, a.bias, expert, a.bias_stride, column);
     channel.gate_scale = load_or(a, 1.0f, a.gate_scales, 0u, 0u, expert);
@@ -132,17 +132,17 @@ FUNCTION Channel find_channel(ProductArguments a, Item item, uint offset) {
 
 FUNCTION float scale_sum(Channel channel, float sum) { return fused(sum, channel.scale, channel.bias); }
 
-FUNCTION float finish(ProductArguments a, Channel channel, uint position, float sum, float gate_sum) {
+FUNCTION float finish(GemmParams a, Channel channel, uint position, float sum, float gate_sum) {
     uint function = (a.mode >> kActivationShift) & 15u;
     float value = scale_sum(channel, sum);
     float gate = value;
     if (kMatrices == 2u) {
         gate = fused(gate_sum, channel.gate_scale, channel.gate_bias);
     } else if (given(a.gate)) {
-        gate = load_float(a.gate, position, a.channels, least(channel.index, a.channels - 1u));
+        gate = load_float(a.gate, position, a.n, least(channel.index, a.n - 1u));
     }
     float result = activate(function, gate, a.first, a.second);
     return kMatrices == 2u || given(a.gate) ? result * up_factor(function, value, a.first) : result;
 }
 
-FUNCTION bool adds_to_output(ProductArguments a) { return (a.mode & kAffine) != 0u && a.second != 0.0f; }
+FUNCTION bool adds_to_output(GemmParams a) { return (a.mode & kAffine) != 0u && a.second != 0.0f; }

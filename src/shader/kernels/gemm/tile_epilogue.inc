@@ -3,16 +3,16 @@
 
 VALUE(kOutputQuads, kOutputs / 4u)
 
-FUNCTION void find_channels(ProductArguments a, Item item, IN_OUT(Channel, channels, 4)) {
-    UNROLL for (uint i = 0u; i < 4u; ++i) channels[i] = find_channel(a, item, thread_index() % kOutputQuads * 4u + i);
+FUNCTION void find_channels(GemmParams a, WorkTile work, IN_OUT(Channel, channels, 4)) {
+    UNROLL for (uint i = 0u; i < 4u; ++i) channels[i] = find_channel(a, work, thread_index() % kOutputQuads * 4u + i);
 }
 
 // `count` rows, from the tile's row `first` on.
-FUNCTION void finish_rows(ProductArguments a, Shared s, IN_OUT(Channel, channels, 4), uint first, uint count) {
+FUNCTION void finish_rows(GemmParams a, Shared s, IN_OUT(Channel, channels, 4), uint first, uint count) {
     bool plain = kMatrices == 1u && !given(a.gate) && (a.mode & (15u << kActivationShift)) == 0u;
     uint element = a.mode & 3u;
     uint rows = channels[0].wanted ? count : 0u;
-    uint columns = a.channels - channels[0].index;
+    uint columns = a.n - channels[0].index;
     ROLLED for (uint row = thread_index() / kOutputQuads; row < rows; row += kThreads / kOutputQuads) {
         uint position = WORD(s, first + row);
         if (position == kAbsent) continue;

@@ -4,9 +4,9 @@
 // Bound: by memory.
 #include "elements.inc"
 
-#define Arguments CombineArguments
+#define Params CombineParams
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     uint fours = ceil_div(a.columns, 4u);
     uint index = group_index() * kThreads + thread_index();
     uint token = index / fours;

@@ -5,7 +5,7 @@
 #include "elements.inc"
 #include "collective.inc"
 
-#define Arguments RouteArguments
+#define Params RouteParams
 
 // Shared memory: a word for each thread, the chosen experts, their scores, whether any logit is a NaN, and the ranks of
 // experts and then of groups.
@@ -25,10 +25,11 @@ FUNCTION uint to_rank(float value) {
 }
 FUNCTION float from_rank(uint rank) { return as_float(rank >= 0x80000000u ? rank & 0x7fffffffu : ~rank); }
 
-FUNCTION float logit(Arguments a, uint expert) {
-    return load_element(element_at(a.logits, a.logits_element, group_index(), a.logits_stride, expert), a.logits_element);
+FUNCTION float logit(Params a, uint expert) {
+    Ptr at = element_at(a.logits, a.logits_element, group_index(), a.logits_stride, expert);
+    return load_element(at, a.logits_element);
 }
-FUNCTION uint logit_rank(Arguments a, uint expert) { return least(to_rank(logit(a, expert)), LARGEST_FINITE); }
+FUNCTION uint logit_rank(Params a, uint expert) { return least(to_rank(logit(a, expert)), LARGEST_FINITE); }
 
 // For x from 0 to 1. GLSL's logarithm is good only to an absolute error there.
 FUNCTION float log_one_plus(float x) {
@@ -39,7 +40,7 @@ FUNCTION float log_one_plus(float x) {
 }
 
 // `softmax` holds the largest logit and the sum of the exponentials.
-FUNCTION float score(Arguments a, uint expert, float2 softmax) {
+FUNCTION float score(Params a, uint expert, float2 softmax) {
     uint rank = logit_rank(a, expert);
     if (rank == MINUS_INFINITY) return 0.0f;
     float x = from_rank(rank);
@@ -63,7 +64,7 @@ FUNCTION uint count_better(Shared s, uint at, uint count, uint index, uint enoug
     return better;
 }
 
-FUNCTION void keep_best_groups(Arguments a, Shared s) {
+FUNCTION void keep_best_groups(Params a, Shared s) {
     uint groups = a.groups > 1u ? a.groups : 0u;
     uint size = a.experts / a.groups;
     uint groups_at = kRanksAt + a.experts;
@@ -85,7 +86,7 @@ FUNCTION void keep_best_groups(Arguments a, Shared s) {
     sync_group();
 }
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     uint token = group_index();
     uint thread = thread_index();
     if (token >= a.tokens) return;
@@ -123,7 +124,8 @@ FUNCTION void run(Arguments a, Shared s) {
         float weight = as_float(WORD(s, kScoresAt + slot)) / (total > 0.0f ? total : 1.0f) * a.scale;
         if (given(a.expert_scale)) weight *= load_float(a.expert_scale, 0u, 0u, expert);
         store32(word_at(a.ids, token, a.ids_stride, slot), expert);
-        store32(word_at(a.weights, token, a.weights_stride, slot), WORD(s, kHasNanAt) != 0u ? kNanBits : as_uint(weight));
+        bool has_nan = WORD(s, kHasNanAt) != 0u;
+        store32(word_at(a.weights, token, a.weights_stride, slot), has_nan ? kNanBits : as_uint(weight));
     }
     end_group();
 }

@@ -7,17 +7,17 @@
 #include "collective.inc"
 #include "tile_list.inc"
 
-#define Arguments SortArguments
+#define Params SortParams
 
 // Shared memory: two words for each thread, then one for each expert.
 VALUE(kCountsAt, 2u * kThreads)
 
-FUNCTION uint expert_at(Arguments a, uint pair, uint end) {
+FUNCTION uint expert_at(Params a, uint pair, uint end) {
     if (pair >= end) return kAbsent;
     return EXPERT_OF(a, pair / a.top_k, pair % a.top_k);
 }
 
-FUNCTION void count_pairs(Arguments a, Shared s, uint end) {
+FUNCTION void count_pairs(Params a, Shared s, uint end) {
     bool plain = given(a.ids) && !given(a.map) && a.ids_stride == a.top_k;
     ROLLED for (uint first = thread_index(); first < end; first += 8u * kThreads) {
         if (plain) {
@@ -36,10 +36,10 @@ FUNCTION void count_pairs(Arguments a, Shared s, uint end) {
 }
 
 // Such a tile holds its row's position, so it is written when the row is placed.
-FUNCTION bool has_row_tiles(Arguments a) { return a.tiles != 0u && a.tile_rows == 1u && !given(a.sorted); }
+FUNCTION bool has_row_tiles(Params a) { return a.tiles != 0u && a.tile_rows == 1u && !given(a.sorted); }
 
 // Turns each expert's count into its first row. Group 0 writes the offsets and the tiles. Returns the number of rows.
-FUNCTION uint lay_out_experts(Arguments a, Shared s) {
+FUNCTION uint lay_out_experts(Params a, Shared s) {
     uint each = ceil_div(a.experts, kThreads);
     uint begin = least(scan_index() * each, a.experts);
     uint end = least(begin + each, a.experts);
@@ -72,7 +72,7 @@ FUNCTION uint lay_out_experts(Arguments a, Shared s) {
 }
 
 // Only a caller's own sort must ascend within an expert: a product's bits do not depend on the order.
-FUNCTION void place_pairs(Arguments a, Shared s, uint begin, uint end) {
+FUNCTION void place_pairs(Params a, Shared s, uint begin, uint end) {
     uint thread = thread_index();
     bool ascending = given(a.offsets);
     ROLLED for (uint first = begin; first < end; first += kThreads) {
@@ -93,7 +93,7 @@ FUNCTION void place_pairs(Arguments a, Shared s, uint begin, uint end) {
     }
 }
 
-FUNCTION void run(Arguments a, Shared s) {
+FUNCTION void run(Params a, Shared s) {
     uint thread = thread_index();
     bool sorted = given(a.sorted);
     ROLLED for (uint expert = thread; expert < a.experts; expert += kThreads) {

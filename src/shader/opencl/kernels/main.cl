@@ -139,10 +139,10 @@ void entry(Scalars scalars BUFFER_PARAMETERS RUN_IMAGES) {
             Ptr pointers[BUFFER_COUNT];
             uint words[18];
         } parts;
-        Arguments whole;
-    } arguments;
-    UNROLL for (uint i = 0; i < BUFFER_COUNT; ++i) arguments.parts.pointers[i] = buffers[i] + scalars.offsets[i];
-    UNROLL for (uint i = 0; i < 18; ++i) arguments.parts.words[i] = scalars.words[i];
+        Params whole;
+    } params;
+    UNROLL for (uint i = 0; i < BUFFER_COUNT; ++i) params.parts.pointers[i] = buffers[i] + scalars.offsets[i];
+    UNROLL for (uint i = 0; i < 18; ++i) params.parts.words[i] = scalars.words[i];
     Shared s = {quads, pairs, words};
-    run(arguments.whole, s IMAGE_NAMES);
+    run(params.whole, s IMAGE_NAMES);
 }

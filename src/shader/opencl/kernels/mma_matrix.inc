@@ -1,13 +1,13 @@
-// The engine on mma.sync, as inline PTX; mma_lanes.inc says what an engine is. A team is a warp, and a fragment is 16 by 16
-// by 32, which is two instructions.
+// The MMA on mma.sync, as inline PTX; mma_lanes.inc says what an MMA defines. A fragment is 16 by 16 by 32, which is
+// two instructions.
 
-#define Left uint4
-#define Right uint4
+#define FragmentW uint4
+#define FragmentX uint4
 STRUCT(Dots) { int at[8]; };
 #define START_DOTS(value) start_dots(value)
 #define DOT_AT(dots, element) (dots).at[element]
 
-FUNCTION uint team_index() { return thread_index() / 32u; }
+FUNCTION uint warp_index() { return thread_index() / 32u; }
 FUNCTION uint lane_index() { return thread_index() % 32u; }
 
 FUNCTION Dots start_dots(int value) {
@@ -32,12 +32,12 @@ FUNCTION uint4 load_operand(Shared s, uint at, uint stride, bool is_rows) {
     if (is_rows) return load_rows(s, at + lane % 16u * stride + lane / 16u);
     return load_rows(s, at + (lane % 8u + lane / 16u * 8u) * stride + lane / 8u % 2u);
 }
-#define load_left(s, at, stride, part) load_operand(s, at, stride, !kTransposed)
-#define load_right(s, at, stride, part) load_operand(s, at, stride, kTransposed)
+#define load_w(s, at, stride, part) load_operand(s, at, stride, !kTransposed)
+#define load_x(s, at, stride, part) load_operand(s, at, stride, kTransposed)
 
-FUNCTION Dots multiply(Left left, Right right, Dots dots) {
-    uint4 a = kTransposed ? right : left;
-    uint4 b = kTransposed ? left : right;
+FUNCTION Dots multiply(FragmentW w, FragmentX x, Dots dots) {
+    uint4 a = kTransposed ? x : w;
+    uint4 b = kTransposed ? w : x;
     Dots next;
     UNROLL for (uint i = 0u; i < 8u; i += 4u) {
         asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "

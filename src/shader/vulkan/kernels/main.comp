@@ -9,7 +9,7 @@
 #ifndef FLOAT_OPERANDS
 #extension GL_EXT_spirv_intrinsics : require
 #endif
-#ifdef MATRIX_ENGINE
+#ifdef MATRIX_MMA
 #pragma use_vulkan_memory_model
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 #extension GL_KHR_cooperative_matrix : require
@@ -150,6 +150,6 @@ void store_in_quads(Shared s, uint quad, uint word, float value) { QUAD_WORD(qua
 #define IMAGE_NAMES
 #include "kernel.inc"
 
-layout(push_constant, std430) uniform PushConstants { Arguments arguments; };
+layout(push_constant, std430) uniform PushConstants { Params params; };
 
-void main() { run(arguments, 0u); }
+void main() { run(params, 0u); }
