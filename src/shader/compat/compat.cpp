@@ -9,6 +9,14 @@
 namespace moeblas::impl::shader {
 namespace {
 
+#define VALUE(name, value) constexpr uint32_t name = value;
+#define STRUCT(name) struct name
+#include "shader/kernels/compat/compat_interface.inc"
+#undef VALUE
+#undef STRUCT
+#undef STORAGE_FIELDS
+#undef TABLE_FIELDS
+
 constexpr uint32_t kStepThreads = 128;
 constexpr uint32_t kTablePairs = 1024;  // that a group of read_table holds in shared memory
 constexpr int64_t kMostTableGroups = 32;

@@ -1,4 +1,11 @@
 // Which product kernels a device gets, from what it reports, and which of them a batch takes.
+//
+//     rows an expert      1           up to 16, 32            more
+//     int8                gemv.inc    gemm.inc, narrow tiles  gemm.inc
+//     f32                 gemv.inc    small_m.inc             gemm.inc
+//
+// A wide tile dequantizes each weight for more rows, and a narrow one wastes less where an expert has few. All give the
+// same bits, so the choice is free. The shapes were tuned on an H100, and shrink until they fit another device.
 #pragma once
 
 #include "shader/runtime/context.hpp"

@@ -7,6 +7,13 @@
 // The 32 records of a block are interleaved so that neighbouring lanes read neighbouring memory: first 16 bytes a lane,
 // then single words, and last the tails of under 32 bits, end to end. So a record of n bits makes a block of n words.
 //
+//     strip      | head | block 0 | block 1 | ... | head | block 8 | ...           Q4_K, whose period is 8
+//     block      | lane 0: 16 bytes | lane 1: 16 bytes | ... | lane 31 | 32 tails |
+//     record     | codes, 128 bits | scale, 8 | minimum, 8 |                       the tail is the last two
+//
+// Products of few rows are bound by memory, so the order adds next to nothing to a file's size, and a warp's load takes
+// whole cache lines. One order serves every kernel and tier, so packing need not know which will read it.
+//
 // Integer codes are split into planes of 4, 2 and 1 bits, lowest first, in which a shift and a mask give four
 // neighbouring codes, one to a byte.
 #pragma once

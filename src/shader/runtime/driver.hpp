@@ -18,7 +18,7 @@
 
 namespace moeblas::impl::shader {
 
-// The kernels' arguments, and the places of their constants.
+// The kernels' parameters, and the places of their constants.
 using Ptr = Address;
 using uint = uint32_t;
 #define CONSTANT(id, name) inline constexpr size_t name = id;
@@ -28,8 +28,12 @@ using uint = uint32_t;
 #undef CONSTANT
 #undef VALUE
 #undef STRUCT
-#undef STORAGE_FIELDS
-#undef TABLE_FIELDS
+
+static_assert(kIdentity == Activation::kIdentity && kSilu == Activation::kSilu && kGelu == Activation::kGelu &&
+              kGeluTanh == Activation::kGeluTanh && kRelu == Activation::kRelu &&
+              kReluSquared == Activation::kReluSquared && kSiluClampBefore == Activation::kSiluClampBefore &&
+              kSiluClampAfter == Activation::kSiluClampAfter && kSwigluOai == Activation::kSwigluOai);
+static_assert(kSoftmax == Router::kSoftmax && kSigmoid == Router::kSigmoid && kSqrtSoftplus == Router::kSqrtSoftplus);
 
 using Constants = std::array<uint32_t, kPrepares + 1>;
 

@@ -3,6 +3,7 @@
 // of 0, packed. Codes stay unsigned, and the caller's own sums take off their bias of 8:
 //
 //     sum = fused(fused(dot, x.scale, -8 * x.sum), w.scale, sum)
+#include "compat_interface.inc"
 
 #define Params Q81GemmParams
 #define Loaded Record

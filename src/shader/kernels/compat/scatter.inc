@@ -2,6 +2,7 @@
 //
 // Tile: a thread takes an element of y.
 // Bound: by memory.
+#include "compat_interface.inc"
 #include "elements.inc"
 
 #define Params ScatterParams

@@ -1,4 +1,5 @@
 // Single elements of a caller's matrix, in any Encoding of backend/foreign.hpp.
+#include "compat_interface.inc"
 
 VALUE(kEncodingInt8, 3)
 VALUE(kEncodingE4m3, 4)

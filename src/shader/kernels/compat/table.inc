@@ -1,4 +1,5 @@
 // A RowTable of backend/foreign.hpp. `a` is any kernel's arguments that describe one.
+#include "compat_interface.inc"
 #include "elements.inc"
 
 VALUE(kTiles, 0)

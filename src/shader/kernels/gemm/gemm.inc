@@ -1,13 +1,21 @@
-// The product for many rows.
+// GEMM: the product for many rows.
 //
-// Tile: kTileN channels, half of them the gate's if there is one, by up to kTileM rows of one expert. A
-//   stage is kStageBlocks blocks. Threads load the next stage into registers while they multiply this one, and then
-//   decode it into shared memory, so a weight is decoded once a tile. Rows there are an odd number of quads long, which
-//   spreads them over the banks. A warp has kFragmentsN by kFragmentsM fragments, and skips those beyond the expert's
-//   rows.
-// Bound: by memory up to some 16 rows. Beyond, by the dot products, or with matrix instructions by loads from shared
-//   memory, of which the scales are a good part.
-#include "scheduler.inc"
+// A group takes kTileN channels, half of them the gate's if there is one, by up to kTileM rows of one expert. It walks
+// K in stages of kStageBlocks blocks, and threads load the next stage into registers while they multiply this one:
+//
+//     memory --load--> registers --dequantize--> shared memory --MMA--> dots --scale--> sums --> epilogue
+//                      (stage i + 1)             (stage i)
+//
+//     shared memory    | W: kTileN rows | X: kTileM rows | W's scales | X's scales |
+//
+// So a weight is dequantized once a tile, however many rows meet it. Rows in shared memory are an odd number of quads
+// long, which spreads them over the banks. A warp has kFragmentsN by kFragmentsM fragments. Along M they form runs,
+// which are dealt out to the warps in turn, and a warp skips its runs beyond the expert's rows: most tiles of a layer
+// are not full.
+//
+// It is bound by memory up to some 16 rows. Beyond that it is bound by the dot products, or with matrix instructions by
+// loads from shared memory, of which the scales are a good part.
+#include "gemm_common.inc"
 #include "mma.inc"
 
 VALUE(kTileN, kWarpsN * kFragmentsN * kFragmentN)

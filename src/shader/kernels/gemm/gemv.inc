@@ -1,14 +1,23 @@
-// The product for one row at a time.
+// GEMV: the product for one row at a time, which is what decoding a token runs.
 //
-// Tile: one pair by one strip of 32 channels, or by a strip each of gate and up. A lane has a channel, and warps of 32
-//   lanes take turns along K, kStageBlocks blocks each a round. They leave each group's two factors in shared memory,
-//   and one warp adds them up in order. So K is read in parallel, and yet the sum has the bits that gemm.inc gives it.
-//   With int8, a round's activations pass through shared memory.
-// Bound: by memory.
+// A group takes one pair by one strip of 32 channels, or by a strip each of gate and up. A lane has a channel. One warp
+// could not keep enough loads in flight, so the warps of a matrix take turns along K, kStageBlocks blocks each a round:
+//
+//     block    0  1  2  3  4  5  6  7 | 8 ...      two rounds, of four warps by two blocks
+//     warp     0  1  2  3  0  1  2  3 | 0 ...
+//              |  |  |  |  |  |  |  |
+//              v  v  v  v  v  v  v  v
+//     terms    (dot * x.scale, w.scale)            in shared memory
+//              --------------------->              warp 0 adds them up, in order
+//
+// Adding each warp's share at the end would be simpler, but would round differently from gemm.inc, and a token must
+// have the same bits in any batch. Those multiply-adds are few beside the dots.
+//
+// It is bound by memory. With kPrepares, the epilogue writes the input of down as int8, which saves a dispatch.
 #ifndef STRIDED
 #define FEW_REGISTERS  // see step_at; weights in place are slower with it
 #endif
-#include "scheduler.inc"
+#include "gemm_common.inc"
 
 VALUE(kWarps, kThreads / 32u / kMatrices)  // to a matrix
 VALUE(kRound, kWarps * kStageBlocks)

@@ -1,5 +1,10 @@
-// gemm.inc's inner loop for f32. It takes the first `runs` runs, or one more.
-// A block would be too much code, and too many registers, so it is taken a quad at a time.
+// gemm.inc's main loop for f32: one block of a stage, for one warp. It takes the first `runs` runs, or one more.
+//
+//     for each quad of the block:   dots[token][channel] += W's quad . X's quad      a lane has its own channels
+//     then:                         sums += dots
+//
+// A whole block would be too much code and too many registers, so it is taken a quad at a time. The block's dots are
+// kept apart from the sums since gemv.inc has them so. It is bound by the multiply-adds.
 
 FUNCTION void multiply_block(Shared s, uint block, uint runs, uint2 places, IN_OUT(float, sums, kSums)) {
     float dots[kSums];

@@ -1,4 +1,16 @@
-// gemm.inc's inner loop for int8.
+// gemm.inc's main loop for int8: one block of a stage, for one warp.
+//
+// Weights and activations each have a scale for every block, so an integer dot cannot run on along K. Each fragment's
+// dots start afresh, and are scaled into f32 sums:
+//
+//                 a run of X   the next ...
+//               +------------+------------+
+//     W, n = 0  |  dots      |            |      sums += (dot * x.scale) * w.scale
+//     W, n = 1  |            |            |      sums -= (x's sum) * w.minimum, where there are minimums
+//               +------------+------------+
+//
+// W's fragments and scales are loaded once and stay in registers for all runs. Those two multiply-adds for each dot,
+// and the loads of their scales, bound the loop well below the rate of the matrix instructions.
 
 #if defined(GIVEN_SUMS)
 #define FIRST_DOTS START_DOTS(to_int(kFirstDot))

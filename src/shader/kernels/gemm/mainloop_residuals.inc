@@ -4,6 +4,11 @@
 // loop only marks them, and then stages are made of the marked blocks alone. A token that has no residual there adds
 // zeros, which leave its sums' bits as they are, and runs of such tokens are skipped.
 //
+//     K        0  1  2  3 | 4  5  6  7 | 2  7        the last stage has the residuals of blocks 2 and 7
+//     marks          *               *
+//
+// A channel that is loud in every token so costs one block more, and the worst case is twice the work.
+//
 // In shared memory's words, the positions are followed by the marks, a bit each, and then by a word for each mark, with
 // a bit for each run of tokens that set it. A long row has several blocks to a mark.
 VALUE(kMarksAt, kTileM)

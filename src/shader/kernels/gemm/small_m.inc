@@ -1,11 +1,16 @@
 // The product for a few rows in f32, where gemm.inc would have too few threads to fill a device.
 //
-// Tile: kFragmentsN strips of 32 channels, half of them the gate's if there is one, by up to kFragmentsM rows of one
-//   expert. Warps of 32 lanes take turns along K, a block each a round. A lane decodes a channel of each strip into
-//   registers, and meets every row's block in shared memory. The dots go there too, kRun rows at a time, and are added
-//   up in order, so the sums have the bits that gemm.inc gives them.
-// Bound: by the multiply-adds, and by shared memory's broadcasts of the rows.
-#include "scheduler.inc"
+// A group takes kFragmentsN strips of 32 channels, half of them the gate's if there is one, by up to kFragmentsM rows
+// of one expert. As in gemv.inc, warps take turns along K, here a block each a round:
+//
+//     warp w, block w:   weights in registers  x  the rows' blocks in shared memory  -->  dots, in shared memory
+//     all threads:       sums += dots of warp 0, then of warp 1, ...                      kRun rows at a time
+//
+// A lane dequantizes a channel of each strip, so weights never pass through shared memory. The dots are added in the
+// order of K, so the sums have the bits that gemm.inc gives them.
+//
+// It is bound by the multiply-adds, and by shared memory's broadcasts of the rows.
+#include "gemm_common.inc"
 
 VALUE(kTileN, 32u * kFragmentsN)
 VALUE(kOutputs, kTileN / kMatrices)

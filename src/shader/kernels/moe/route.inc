@@ -44,9 +44,9 @@ FUNCTION float score(Params a, uint expert, float2 softmax) {
     uint rank = logit_rank(a, expert);
     if (rank == MINUS_INFINITY) return 0.0f;
     float x = from_rank(rank);
-    if (a.scoring == 0u) return exp(x - softmax.x) / softmax.y;
+    if (a.scoring == kSoftmax) return exp(x - softmax.x) / softmax.y;
     float small = exp(-fabs(x));
-    if (a.scoring == 1u) return (x >= 0.0f ? 1.0f : small) / (1.0f + small);
+    if (a.scoring == kSigmoid) return (x >= 0.0f ? 1.0f : small) / (1.0f + small);
     return sqrt((x > 0.0f ? x : 0.0f) + log_one_plus(small));
 }
 
@@ -92,7 +92,7 @@ FUNCTION void run(Params a, Shared s) {
     if (token >= a.tokens) return;
     if (thread == 0u) WORD(s, kHasNanAt) = 0u;
 
-    uint normalized = a.scoring == 0u ? a.experts : 0u;
+    uint normalized = a.scoring == kSoftmax ? a.experts : 0u;
     uint top = MINUS_INFINITY + 1u;
     ROLLED for (uint expert = thread; expert < normalized; expert += kThreads) top = most(top, logit_rank(a, expert));
     float2 softmax = make_float2(from_rank(reduce(s, top, false)), 1.0f);

@@ -1,8 +1,12 @@
 // Groups pairs by expert, and cuts the groups into tiles. Given sorted positions, it only copies them and cuts.
 //
-// Tile: a group places one slice of the pairs. It counts all the pairs for itself, in shared memory, so groups never
-//   wait for one another and nothing has to be cleared beforehand.
-// Bound: by latency.
+// It is a counting sort in one dispatch. A group places one slice of the pairs:
+//
+//     count all pairs  -->  scan: each expert's first row  -->  add the counts of earlier slices  -->  place its own
+//                           (group 0 writes the tiles)
+//
+// Every group does the counting for itself, in shared memory. That repeats work, but groups never wait for one another
+// and nothing has to be cleared beforehand, and the sort is bound by latency, not by work.
 #include "elements.inc"
 #include "collective.inc"
 #include "tile_list.inc"

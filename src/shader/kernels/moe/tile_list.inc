@@ -1,5 +1,8 @@
 // A product's list of work, which is made on the device. From `list` on lie the pairs' positions, grouped by expert.
 // Before it, backwards, lie the tiles, so that one pointer serves for both. A tile that is not needed has no rows.
+//
+//     | ... | tile 1 | tile 0 | expert 0's positions | expert 1's | ... |
+//                             ^ list
 
 STRUCT(Tile) {
     uint expert;
