@@ -236,10 +236,9 @@ TEST_P(OnDevice, ADamagedCacheIsRebuilt) {
     EXPECT_NE(load_cached(key), "");
 }
 
-TEST_P(OnDevice, SubnormalScalesAndValuesDecode) {
+TEST_P(OnDevice, EveryTypeDecodesAnyBits) {
     const moeblas::Device device(GetParam());
-    for (const moeblas_type type : {MOEBLAS_Q6_K, MOEBLAS_F16, MOEBLAS_FP8, MOEBLAS_NVFP4})
-        test::expect_decodes_any_bits(device, type);
+    for (const moeblas_type_info& info : weight_types()) test::expect_decodes_any_bits(device, info.type);
 }
 
 TEST_P(OnDevice, ErrorsLeaveItUsable) {
