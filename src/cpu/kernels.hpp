@@ -59,7 +59,7 @@ inline constexpr OutlierTest kActivatedOutliers{4, 24};
 struct QuantizedSteps {
     TokenStep* steps;
     TokenStep* residuals;   // written only for steps with outliers
-    uint8_t* has_outliers;  // 1 or 0 for each step
+    uint8_t* has_outliers;  // likewise, set to 1
     OutlierTest test;
 };
 

@@ -51,7 +51,8 @@ public:
             const NibbleLoader loader(shape_, call.weights, static_cast<const CpuWeights*>(call.packed));
             team.for_each(input_rows(call.tokens), tokens_per_task(shape_.columns), [&](int64_t position) {
                 const int32_t row = call.sorted_rows.row<const int32_t>(0)[position];
-                if (row >= 0) loader.prepare(call.quantized, row, parts.inputs.start_quantized_row(position));
+                if (row >= 0)
+                    loader.prepare(call.quantized, row, reinterpret_cast<TokenStep*>(parts.inputs.row(position)));
             });
             return multiply(call, parts, team, CpuWeights(layout_, shape_, loader, isa_), nullptr);
         }

@@ -21,11 +21,13 @@ void pick(const std::byte* row, int64_t columns, const int32_t* order, int count
 Inputs::Inputs(const InputForm& form, int64_t rows, int64_t columns, Arena& arena)
     : form_(form),
       columns_(columns),
-      flags_offset_(ceil_div(columns, kStep) * step_bytes(form)),
-      flag_bytes_(form.group != 0 ? round_up(ceil_div(columns, kStep), kFlagsPerWord) : 0),
-      stride_((ceil_div(flags_offset_ + flag_bytes_, kCacheLine) | 1) * kCacheLine),
-      residual_offset_(form.group != 0 ? rows * stride_ : 0),
-      data_(arena.take<std::byte>(rows * stride_ + residual_offset_)) {}
+      stride_((ceil_div(ceil_div(columns, kStep) * step_bytes(form), kCacheLine) | 1) * kCacheLine),
+      flags_stride_(form.group != 0 ? round_up(ceil_div(columns, kStep), kFlagsPerWord) : 0),
+      data_(arena.take<std::byte>(rows * stride_)),
+      residuals_(arena.take<std::byte>(form.group != 0 ? rows * stride_ : 0)),
+      flags_(arena.take<uint8_t>(rows * flags_stride_)) {
+    if (flags_ != nullptr) std::fill_n(flags_, rows * flags_stride_, 0);
+}
 
 void Inputs::gather(const Kernels& kernels, const View& x, int64_t token, const int32_t* order, int64_t index) const {
     alignas(kCacheLine) float values[kPiece];
@@ -48,17 +50,9 @@ void Inputs::write(const Kernels& kernels, int64_t index, int64_t column, float*
         std::memcpy(to, values, steps * kStep * sizeof(float));
         return;
     }
-    auto* flags = reinterpret_cast<uint8_t*>(row(index) + flags_offset_);
-    const int64_t first = column / kStep;
-    kernels.quantize(
-        values, steps, form_,
-        {reinterpret_cast<TokenStep*>(to), reinterpret_cast<TokenStep*>(to + residual_offset_), flags + first, test});
-    if (column + count == columns_) std::fill(flags + first + steps, flags + flag_bytes_, 0);
-}
-
-TokenStep* Inputs::start_quantized_row(int64_t index) const {
-    std::memset(row(index) + flags_offset_, 0, flag_bytes_);
-    return reinterpret_cast<TokenStep*>(row(index));
+    kernels.quantize(values, steps, form_,
+                     {reinterpret_cast<TokenStep*>(to), reinterpret_cast<TokenStep*>(residuals_ + (to - data_)),
+                      flags_ + index * flags_stride_ + column / kStep, test});
 }
 
 }  // namespace moeblas::impl::cpu

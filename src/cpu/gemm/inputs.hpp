@@ -1,12 +1,13 @@
 // Rows of activations, prepared once for all the experts and panels that will read them.
 //
-// A float row is its values, padded to whole steps. A quantized row is a TokenStep for every 32 values, then a byte for
-// each step that says whether it has outliers. Those that do have a residual, at the same place in a second array:
+// A float row is its values, padded to whole steps, and a quantized row is a TokenStep for every 32 values. A step that
+// has outliers also has a flag, and a residual at the same place in a second array:
 //
-//     rows        | step 0 | step 1 | step 2 | ... | 0 1 0 ... |
+//     rows        | step 0 | step 1 | step 2 | ...
 //     residuals   |        | step 1 |        | ...
+//     flags       | 0 1 0 ...
 //
-// Nearly all of the second array is never touched, so it costs address space and no cache.
+// Outliers are rare, so nearly all of the residuals' memory is never touched, and threads hardly ever write a flag.
 #pragma once
 
 #include <cstring>
@@ -18,6 +19,7 @@ namespace moeblas::impl::cpu {
 class Inputs {
 public:
     Inputs() = default;
+    // Clears the flags, unless the arena only counts.
     Inputs(const InputForm& form, int64_t rows, int64_t columns, Arena& arena);
 
     const InputForm& form() const { return form_; }
@@ -32,20 +34,17 @@ public:
     void gather(const Kernels& kernels, const View& x, int64_t token, const int32_t* order, int64_t index) const;
     // Part of a row, from a whole number of steps in. Clears the rest of the last step of `values`.
     void write(const Kernels& kernels, int64_t index, int64_t column, float* values, int count, OutlierTest test) const;
-    // For a row that comes quantized, and so has no residuals. The caller fills in its steps.
-    TokenStep* start_quantized_row(int64_t index) const;
 
-    // These take what `row` returns.
-    const std::byte* residuals(const std::byte* row) const { return row + residual_offset_; }
+    const std::byte* residuals(int64_t index) const { return residuals_ + index * stride_; }
     // A bit in each byte for the eight steps from `first` on, which is a multiple of 8.
-    uint64_t outlier_steps(const std::byte* row, int64_t first) const {
+    uint64_t outlier_steps(int64_t index, int64_t first) const {
         uint64_t flags = 0;
-        std::memcpy(&flags, row + flags_offset_ + first, sizeof(flags));
+        std::memcpy(&flags, flags_ + index * flags_stride_ + first, sizeof(flags));
         return flags;
     }
-    bool has_outliers(const std::byte* row) const {
+    bool has_outliers(int64_t index) const {
         uint64_t any = 0;
-        for (int64_t first = 0; first < flag_bytes_; first += kFlagsPerWord) any |= outlier_steps(row, first);
+        for (int64_t first = 0; first < flags_stride_; first += kFlagsPerWord) any |= outlier_steps(index, first);
         return any != 0;
     }
 
@@ -53,8 +52,9 @@ public:
 
 private:
     InputForm form_;
-    int64_t columns_ = 0, flags_offset_ = 0, flag_bytes_ = 0, stride_ = 0, residual_offset_ = 0;
-    std::byte* data_ = nullptr;
+    int64_t columns_ = 0, stride_ = 0, flags_stride_ = 0;
+    std::byte *data_ = nullptr, *residuals_ = nullptr;
+    uint8_t* flags_ = nullptr;
 };
 
 inline std::byte* element_at(const View& view, int64_t row, int64_t column) {

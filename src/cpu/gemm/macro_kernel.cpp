@@ -143,11 +143,11 @@ private:
         tile.prefetch = {};
         for (uint64_t tokens = batch.with_outliers; tokens != 0; tokens &= tokens - 1) {
             const int token = std::countr_zero(tokens);
-            const std::byte* residuals = batch.inputs->residuals(batch.rows[token]);
+            const std::byte* residuals = batch.inputs->residuals(batch.indices[token]);
             tile.inputs = &residuals;
             tile.sums = sums_ + token * kSumsStride + panel * kPanelRows;
             for (int word = 0; word < tile.weights.steps; word += Inputs::kFlagsPerWord) {
-                uint64_t steps = batch.inputs->outlier_steps(batch.rows[token], first_step + word);
+                uint64_t steps = batch.inputs->outlier_steps(batch.indices[token], first_step + word);
                 for (; steps != 0; steps &= steps - 1) {
                     tile.weights.begin = word + std::countr_zero(steps) / 8;
                     tile.weights.end = tile.weights.begin + 1;
@@ -177,14 +177,15 @@ private:
 
 }  // namespace
 
-void TokenBatch::assign(const Inputs& from, std::span<const int32_t> indices) {
+void TokenBatch::assign(const Inputs& from, std::span<const int32_t> of_rows) {
     static_assert(kBatchTokens <= 64);
     inputs = &from;
-    tokens = static_cast<int>(indices.size());
+    indices = of_rows.data();
+    tokens = static_cast<int>(of_rows.size());
     with_outliers = 0;
     for (int token = 0; token < tokens; ++token) {
         rows[token] = from.row(indices[token]);
-        with_outliers |= static_cast<uint64_t>(from.has_outliers(rows[token])) << token;
+        with_outliers |= static_cast<uint64_t>(from.has_outliers(indices[token])) << token;
     }
 }
 

@@ -27,9 +27,10 @@ struct PanelRef {
 
 // The prepared rows of the tokens that meet a panel at once.
 struct TokenBatch {
-    void assign(const Inputs& from, std::span<const int32_t> indices);
+    void assign(const Inputs& from, std::span<const int32_t> of_rows);  // which must outlive its use
 
     const Inputs* inputs;
+    const int32_t* indices;
     int tokens;
     uint64_t with_outliers;  // a bit for each token
     const std::byte* rows[kBatchTokens];

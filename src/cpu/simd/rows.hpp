@@ -77,9 +77,8 @@ public:
         // A loop of its own, so that reading the codes does not wait for their stores.
         for (int step = 0; step < steps; ++step, from += kStep) {
             const TokenStep& rounded = to.steps[step];
-            const bool outliers = has_outliers(from, rounded, to.test);
-            to.has_outliers[step] = outliers ? 1 : 0;
-            if (!outliers) continue;
+            if (!has_outliers(from, rounded, to.test)) continue;
+            to.has_outliers[step] = 1;
             float residual[kStep];
             MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
                 const F codes = to_float<Isa>(Isa::load_bytes(rounded.codes + at));
