@@ -96,7 +96,8 @@ __global__ __launch_bounds__(kRouterThreads) void router_gemm(const __grid_const
 
     float4 sums[kTiles] = {};
 #pragma unroll 1
-    for (; chunk * kChunkK < params.size_k; load_weights(chunk += kInFlight * kSplits)) {
+    for (bool first = true; chunk * kChunkK < params.size_k; chunk += kInFlight * kSplits, first = false) {
+        if (!first) load_weights(chunk);
         Fragment<kWideInput> x[kInFlight][kGroups];
         unroll<kInFlight * kGroups>([&](int i) {
             x[i / kGroups][i % kGroups].load(address_of(params.x, min(token(i % kGroups), params.tokens - 1), 0),
