@@ -157,7 +157,7 @@ Constants fit_gemv(const Capabilities& device, const Operands& operands) {
     const uint32_t threads = group_size(device, device.is_software ? 128 : 256);
     uint32_t depth = operands.quads == 2 && !device.is_software ? 4 : 1;
     for (;; depth /= 2) {
-        Constants constants = group_constants(threads, operands.quads == 2 ? 3 * depth * threads / 32 : 0,
+        Constants constants = group_constants(threads, (operands.quads + 1) * depth * threads / 32,
                                               threads * depth * operands.groups * (1 + operands.minimums), 4 + 64);
         constants[kStageBlocks] = depth;
         if (depth == 1 || fits(device, constants)) return constants;

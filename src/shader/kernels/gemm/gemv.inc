@@ -69,38 +69,39 @@ FUNCTION float add_round(Params own, Shared s, Source source, Row row, uint firs
     UNROLL for (uint i = 0u; i < kStageBlocks; ++i) {
         records[i] = load_block(source, least(first + i * kWarps + warp, blocks - 1u));
     }
-#ifndef FLOAT_OPERANDS
-    // The last warp stages the activations, since the first may still be adding. The barrier also keeps the compiler
-    // from putting off any load of weights until its use.
+    // The last threads stage the activations, since the first warp may still be adding. The barrier also keeps the
+    // compiler from putting off any load of weights until its use.
     uint staged = kThreads - 1u - thread_index();
     bool marks = false;
+#ifdef FLOAT_OPERANDS
+    if (staged < kRound * BLOCK_QUADS) {
+        uint block = least(first + staged / BLOCK_QUADS, blocks - 1u);
+        uint4 quad = load128(row.start + (BLOCK_BYTES * block + 16u * (staged % BLOCK_QUADS)));
+        store_quad(s, kStagedQuads * (staged / BLOCK_QUADS) + staged % BLOCK_QUADS, quad);
+    }
+#else
     if (staged < kRound) {
         Activations x = load_input(row, least(first + staged, blocks - 1u));
         UNROLL for (uint i = 0u; i < BLOCK_QUADS; ++i) store_quad(s, kStagedQuads * staged + i, x.quads[i]);
         store_in_quads(s, kStagedQuads * staged + BLOCK_QUADS, 0u, x.scale);
         marks = has_residual(x.scale);
     }
-    sync_group();
 #endif
+    sync_group();
     UNROLL for (uint i = 0u; i < kStageBlocks; ++i) {
         uint slot = i * kWarps + warp;
-#ifndef FLOAT_OPERANDS
         Activations x;
         UNROLL for (uint j = 0u; j < BLOCK_QUADS; ++j) x.quads[j] = load_quad(s, kStagedQuads * slot + j);
-        x.scale = load_from_quads(s, kStagedQuads * slot + BLOCK_QUADS, 0u);
+#ifdef FLOAT_OPERANDS
+        x.scale = 1.0f;
 #else
-        Activations x = decode_input(load_input(row, least(first + slot, blocks - 1u)));
+        x.scale = load_from_quads(s, kStagedQuads * slot + BLOCK_QUADS, 0u);
 #endif
         store_terms(s, terms + slot * kTerms * 32u, dequantize_block(source, records[i]), x);
     }
-#ifndef FLOAT_OPERANDS
     if (marks) or_atomically(s, kMarksAt, round_mark(first));
-#endif
     sync_group();
     if (warp == 0u) sum = add_terms(s, terms, least(kRound, blocks - first) * kTerms, sum);
-#ifdef FLOAT_OPERANDS
-    sync_group();
-#endif
     return sum;
 }
 
