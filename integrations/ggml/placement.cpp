@@ -1,6 +1,7 @@
 #include "placement.hpp"
 
 #include <algorithm>
+#include <string_view>
 
 #include "host.hpp"
 #include "storage.hpp"
@@ -8,9 +9,19 @@
 namespace moeblas::ggml {
 namespace {
 
-// Borrowed weights are reordered on each use. For these types, that pays only from some tokens a matrix on.
+// Borrowed weights are reordered on each use. For most types, that pays only from some tokens a matrix on.
 int least_tokens_to_borrow(moeblas_type type) {
     switch (type) {
+        case MOEBLAS_Q4_0:
+        case MOEBLAS_Q5_0:
+        case MOEBLAS_Q8_0:
+        case MOEBLAS_Q4_K:
+        case MOEBLAS_MXFP4:
+            return 0;
+        case MOEBLAS_Q6_K: {
+            static const bool wide = std::string_view(cpu().info().kernels) == "avx512";
+            return wide ? 0 : 1;
+        }
         case MOEBLAS_TQ1_0:
             return 32;
         case MOEBLAS_Q2_K:
@@ -27,14 +38,16 @@ int least_tokens_to_borrow(moeblas_type type) {
         case MOEBLAS_IQ4_XS:
             return 4;
         default:
-            return 0;
+            return 1;
     }
 }
 
 bool borrowing_pays(const Tensor& product) {
     const Tensor& stack = *product.source[0];
     const int64_t pairs = tokens_of(product) * (is_dense(product) ? 1 : product.extent[1]);
-    return pairs >= least_tokens_to_borrow(stack.type) * stack.extent[2];
+    const int least = least_tokens_to_borrow(stack.type);
+    // One token uses each matrix once, however few the matrices are.
+    return least == 0 || (tokens_of(product) > 1 && pairs >= least * stack.extent[2]);
 }
 
 // llama.cpp asks where to put a weight by showing it in an empty buffer.
