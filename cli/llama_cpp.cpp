@@ -32,7 +32,7 @@ constexpr const char* kBackendPath = "GGML_BACKEND_PATH";
 std::filesystem::path beside_library(const char* name) {
     Dl_info library{};
     if (dladdr(moeblas_version(), &library) == 0) fail("cannot tell where the moeblas library is");
-    const std::filesystem::path file = std::filesystem::canonical(library.dli_fname).replace_filename(name);
+    std::filesystem::path file = std::filesystem::canonical(library.dli_fname).replace_filename(name);
     if (!exists(file)) fail("{} is missing: build moeblas with -DMOEBLAS_PLUGIN=ON", file.string());
     return file;
 }

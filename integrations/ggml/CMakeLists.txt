@@ -5,5 +5,6 @@ target_link_libraries(ggml-moeblas PRIVATE moeblas::moeblas moeblas_fmt OpenMP::
 target_link_options(ggml-moeblas PRIVATE LINKER:--no-undefined)
 
 add_library(ggml-moeblas-preload MODULE preload.c)
+target_compile_definitions(ggml-moeblas-preload PRIVATE _GNU_SOURCE)
 target_link_libraries(ggml-moeblas-preload PRIVATE ${CMAKE_DL_LIBS})
 add_dependencies(ggml-moeblas ggml-moeblas-preload)

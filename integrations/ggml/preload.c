@@ -1,7 +1,6 @@
 /* `moeblas exec` preloads this. A llama.cpp whose back ends are linked in never reads GGML_BACKEND_PATH, so the plug-in
  * is loaded here, once llama.cpp has found its own back ends. This is C so that it brings no runtime into the program.
  */
-#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
 

@@ -29,6 +29,10 @@ endfunction()
 
 add_ggml_graph_tests(ggml_graphs moeblas_ggml_tests ${MOEBLAS_TEST_GGML})
 add_ggml_graph_tests(ggml1_graphs moeblas_ggml1_tests ${llama1}/python)
+# The second compiles all that the first does, so linting it is enough.
+if(TARGET moeblas_ggml_tests AND TARGET moeblas_ggml1_tests)
+    set_target_properties(moeblas_ggml_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()
 
 file(GLOB releases RELATIVE ${llama1}/headers ${llama1}/headers/*)
 foreach(release IN LISTS releases)
