@@ -191,14 +191,15 @@ std::vector<float> with_plugin(const Compute& compute, Calls experts, Calls dens
     return values;
 }
 
-void expect_as_host(const Compute& compute, Calls experts, Calls dense, double tolerance) {
+void expect_graph_as_host(const Compute& compute, Calls experts, Calls dense, double tolerance) {
     const std::vector<float> actual = with_plugin(compute, experts, dense);
     const ggml_backend_ptr host(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
     EXPECT_LT(relative_error(actual, compute({host.get()})), tolerance);
 }
 
 void expect_as_host(const BlockCase& c, int blocks, int products, double tolerance = 1e-5) {
-    expect_as_host([&](const Backends& backends) { return compute(c, backends); }, {blocks, products}, {}, tolerance);
+    expect_graph_as_host([&](const Backends& backends) { return compute(c, backends); }, {blocks, products}, {},
+                         tolerance);
 }
 
 // A graph of dense weights. Its input is [256, 6, 2].
@@ -234,7 +235,7 @@ Compute dense_graph(const std::function<std::vector<ggml_tensor*>(const Dense&)>
 
 void expect_dense_as_host(Calls calls, const std::function<ggml_tensor*(const Dense&)>& build,
                           double tolerance = 2e-2) {
-    expect_as_host(dense_graph([&](const Dense& d) { return std::vector{build(d)}; }), {}, calls, tolerance);
+    expect_graph_as_host(dense_graph([&](const Dense& d) { return std::vector{build(d)}; }), {}, calls, tolerance);
 }
 
 TEST(Fused, EveryActivation) {
@@ -342,7 +343,7 @@ TEST(DenseProducts, FuseIntoABlock) {
         ggml_tensor* inner = d.inner();
         return std::vector{d.times(inner, 256), inner};
     });
-    expect_as_host(inner_is_output, {}, {0, 3}, 2e-2);
+    expect_graph_as_host(inner_is_output, {}, {0, 3}, 2e-2);
 }
 
 TEST(DenseProducts, OtherUsesOfPackedWeightsSeeTheirBytes) {
