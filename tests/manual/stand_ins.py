@@ -90,7 +90,7 @@ def link_to(target):
 
 # A file is made when an example first names it. A page may have its own.
 FILES = {
-    **{name: link_to(ROOT / name) for name in ("bench", "examples", "tools")},
+    **{name: link_to(ROOT / name) for name in ("bench", "examples", "include", "tools")},
     **{name: link_to(BUILD) for name in ("build", "build-install")},
     "model.gguf": gguf_model(ff=64),
     "floats.gguf": gguf_model(layers=2, ff=64),
@@ -107,7 +107,7 @@ PAGE_FILES = {
     "docs/guide/command-line.md": {
         "model.gguf": gguf_model("deepseek2", "q4_0", experts=16, used=4, dense=1, groups=4, groups_used=2)
     },
-    "docs/guide/several-devices.md": {"model.gguf": gguf_model(layers=1, experts=128, ff=32)},
+    "docs/guide/pytorch.md": {"model.gguf": gguf_model(layers=1, experts=128, ff=32)},
 }
 
 
@@ -123,7 +123,7 @@ def python_names(page):
     """Those that a page's snippets use and do not define."""
     if page == "docs/guide/python.md":
         return {name: normal(8, HIDDEN, HIDDEN) for name in ("gate", "up", "down")} | {"router": normal(8, HIDDEN)}
-    if page not in ("docs/guide/pytorch.md", "docs/guide/several-devices.md", "docs/guide/transformers.md"):
+    if page not in ("docs/guide/pytorch.md", "docs/guide/transformers.md"):
         return {}
     import torch
 

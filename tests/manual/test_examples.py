@@ -46,7 +46,7 @@ class Reader:
 
     def shell(self, command):
         script = "\n".join([*self.settings, command])
-        if command.startswith(("llama-server", "moeblas exec llama-server")):
+        if re.match(r"(\S*moeblas exec )?llama-server", command):
             return self.serve("\n".join([*self.settings, f"exec {command}"]))
         result = subprocess.run(["bash", "-euo", "pipefail", "-c", script], capture_output=True, text=True, timeout=600)
         assert result.returncode == 0, f"{script}\n{result.stdout}{result.stderr}"
