@@ -407,3 +407,23 @@ def test_the_float_experts_are_never_all_in_memory(tmp_path):
     command = [sys.executable, "-c", MEASURE, tmp_path / "small", tmp_path / "large"]
     peak = float(subprocess.run(command, check=True, capture_output=True, timeout=300).stdout) * 2**20
     assert final / 2 < peak < 1.25 * final + expert_values * 2 / 12
+
+
+def test_the_routers_ids_reach_cuda_as_int32(tmp_path):
+    """So that they need no clamp. Fake tensors stand in for a card."""
+    from torch._subclasses import FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.moeblas.moe.default:
+                seen.append(args[1].dtype)
+            return operator(*args, **kwargs or {})
+
+    save_as_bfloat16(random_model("mixtral"), tmp_path)
+    experts, seen = from_pretrained(tmp_path).model.layers[0].mlp.experts, []
+    users_own = MoELayer(experts.packed.recipe())
+    with FakeTensorMode(), Watch():
+        for layer in experts, users_own:
+            layer(torch.empty(1, 128, device="cuda"), torch.empty(1, 2, dtype=torch.int64, device="cuda"))
+    assert seen == [torch.int32, torch.int64]

@@ -68,6 +68,9 @@ class MoELayer(nn.Module):
     `threads` is PyTorch's count when the layer is packed, unless it is given.
     """
 
+    # Set where the ids come from a model's own router, which saves CUDA the operator that guards against larger ones.
+    _ids_fit_int32 = False
+
     def __init__(
         self,
         recipe: Recipe,
@@ -104,6 +107,8 @@ class MoELayer(nn.Module):
         self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None, *, float32: bool = False
     ) -> Tensor:
         """As `moeblas.MoELayer`. The result has the dtype of `x`, unless `float32` asks for the sum before rounding."""
+        if self._ids_fit_int32 and isinstance(ids, Tensor) and ids.is_cuda and ids.dtype == torch.int64:
+            ids = ids.int()
         if torch.is_grad_enabled() and (getattr(x, "requires_grad", False) or getattr(weights, "requires_grad", False)):
             return self._forward_with_gradients(x, ids, weights, float32)
         # The dispatcher costs more than a token takes on a GPU, so calls that nothing watches go around it.

@@ -62,7 +62,9 @@ def from_pretrained(
     for name, layer in places.items():
         recipe = _routed_part(files.recipe(layer, type=type))
         if on_device is None:
-            model.set_submodule(name, MoELayer(recipe, device, precision=precision))
+            experts = MoELayer(recipe, device, precision=precision)
+            experts._ids_fit_int32 = True
+            model.set_submodule(name, experts)
         else:
             model.set_submodule(name, SplitLayer(recipe, on_device[layer], device, precision=precision))
         if recipe.weight_on_input:
