@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -34,6 +35,12 @@ struct Descriptor {
     }
 };
 
+// A new descriptor has the lowest free number, so this leaves the program at least half of those that it may open.
+bool can_spare(int descriptor) {
+    rlimit limit{};
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && std::cmp_less(descriptor, limit.rlim_cur / 2);
+}
+
 [[noreturn]] void fail_to(const char* verb, const std::string& path) {
     const int cause = errno;
     fail(cause == ENOMEM ? MOEBLAS_OUT_OF_MEMORY : MOEBLAS_BAD_FILE, "cannot {} {:?}: {}", verb, path,
@@ -44,7 +51,7 @@ struct Descriptor {
 
 MappedFile::MappedFile(std::string path) : path_(std::move(path)) {
     // Without O_NONBLOCK, opening a named pipe waits for a writer.
-    const Descriptor file{open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    Descriptor file{open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
     struct stat status {};
     if (file.number < 0 || fstat(file.number, &status) != 0) fail_to("open", path_);
     if (!S_ISREG(status.st_mode)) {
@@ -61,10 +68,12 @@ MappedFile::MappedFile(std::string path) : path_(std::move(path)) {
     if (data == MAP_FAILED) fail_to("map", path_);
     data_ = data;
     size_ = status.st_size;
+    if (can_spare(file.number)) descriptor_ = std::exchange(file.number, -1);
     ASAN_POISON_MEMORY_REGION(bytes().data() + size_, kGuardBytes);
 }
 
 MappedFile::~MappedFile() {
+    if (descriptor_ >= 0) close(descriptor_);
     if (data_ == nullptr) return;
     ASAN_UNPOISON_MEMORY_REGION(data_, size_ + kGuardBytes);
     munmap(data_, size_ + kGuardBytes);
@@ -72,7 +81,8 @@ MappedFile::~MappedFile() {
 
 void MappedFile::require_unchanged() const {
     struct stat now {};
-    if (stat(real_path_.c_str(), &now) != 0 || now.st_dev != device_ || now.st_ino != inode_) return;
+    const int failed = descriptor_ >= 0 ? fstat(descriptor_, &now) : stat(real_path_.c_str(), &now);
+    if (failed != 0 || now.st_dev != device_ || now.st_ino != inode_) return;
     if (std::cmp_not_equal(now.st_size, size_) || now.st_mtim.tv_sec != written_.tv_sec ||
         now.st_mtim.tv_nsec != written_.tv_nsec)
         refuse_file(path_, "has changed since the model was opened: open the model again");

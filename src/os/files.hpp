@@ -27,7 +27,9 @@ public:
 
 private:
     std::string path_;
-    std::string real_path_;  // asked instead of a descriptor, since a model may have more files than a process may open
+    // A model may have more files than a process may open. Those without a descriptor are found by their real path.
+    int descriptor_ = -1;
+    std::string real_path_;
     uint64_t device_ = 0, inode_ = 0;
     timespec written_{};
     void* data_ = nullptr;

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import resource
 import struct
 
 import numpy as np
@@ -325,13 +326,30 @@ def test_a_model_lists_its_files(plain, tmp_path):
 
 
 @pytest.mark.parametrize("change", [lambda data: data[:4096], lambda data: data[::-1]], ids=["shorter", "as long"])
-def test_a_shard_that_is_rewritten_while_it_is_open(plain, tmp_path, change):
+@pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "renamed"])
+def test_a_shard_that_is_rewritten_while_it_is_open(plain, tmp_path, change, name):
     shard = plain.save(tmp_path / "model", shards=2) / "model-00002-of-00002.safetensors"
     os.utime(shard, (0, 0))
     model = Model(tmp_path / "model")
-    shard.write_bytes(change(shard.read_bytes()))
+    moved = shard.rename(shard.with_name(name))
+    moved.write_bytes(change(moved.read_bytes()))
     with pytest.raises(Refused, match=f'{shard.name}" has changed since the model was opened'):
         model.load(1)
+
+
+def test_more_open_shards_than_descriptors(plain, tmp_path):
+    shard = plain.save(tmp_path / "model", shards=2) / "model-00002-of-00002.safetensors"
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = 2 * len(os.listdir("/proc/self/fd")) + 32
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+    try:
+        models = [Model(tmp_path / "model") for _ in range(limit)]
+        shard.write_bytes(b"shorter")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    for model in models[0], models[-1]:
+        with pytest.raises(Refused, match="has changed since the model was opened"):
+            model.load(1)
 
 
 def test_a_shard_that_is_replaced_lives_on(plain, tmp_path):
