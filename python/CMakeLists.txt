@@ -22,8 +22,8 @@ set(lints "${CMAKE_EXPORT_COMPILE_COMMANDS}")
 set(CMAKE_EXPORT_COMPILE_COMMANDS OFF)
 nanobind_add_module(moeblas_python STABLE_ABI NB_SUPPRESS_WARNINGS
     bindings/arrays.cpp bindings/call.cpp bindings/gil.cpp bindings/layers.cpp bindings/module.cpp
-    bindings/operations.cpp bindings/torch_threads.cpp bindings/weights.cpp)
-target_link_libraries(moeblas_python PRIVATE moeblas::moeblas fmt::fmt-header-only ${CMAKE_DL_LIBS})
+    bindings/operations.cpp bindings/weights.cpp)
+target_link_libraries(moeblas_python PRIVATE moeblas::moeblas fmt::fmt-header-only)
 # A RUNPATH would hide the interpreter's own search path, and with it the C++ runtime that conda's PyTorch needs.
 target_link_options(moeblas_python PRIVATE LINKER:--disable-new-dtags)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/moeblas)

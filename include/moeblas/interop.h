@@ -1,5 +1,5 @@
-/* Running on an application's own Vulkan or OpenCL device. Handles are passed as void*, so this header needs neither
- * API's.
+/* Running on an application's own Vulkan or OpenCL device, or on its OpenMP team. Handles are passed as void*, so this
+ * header needs none of those APIs'.
  *
  *                                  Vulkan                            OpenCL
  *   `data` of a buffer or a view   a VkBuffer                        a cl_mem
@@ -47,5 +47,14 @@ MOEBLAS_API moeblas_status moeblas_device_adopt_vulkan(const moeblas_vulkan_cont
  * NULL stream. `options` may be NULL. */
 MOEBLAS_API moeblas_status moeblas_device_adopt_opencl(void* queue, const moeblas_device_options* options,
                                                        moeblas_device** device);
+
+/* A pool of `count` threads, to pass as the CPU's stream, that runs on the OpenMP team of a loaded shared object, such
+ * as "libtorch_cpu.so". "" names the executable. The NULL stream already does that if the executable, or an object that
+ * links this library, links OpenMP.
+ *
+ * Both run on the library's own threads instead if there is no such team, in a forked child, inside a parallel region,
+ * for more threads than OpenMP's current count, and while the team is short of cores. */
+MOEBLAS_API moeblas_status moeblas_openmp_threads_create(const char* object, int32_t count, moeblas_threads** threads);
+MOEBLAS_API void moeblas_openmp_threads_destroy(moeblas_threads* threads);
 
 #endif

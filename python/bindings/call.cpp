@@ -4,8 +4,6 @@
 #include <cstring>
 #include <limits>
 
-#include "torch_threads.hpp"
-
 namespace moeblas::python {
 namespace {
 
@@ -22,6 +20,15 @@ OpenDevice::OpenDevice(const std::string& wanted, int32_t threads, const std::st
       threads(device.info().threads) {
     arrays_on = is_cuda ? name : "cpu";
     if (is_cuda) index = std::stoi(name.substr(name.find(':') + 1));
+}
+
+moeblas_threads* OpenDevice::torch_threads() const {
+    if (torch_threads_ == nullptr) {
+        moeblas_threads* made = nullptr;
+        check(moeblas_openmp_threads_create("libtorch_cpu.so", threads, &made));
+        torch_threads_.reset(made, moeblas_openmp_threads_destroy);
+    }
+    return torch_threads_.get();
 }
 
 moeblas_view Call::optional(nb::handle object, const char* name, const Shape& shape, const Element* element) {
@@ -190,8 +197,7 @@ void* Call::stream() {
     if (first_.kind().stream.is_none()) return nullptr;
     if (device_.is_cuda)
         return reinterpret_cast<void*>(nb::cast<uintptr_t>(call_python(first_.kind().stream, device_.index)));
-    if (device_.is_host && device_.threads > 1) threads_ = torch_threads(device_.threads);
-    return threads_ ? &*threads_ : nullptr;
+    return device_.is_host ? device_.torch_threads() : nullptr;
 }
 
 void Call::complete() {

@@ -8,7 +8,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 
 #include "arrays.hpp"
 #include "workspaces.hpp"
@@ -18,6 +17,9 @@ namespace moeblas::python {
 struct OpenDevice {
     OpenDevice(const std::string& wanted, int32_t threads, const std::string& kernels);
 
+    // PyTorch's OpenMP team, which spins between its operators. It needs the GIL.
+    moeblas_threads* torch_threads() const;
+
     Device device;
     std::string name;
     std::string arrays_on;  // where its arrays must be
@@ -26,6 +28,9 @@ struct OpenDevice {
     int index = 0;  // of a CUDA card
     // By operation and desc. The GIL guards them.
     std::map<std::vector<int64_t>, std::shared_ptr<const void>> plans;
+
+private:
+    mutable std::shared_ptr<moeblas_threads> torch_threads_;
 };
 using DeviceRef = std::shared_ptr<OpenDevice>;
 
@@ -91,7 +96,6 @@ private:
     std::vector<int32_t> ids_;
     std::vector<Copy> copies_;
     Buffer workspace_;
-    std::optional<moeblas_threads> threads_;
     bool adopts_ = false;
 };
 

@@ -9,6 +9,7 @@
 #include "api/handles.hpp"
 #include "backend/registry.hpp"
 #include "moeblas/measure.h"
+#include "os/openmp.hpp"
 #include "os/parallel.hpp"
 #include "os/processors.hpp"
 
@@ -101,6 +102,18 @@ Address checked_buffer(const moeblas_buffer& buffer, const void* host, int64_t b
     return {buffer.data, buffer.offset};
 }
 
+struct OpenMpThreads : moeblas_threads {
+    OpenMpThreads(const char* object, int32_t threads)
+        : moeblas_threads{sizeof(moeblas_threads), threads, this, run}, openmp(object) {}
+
+    static void run(void* pool, int32_t tasks, OpenMp::Task task, void* data) {
+        const auto& self = *static_cast<const OpenMpThreads*>(pool);
+        self.openmp.run(self.count, tasks, task, data);
+    }
+
+    OpenMp openmp;
+};
+
 }  // namespace
 
 const DeviceRef& checked_device(const moeblas_device* device) { return deref(device, "device").open; }
@@ -119,6 +132,16 @@ using namespace moeblas::impl;
 void moeblas_set_interrupt_check(moeblas_interrupt_check check, void* data) { set_interrupt_check(check, data); }
 
 moeblas_stream moeblas_threads_stream(const moeblas_threads* threads) { return const_cast<moeblas_threads*>(threads); }
+
+moeblas_status moeblas_openmp_threads_create(const char* object, int32_t count, moeblas_threads** threads) {
+    return guard(__func__, [&] {
+        deref(threads, "threads") = nullptr;
+        check_range(count, 1, kMaxThreads, "count");
+        *threads = new OpenMpThreads(&deref(object, "object"), count);
+    });
+}
+
+void moeblas_openmp_threads_destroy(moeblas_threads* threads) { delete static_cast<OpenMpThreads*>(threads); }
 
 moeblas_status moeblas_device_count(int32_t* count) {
     return guard(__func__, [&] { deref(count, "count") = static_cast<int32_t>(list_devices(true).size()); });

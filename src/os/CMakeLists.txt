@@ -1,5 +1,5 @@
 find_package(Threads REQUIRED)
-add_library(moeblas_os STATIC files.cpp libraries.cpp pages.cpp parallel.cpp processors.cpp thread_pool.cpp)
+add_library(moeblas_os STATIC files.cpp libraries.cpp openmp.cpp pages.cpp parallel.cpp processors.cpp thread_pool.cpp)
 target_include_directories(moeblas_os PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(moeblas_os PRIVATE $<$<BOOL:${MOEBLAS_SANITIZE}>:MOEBLAS_SANITIZE>)
 target_link_libraries(moeblas_os PRIVATE moeblas_fmt Threads::Threads ${CMAKE_DL_LIBS})

@@ -212,4 +212,6 @@ void run_on_threads(int threads, void (*task)(void*, int32_t), void* data) {
     inside_task = false;
 }
 
+bool is_inside_task() { return inside_task; }
+
 }  // namespace moeblas::impl

@@ -20,4 +20,7 @@ namespace moeblas::impl {
 // call returns. It returns when all those calls have. The task must not throw. Inside a task, it uses no workers.
 void run_on_threads(int threads, void (*task)(void* data, int32_t thread), void* data);
 
+// Whether this thread is running such a task beside others.
+bool is_inside_task();
+
 }  // namespace moeblas::impl

@@ -4,6 +4,17 @@ target_link_libraries(moeblas_cpu_tests PRIVATE moeblas_cpu moeblas_formats moeb
 target_compile_options(moeblas_cpu_tests PRIVATE -O1)
 add_test(NAME cpu_internals COMMAND moeblas_cpu_tests --gtest_brief=1)
 
+# ThreadSanitizer cannot see OpenMP's barriers, and the other checking builds need not have a runtime.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND AND NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+    add_executable(moeblas_openmp_tests openmp_test.cpp ${PROJECT_SOURCE_DIR}/src/cpu/runtime/threads.cpp)
+    target_link_libraries(moeblas_openmp_tests PRIVATE moeblas_internal OpenMP::OpenMP_CXX GTest::gtest_main ${CMAKE_DL_LIBS})
+    target_compile_definitions(moeblas_openmp_tests PRIVATE MOEBLAS_LIBRARY="$<TARGET_FILE:moeblas>")
+    target_compile_options(moeblas_openmp_tests PRIVATE -O0)
+    add_dependencies(moeblas_openmp_tests moeblas)
+    add_test(NAME openmp_program COMMAND moeblas_openmp_tests --gtest_brief=1)
+endif()
+
 add_test(NAME cpu_instruction_sets_stay_private
          COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<FILTER:$<TARGET_OBJECTS:moeblas_cpu>,INCLUDE,/isa/>" -P
                  ${CMAKE_CURRENT_SOURCE_DIR}/private_code.cmake)

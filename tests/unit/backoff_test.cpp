@@ -1,9 +1,9 @@
-// When the Python package leaves PyTorch's workers, on a simulated clock.
-#include "../../python/bindings/backoff.hpp"
+// When the library leaves an OpenMP team, on a simulated clock.
+#include "os/backoff.hpp"
 
 #include <gtest/gtest.h>
 
-namespace moeblas::python {
+namespace moeblas::impl {
 namespace {
 
 using namespace std::chrono_literals;
@@ -55,4 +55,4 @@ TEST(Backoff, LosesLittleToLastingTrouble) {
 }
 
 }  // namespace
-}  // namespace moeblas::python
+}  // namespace moeblas::impl

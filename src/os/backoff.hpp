@@ -1,6 +1,6 @@
 // When to avoid OpenMP, whose barrier waits a whole time slice for a worker that has no core.
 //
-// Avoiding it has a price too: while PyTorch's workers spin on every core, the library's get none. So a passing stall
+// Avoiding it has a price too: while its workers spin on every core, the library's get none. So a passing stall
 // is ignored, and a pause is never longer than the trouble has lasted so far. Lasting trouble is then probed ever more
 // seldom, and brief trouble costs little more than its own time.
 #pragma once
@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <chrono>
 
-namespace moeblas::python {
+namespace moeblas::impl {
 
 class Backoff {
 public:
@@ -37,4 +37,4 @@ private:
     int smooth_regions_ = 0;
 };
 
-}  // namespace moeblas::python
+}  // namespace moeblas::impl
