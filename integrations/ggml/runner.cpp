@@ -72,7 +72,7 @@ void Runner::set_threads(int count) { threads_.count = thread_count_ = std::max(
 
 void Runner::run(const Graph& graph) {
     int waiting = 0;  // the first node that is left for the host
-    for (const Match& match : find_matches(graph, takes_on_cpu)) {
+    for (const Match& match : matches_in(graph)) {
         run_on_host(graph, std::exchange(waiting, match.first), match.first);
         if (bool fused = false; match.block && had_memory([&] { fused = run_block(*match.block); }) && fused)
             waiting = match.end;
@@ -88,6 +88,16 @@ void Runner::run(const Graph& graph) {
         }
     }
     run_on_host(graph, waiting, graph.node_count);
+}
+
+// The scheduler gives each piece of a new graph a new identity, and decoding runs the same pieces for many tokens.
+// An identity of 0 says nothing.
+const std::vector<Match>& Runner::matches_in(const Graph& graph) {
+    constexpr size_t kMostPieces = 4096;
+    if (const auto known = matches_.find(graph.identity); graph.identity != 0 && known != matches_.end())
+        return known->second;
+    if (matches_.size() >= kMostPieces) matches_.clear();
+    return matches_[graph.identity] = find_matches(graph, takes_on_cpu);
 }
 
 bool Runner::run_block(const Block& block) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <unordered_map>
 #include <vector>
 
 #include "storage.hpp"
@@ -19,6 +20,7 @@ public:
     void run(const Graph& graph);
 
 private:
+    const std::vector<Match>& matches_in(const Graph& graph);
     bool run_block(const Block& block);
     void run_dense_product(const Tensor& node);
     void run_expert_product(const Tensor& node);
@@ -30,6 +32,7 @@ private:
     moeblas_threads threads_;
     Backend* host_cpu_ = nullptr;
     moeblas::Buffer workspace_;
+    std::unordered_map<uint64_t, std::vector<Match>> matches_;
     std::map<std::array<int64_t, 4>, GemmPlan> dense_plans_;
     std::vector<int32_t> offsets_, positions_;
     std::vector<float> output_;
