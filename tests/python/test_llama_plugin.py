@@ -22,6 +22,8 @@ from support import BUILD, COMMAND, LLAMA, attempt, limit, moeblas, normal
 
 PLUGIN = BUILD / "lib/libggml-moeblas.so"
 THREADS = ["-t", "2"]
+# Warming up ends with one token, for which some borrowed types go to the host, so that their block is not fused.
+NO_SINGLE_TOKENS = ["--no-warmup"]
 
 pytestmark = pytest.mark.usefixtures("llama_cpp")
 
@@ -142,7 +144,7 @@ def compare(text, tmp_path):
     [("qwen3moe", "Q4_K_M"), ("llama", "Q4_0"), ("gpt-oss", "MXFP4_MOE"), ("deepseek2", "Q5_K_M")],
 )
 def test_perplexity(compare, quantized, architecture, kind, mode):
-    output = compare(quantized(architecture, kind), mode=mode)
+    output = compare(quantized(architecture, kind), *(NO_SINGLE_TOKENS if mode == "borrowed" else []), mode=mode)
     output.assert_fused(mode)
     dense_blocks, dense_products = output.dense_work()
     assert (dense_products > 0) == (mode == "packed")
@@ -173,7 +175,7 @@ def test_without_a_mapping_there_is_nothing_to_borrow(compare, quantized):
 
 def test_split_files(compare, quantized, tmp_path):
     llama("gguf-split", "--split-max-tensors", 5, quantized(), tmp_path / "part")
-    compare(min(tmp_path.glob("part-*.gguf")), mode="borrowed").assert_fused("borrowed")
+    compare(min(tmp_path.glob("part-*.gguf")), *NO_SINGLE_TOKENS, mode="borrowed").assert_fused("borrowed")
 
 
 @pytest.mark.parametrize("placement", [[], ["-ot", "exps=MOEBLAS"]])
