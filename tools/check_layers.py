@@ -22,6 +22,7 @@ USES = {
     "src/checkpoint": ["src/formats"],
     "src/reference": ["src/formats"],
     "src/api": ["src/backend", "src/checkpoint", "src/reference"],
+    "src/compat": ["src/api"],
     **{folder: [] for folder in ("include", "cli", "python", "integrations", "examples", "bench")},
 }
 SUFFIXES = {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh", ".inc", ".cl", ".comp"}

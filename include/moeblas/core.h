@@ -78,7 +78,7 @@ enum {
     MOEBLAS_TQ2_0 = 35,
     MOEBLAS_MXFP4 = 39,
     MOEBLAS_NVFP4 = 40,
-    /* Our own blocks, for weights that GGUF has no type for. docs/formats.md gives their bytes. */
+    /* Our own blocks, for weights that GGUF has no type for. docs/guide/formats.md gives their bytes. */
     MOEBLAS_FP8 = 256,
     MOEBLAS_INT4_G32 = 257,
     MOEBLAS_INT4_G128 = 258

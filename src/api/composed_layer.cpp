@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backend/carver.hpp"
+#include "backend/workspace.hpp"
 
 namespace moeblas::impl {
 namespace {
@@ -18,10 +18,10 @@ public:
     RouterPlans(Device& device, const RouterStage& stage)
         : stage_(stage), gemm_(device.plan(stage.gemm)), route_(device.plan(stage.router)) {}
 
-    Tables tables(Carver& carver, int64_t tokens) const {
-        return {carver.take_rows(tokens, stage_.router.experts, Element::kF32),
-                carver.take_rows(tokens, stage_.router.top_k, Element::kI32),
-                carver.take_rows(tokens, stage_.router.top_k, Element::kF32)};
+    Tables tables(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return {allocator.take_rows(tokens, stage_.router.experts, Element::kF32),
+                allocator.take_rows(tokens, stage_.router.top_k, Element::kI32),
+                allocator.take_rows(tokens, stage_.router.top_k, Element::kF32)};
     }
     int64_t workspace_bytes(int64_t tokens) const {
         return std::max(gemm_->workspace_bytes(tokens), route_->workspace_bytes(tokens));
@@ -55,14 +55,14 @@ public:
     }
 
     int64_t workspace_bytes(int64_t tokens) const override {
-        Carver carver;
-        carve(carver, tokens);
-        return carver.used();
+        WorkspaceAllocator allocator;
+        lay_out(allocator, tokens);
+        return allocator.used();
     }
 
     void run(const LayerCall& call, Address workspace, Stream stream) const override {
-        Carver carver(workspace);
-        Workspace at = carve(carver, call.tokens);
+        WorkspaceAllocator allocator(workspace);
+        Workspace at = lay_out(allocator, call.tokens);
         MoeCall routed{call.tokens, {}, {}, {}, call.ids, call.x, call.routing_weights, call.addend, call.y};
         if (router_ && !call.ids.ids) {
             if (call.chosen_ids) at.routing.ids = call.chosen_ids;
@@ -87,14 +87,14 @@ private:
         Address scratch;  // each stage's own, in turn
     };
 
-    Workspace carve(Carver& carver, int64_t tokens) const {
+    Workspace lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const auto scratch = [&](const auto& stage) { return stage ? stage->workspace_bytes(tokens) : 0; };
         Workspace at;
-        if (router_) at.routing = router_->tables(carver, tokens);
-        if (shared_gate_) at.gating = shared_gate_->tables(carver, tokens);
-        if (shared_) at.shared = carver.take_rows(tokens, problem_.routed.problem.hidden, Element::kF32);
+        if (router_) at.routing = router_->tables(allocator, tokens);
+        if (shared_gate_) at.gating = shared_gate_->tables(allocator, tokens);
+        if (shared_) at.shared = allocator.take_rows(tokens, problem_.routed.problem.hidden, Element::kF32);
         at.scratch =
-            carver.take(std::max({scratch(routed_), scratch(router_), scratch(shared_), scratch(shared_gate_)}));
+            allocator.take(std::max({scratch(routed_), scratch(router_), scratch(shared_), scratch(shared_gate_)}));
         return at;
     }
 

@@ -1,8 +1,8 @@
 #include "api/operands.hpp"
 
 #include "api/checks.hpp"
+#include "backend/workspace.hpp"
 #include "base/error.hpp"
-#include "base/sizes.hpp"
 
 namespace moeblas::impl {
 namespace {
@@ -100,10 +100,12 @@ Address AddressSpace::workspace(const moeblas_buffer& buffer, int64_t bytes, int
     require(held >= with_slack(bytes), "the workspace must hold {} bytes for {} tokens, but holds {}",
             with_slack(bytes), tokens, held);
     const uintptr_t start = place_in(buffer, {}, 1, bytes, false, "workspace").start;
-    return {buffer.data, buffer.offset + static_cast<int64_t>(round_up(start, Arena::kAlignment) - start)};
+    return {buffer.data, buffer.offset + static_cast<int64_t>(round_up(start, WorkspaceAllocator::kAlignment) - start)};
 }
 
-int64_t with_slack(int64_t workspace_bytes) { return workspace_bytes > 0 ? workspace_bytes + Arena::kAlignment : 0; }
+int64_t with_slack(int64_t workspace_bytes) {
+    return workspace_bytes > 0 ? workspace_bytes + WorkspaceAllocator::kAlignment : 0;
+}
 
 void check_apart(const Operand& output, std::initializer_list<Operand> inputs) {
     for (const Operand& input : inputs)

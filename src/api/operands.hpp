@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "backend/foreign.hpp"
+#include "backend/compat/operands.hpp"
 #include "layout/planes.hpp"
 #include "moeblas/core.h"
 

@@ -32,8 +32,8 @@ struct GemmOperation {
     }
 
     Call call(const OpenDevice& device, const moeblas_gemm_args& args) const {
-        const Operand x = device.memory.view(args.x, kAnyFloat, args.tokens, problem.columns, "x");
-        const Operand y = device.memory.view(args.y, kAnyFloat, args.tokens, problem.rows, "y");
+        const Operand x = device.memory.view(args.x, kAnyFloat, args.tokens, problem.k, "x");
+        const Operand y = device.memory.view(args.y, kAnyFloat, args.tokens, problem.n, "y");
         check_apart(y, {x});
         return {args.tokens,
                 weights.fill(device, args.weights, "weights", {args.bias, "bias"}),
@@ -103,8 +103,8 @@ struct MoeGemmOperation {
         if (desc.gated != 0) gate = {desc.gate_type, weights.shape, "gate_type"};
         problem = {.experts = desc.experts,
                    .top_k = top_k,
-                   .rows = desc.rows,
-                   .columns = desc.columns,
+                   .n = desc.rows,
+                   .k = desc.columns,
                    .layout = weights.format->layout,
                    .gate = gate.layout(),
                    .activation = checked_activation(desc.activation, desc.limit, desc.alpha),
@@ -122,11 +122,11 @@ struct MoeGemmOperation {
             device.memory.view(args.offsets, kI32, tokens > 0 ? 1 : 0, problem.experts + 1, "offsets");
         const Operand positions = device.memory.view(args.positions, kI32, 1, pairs, "positions");
         const Operand x =
-            device.memory.view(args.x, kAnyFloat, problem.input_per_pair ? pairs : tokens, problem.columns, "x");
+            device.memory.view(args.x, kAnyFloat, problem.input_per_pair ? pairs : tokens, problem.k, "x");
         const Operand routing_weights =
             device.memory.optional_view(args.routing_weights, kF32, tokens, top_k, "routing_weights");
-        const Operand addend = device.memory.optional_view(args.addend, kAnyFloat, tokens, problem.rows, "addend");
-        const Operand y = device.memory.view(args.y, kAnyFloat, problem.combine ? tokens : pairs, problem.rows, "y");
+        const Operand addend = device.memory.optional_view(args.addend, kAnyFloat, tokens, problem.n, "addend");
+        const Operand y = device.memory.view(args.y, kAnyFloat, problem.combine ? tokens : pairs, problem.n, "y");
         check_apart(y, {offsets, positions, x, routing_weights});
         check_apart_or_same(y, {addend});
         return {

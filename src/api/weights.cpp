@@ -96,7 +96,7 @@ moeblas_status moeblas_weights_expand(const moeblas_weights* weights, int64_t fi
         const Operand values =
             weights->device->memory.view(to, Holds::kAnyFloat, count * shape.rows, shape.columns, "to");
         CheckedStream checked(*weights->device, stream);
-        if (count > 0) weights->packed->expand(first, count, values, checked.get());
+        if (count > 0) weights->packed->dequantize(first, count, values, checked.get());
     });
 }
 

@@ -31,7 +31,7 @@ struct Projection {
 
 struct GemmProblem {
     Layout layout;
-    int64_t rows, columns;
+    int64_t n, k;
     Precision precision;
 };
 struct GemmCall {
@@ -57,7 +57,7 @@ struct SortCall {
 
 struct MoeGemmProblem {
     int32_t experts, top_k;
-    int64_t rows, columns;
+    int64_t n, k;
     Layout layout;
     std::optional<Layout> gate;
     Activation activation;

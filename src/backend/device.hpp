@@ -23,7 +23,7 @@ public:
     virtual int64_t bytes() const = 0;
     virtual void unpack(const MutableHostTensor& to) const = 0;
     // A hot call: decodes `count` experts from `first` on into `to`, which is [count * rows][columns] of any float.
-    virtual void expand(int64_t first, int64_t count, const View& to, Stream stream) const = 0;
+    virtual void dequantize(int64_t first, int64_t count, const View& to, Stream stream) const = 0;
 };
 
 template <class Call>
@@ -33,7 +33,8 @@ public:
     // Never falls as `tokens` rises, and grows no faster than linearly.
     virtual int64_t workspace_bytes(int64_t tokens) const = 0;
     virtual std::string kernels() const = 0;
-    // Neither allocates nor waits for the device. The workspace is aligned as an Arena's parts, and holds anything.
+    // Neither allocates nor waits for the device. The workspace is aligned as a WorkspaceAllocator's parts, and holds
+    // anything.
     virtual void run(const Call& call, Address workspace, Stream stream) const = 0;
 };
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/foreign.hpp"
+#include "backend/compat/operands.hpp"
 #include "backend/operands.hpp"
 #include "backend/options.hpp"
 #include "cpu/pack/panel.hpp"
@@ -163,7 +163,7 @@ struct TranspositionJob {
     int64_t prefetch_advance;
 };
 
-// Decodes runs of neighbouring elements of a foreign layout, without a table's scales. Reads nothing beyond a run, and
+// Decodes runs of neighbouring elements of a strided layout, without a table's scales. Reads nothing beyond a run, and
 // may write up to a step of floats beyond its end.
 struct Runs {
     const std::byte* data;

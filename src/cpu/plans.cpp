@@ -41,11 +41,11 @@ public:
         return gate_ && gate_->text != main_.text ? fmt::format("{}, gate: {}", main_.text, gate_->text) : main_.text;
     }
 
-    void lay_out(Pass& pass, int64_t rows, int64_t columns, Arena& arena) const {
-        pass.main = {main_.pipeline, {}, Inputs(main_.pipeline->input, rows, columns, arena)};
+    void lay_out(Pass& pass, int64_t rows, int64_t columns, WorkspaceAllocator& allocator) const {
+        pass.main = {main_.pipeline, {}, Inputs(main_.pipeline->input, rows, columns, allocator)};
         if (!gate_) return;
         pass.gate = {gate_->pipeline, {}, pass.main.inputs};
-        if (has_two_inputs() || reordered_) pass.gate.inputs = Inputs(gate_->pipeline->input, rows, columns, arena);
+        if (has_two_inputs() || reordered_) pass.gate.inputs = Inputs(gate_->pipeline->input, rows, columns, allocator);
     }
 
     void prepare(const Kernels& kernels, const Pass& pass, const View& x, int64_t row) const {
@@ -106,9 +106,9 @@ public:
     explicit PassPlan(const Context& context) : isa(*context.set.kernels), threads(context.threads) {}
 
     int64_t workspace_bytes(int64_t tokens) const override {
-        Arena arena;
-        static_cast<const Derived*>(this)->lay_out(tokens, arena);
-        return arena.used();
+        WorkspaceAllocator allocator;
+        static_cast<const Derived*>(this)->lay_out(tokens, allocator);
+        return allocator.used();
     }
 
 protected:
@@ -123,24 +123,24 @@ public:
 
     std::string kernels() const override { return choice_.text(); }
 
-    Pass lay_out(int64_t tokens, Arena& arena) const {
-        Pass pass{.rows = problem_.rows};
-        choice_.lay_out(pass, tokens, problem_.columns, arena);
+    Pass lay_out(int64_t tokens, WorkspaceAllocator& allocator) const {
+        Pass pass{.rows = problem_.n};
+        choice_.lay_out(pass, tokens, problem_.k, allocator);
         return pass;
     }
 
     void run(const GemmCall& call, Address workspace, Stream stream) const override {
         const Team team(stream, threads);
-        if (call.alpha == 0) return scale_output(isa, call, problem_.rows, team);
-        Arena arena(workspace.pointer());
-        Pass pass = lay_out(call.tokens, arena);
+        if (call.alpha == 0) return scale_output(isa, call, problem_.n, team);
+        WorkspaceAllocator allocator(workspace);
+        Pass pass = lay_out(call.tokens, allocator);
         const int32_t offsets[] = {0, static_cast<int32_t>(call.tokens)};
         pass.pairs = {1, 1, offsets, nullptr};
         pass.main.projection = call.projection;
         pass.alpha = call.alpha;
         pass.y = call.y;
         pass.beta = call.beta;
-        team.for_each(call.tokens, tokens_per_task(problem_.columns),
+        team.for_each(call.tokens, tokens_per_task(problem_.k),
                       [&](int64_t token) { choice_.prepare(isa, pass, call.x, token); });
         Scheduler::Run room{};
         run_pass(isa, pass, team, &room);
@@ -165,23 +165,23 @@ public:
         Combiner combiner;
     };
 
-    Parts lay_out(int64_t tokens, Arena& arena) const {
+    Parts lay_out(int64_t tokens, WorkspaceAllocator& allocator) const {
         const int64_t pairs = tokens * problem_.top_k;
-        Parts parts{arena.take<Scheduler::Run>(problem_.experts), arena.take<uint8_t>(pairs)};
-        choice_.lay_out(parts.pass, problem_.input_per_pair ? pairs : tokens, problem_.columns, arena);
-        if (problem_.combine) parts.combiner = Combiner(isa, tokens, problem_.top_k, problem_.rows, arena);
+        Parts parts{allocator.take<Scheduler::Run>(problem_.experts), allocator.take<uint8_t>(pairs)};
+        choice_.lay_out(parts.pass, problem_.input_per_pair ? pairs : tokens, problem_.k, allocator);
+        if (problem_.combine) parts.combiner = Combiner(isa, tokens, problem_.top_k, problem_.n, allocator);
         return parts;
     }
 
     void run(const MoeGemmCall& call, Address workspace, Stream stream) const override {
         const Team team(stream, threads);
         const int32_t top_k = problem_.top_k;
-        Arena arena(workspace.pointer());
-        Parts parts = lay_out(call.tokens, arena);
+        WorkspaceAllocator allocator(workspace);
+        Parts parts = lay_out(call.tokens, allocator);
         Pass& pass = parts.pass;
         pass.pairs = {problem_.experts, top_k, call.offsets.row<const int32_t>(0),
                       call.positions.row<const int32_t>(0)};
-        pass.rows = problem_.rows;
+        pass.rows = problem_.n;
         pass.main.projection = call.projection;
         pass.gate.projection = call.gate;
         pass.input_row = problem_.input_per_pair ? Pass::kPosition : Pass::kToken;
@@ -191,7 +191,7 @@ public:
         parts.combiner.bind({parts.present, call.routing_weights, call.addend, call.y});
 
         mark_present(pass.pairs, call.tokens * top_k, parts.present);
-        const int64_t grain = tokens_per_task(problem_.columns * (problem_.input_per_pair ? top_k : 1));
+        const int64_t grain = tokens_per_task(problem_.k * (problem_.input_per_pair ? top_k : 1));
         team.for_each(call.tokens, grain, [&](int64_t token) {
             if (problem_.input_per_pair) {
                 for (int64_t position = token * top_k; position < (token + 1) * top_k; ++position) {
@@ -228,20 +228,20 @@ public:
         Pass up, down;
     };
 
-    Parts lay_out(int64_t tokens, Arena& arena) const {
+    Parts lay_out(int64_t tokens, WorkspaceAllocator& allocator) const {
         const int64_t pairs = tokens * problem_.top_k;
-        Parts parts{arena.take<Scheduler::Run>(problem_.experts), arena.take<int32_t>(problem_.experts + 1),
-                    arena.take<int32_t>(pairs), arena.take<uint8_t>(pairs),
-                    Combiner(isa, tokens, problem_.top_k, problem_.hidden, arena)};
-        up_.lay_out(parts.up, problem_.reordered ? pairs : tokens, problem_.hidden, arena);
-        down_.lay_out(parts.down, pairs, problem_.width, arena);
+        Parts parts{allocator.take<Scheduler::Run>(problem_.experts), allocator.take<int32_t>(problem_.experts + 1),
+                    allocator.take<int32_t>(pairs), allocator.take<uint8_t>(pairs),
+                    Combiner(isa, tokens, problem_.top_k, problem_.hidden, allocator)};
+        up_.lay_out(parts.up, problem_.reordered ? pairs : tokens, problem_.hidden, allocator);
+        down_.lay_out(parts.down, pairs, problem_.width, allocator);
         return parts;
     }
 
     void run(const MoeCall& call, Address workspace, Stream stream) const override {
         const Team team(stream, threads);
-        Arena arena(workspace.pointer());
-        Parts parts = lay_out(call.tokens, arena);
+        WorkspaceAllocator allocator(workspace);
+        Parts parts = lay_out(call.tokens, allocator);
         Pass& up = parts.up;
         Pass& down = parts.down;
         up.pairs = down.pairs = {problem_.experts, problem_.top_k, parts.offsets, parts.positions};

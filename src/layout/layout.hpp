@@ -1,5 +1,6 @@
 // What a back end knows about a weight type: how codes and scales decode, and nothing of a file's bit order.
-// Every layout but the floats decodes to w = scale[group] * q - minimum[group], with q an int8.
+// Every layout but the floats decodes to w = scale[group] * q - minimum[group], with q an int8, or for FP8 an E4M3
+// number.
 #pragma once
 
 #include <array>
@@ -91,22 +92,26 @@ constexpr Layout grid_layout(int bits, int group, Grid grid) {
     return {Codes::kGrid, bits, 0, Scales::kTwoLevel, group, Offsets::kNone, Steps::kOdd, grid};
 }
 
-inline constexpr Layout kUint2Direct{Codes::kUint, 2, 1, Scales::kF16, kSuperblock};
-inline constexpr Layout kUint4Direct{Codes::kUint, 4, 8, Scales::kF16, 32};
-inline constexpr Layout kUint5Direct{Codes::kUint, 5, 16, Scales::kF16, 32};
-inline constexpr Layout kUint8Direct{Codes::kUint, 8, 128, Scales::kF16, 32};
-inline constexpr Layout kUint4Minimum{Codes::kUint, 4, 0, Scales::kF16, 32, Offsets::kMinimum};
-inline constexpr Layout kUint5Minimum{Codes::kUint, 5, 0, Scales::kF16, 32, Offsets::kMinimum};
-inline constexpr Layout kUint4ZeroPoint32{Codes::kUint, 4, 0, Scales::kF16, 32, Offsets::kZeroPoint};
-inline constexpr Layout kUint4ZeroPoint128{Codes::kUint, 4, 0, Scales::kF32, 128, Offsets::kZeroPoint};
+// Each layout, and the types that have it. A back end's decoder for a type is its decoder for these codes and scales.
+inline constexpr Layout kUint2Direct{Codes::kUint, 2, 1, Scales::kF16, kSuperblock};                     // TQ1_0, TQ2_0
+inline constexpr Layout kUint4Direct{Codes::kUint, 4, 8, Scales::kF16, 32};                              // Q4_0
+inline constexpr Layout kUint5Direct{Codes::kUint, 5, 16, Scales::kF16, 32};                             // Q5_0
+inline constexpr Layout kUint8Direct{Codes::kUint, 8, 128, Scales::kF16, 32};                            // Q8_0
+inline constexpr Layout kUint4Minimum{Codes::kUint, 4, 0, Scales::kF16, 32, Offsets::kMinimum};          // Q4_1
+inline constexpr Layout kUint5Minimum{Codes::kUint, 5, 0, Scales::kF16, 32, Offsets::kMinimum};          // Q5_1
+inline constexpr Layout kUint4ZeroPoint32{Codes::kUint, 4, 0, Scales::kF16, 32, Offsets::kZeroPoint};    // INT4_G32
+inline constexpr Layout kUint4ZeroPoint128{Codes::kUint, 4, 0, Scales::kF32, 128, Offsets::kZeroPoint};  // INT4_G128
+// Q2_K
 inline constexpr Layout kUint2TwoLevel{Codes::kUint, 2, 0, Scales::kTwoLevel, 16, Offsets::kMinimum, Steps::kFourBits};
+// Q3_K
 inline constexpr Layout kUint3TwoLevel{Codes::kUint, 3, 4, Scales::kTwoLevel, 16, Offsets::kNone, Steps::kSixBits};
-inline constexpr Layout kUint4TwoLevel{Codes::kUint, 4, 0, Scales::kTwoLevel, 32, Offsets::kMinimum};
-inline constexpr Layout kUint5TwoLevel{Codes::kUint, 5, 0, Scales::kTwoLevel, 32, Offsets::kMinimum};
-inline constexpr Layout kUint6TwoLevel{Codes::kUint, 6, 32, Scales::kTwoLevel, 16};
-inline constexpr Layout kE2m1Direct{Codes::kE2m1, 4, 0, Scales::kE8m0, 32};
-inline constexpr Layout kE2m1Fine{Codes::kE2m1, 4, 0, Scales::kE4m3, 16};
-inline constexpr Layout kNonlinearDirect{Codes::kNonlinear, 4, 0, Scales::kF16, 32};
+inline constexpr Layout kUint4TwoLevel{Codes::kUint, 4, 0, Scales::kTwoLevel, 32, Offsets::kMinimum};  // Q4_K
+inline constexpr Layout kUint5TwoLevel{Codes::kUint, 5, 0, Scales::kTwoLevel, 32, Offsets::kMinimum};  // Q5_K
+inline constexpr Layout kUint6TwoLevel{Codes::kUint, 6, 32, Scales::kTwoLevel, 16};                    // Q6_K
+inline constexpr Layout kE2m1Direct{Codes::kE2m1, 4, 0, Scales::kE8m0, 32};                            // MXFP4
+inline constexpr Layout kE2m1Fine{Codes::kE2m1, 4, 0, Scales::kE4m3, 16};                              // NVFP4
+inline constexpr Layout kNonlinearDirect{Codes::kNonlinear, 4, 0, Scales::kF16, 32};                   // IQ4_NL
+// IQ4_XS
 inline constexpr Layout kNonlinearTwoLevel{Codes::kNonlinear, 4, 0, Scales::kTwoLevel, 32, {}, Steps::kSixBits};
 inline constexpr Layout kGridIq2Xxs = grid_layout(8, 32, {Grid::kIq2Xxs, Grid::kSeven, 8, 3});
 inline constexpr Layout kGridIq2Xs = grid_layout(9, 16, {Grid::kIq2Xs, Grid::kSeven, 8, 3});
@@ -115,7 +120,7 @@ inline constexpr Layout kGridIq3Xxs = grid_layout(8, 32, {Grid::kIq3Xxs, Grid::k
 inline constexpr Layout kGridIq3S = grid_layout(9, 32, {Grid::kIq3S, Grid::kEight, 4, 0});
 inline constexpr Layout kGridIq1S = grid_layout(11, 32, {Grid::kIq1, Grid::kShiftByGroup, 8, 3});
 inline constexpr Layout kGridIq1M = grid_layout(12, 16, {Grid::kIq1, Grid::kShiftByCode, 8, 3});
-inline constexpr Layout kE4m3Direct{Codes::kE4m3, 8, 0, Scales::kF32, 128};
+inline constexpr Layout kE4m3Direct{Codes::kE4m3, 8, 0, Scales::kF32, 128};  // FP8
 inline constexpr Layout kFloat16{Codes::kF16, 16};
 inline constexpr Layout kBfloat16{Codes::kBf16, 16};
 inline constexpr Layout kFloat32{Codes::kF32, 32};

@@ -60,7 +60,7 @@ int64_t main_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * Pages::page_bytes
 
 void* allocate_buffer(int64_t bytes) {
     void* buffer = nullptr;
-    const int64_t alignment = bytes >= kHugePage ? kHugePage : Arena::kAlignment;
+    const int64_t alignment = bytes >= kHugePage ? kHugePage : WorkspaceAllocator::kAlignment;
     if (posix_memalign(&buffer, alignment, std::max<int64_t>(bytes, 1)) != 0) out_of_memory(bytes);
     ask_for_huge_pages(buffer, bytes);
     return buffer;

@@ -7,7 +7,7 @@ function(moeblas_add_driver name)
     cmake_parse_arguments(PARSE_ARGV 1 driver "" "" "SOURCES;EMBED")
     set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
     if(NOT TARGET moeblas_shader)
-        set(sources compat/compat.cpp heuristics/tiling.cpp launch/plans.cpp launch/steps.cpp pack/records.cpp
+        set(sources compat/compat.cpp heuristics/tiling.cpp launch/plans.cpp launch/launchers.cpp pack/records.cpp
                     pack/weights.cpp runtime/cache.cpp runtime/context.cpp runtime/device.cpp)
         list(TRANSFORM sources PREPEND ${here}/)
         moeblas_add_layer(shader ${sources})

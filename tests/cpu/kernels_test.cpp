@@ -122,7 +122,7 @@ TEST_P(KernelsTest, ExpandsToTheDecodedValues) {
     std::vector<float> exact(round_up(columns, format_.block_values));
     for (const bool borrow : {false, true}) {
         std::vector<float> all(2 * kRows * columns);
-        matrix.pack(set_, {.borrow = borrow})->expand(1, 2, view(all.data(), columns), nullptr);
+        matrix.pack(set_, {.borrow = borrow})->dequantize(1, 2, view(all.data(), columns), nullptr);
         for (int64_t row = 0; row < 2 * kRows; ++row) {
             format_.decode(matrix.tensor().row(1, row), columns, exact.data());
             ASSERT_TRUE(std::equal(exact.begin(), exact.begin() + columns, all.begin() + row * columns,

@@ -7,7 +7,7 @@
 
 #include "shader/compat/compat.hpp"
 #include "shader/decoding.hpp"
-#include "shader/launch/steps.hpp"
+#include "shader/launch/launchers.hpp"
 #include "shader/pack/records.hpp"
 #include "shader/runtime/cache.hpp"
 #ifdef MOEBLAS_WITH_OPENCL

@@ -1,4 +1,4 @@
-// The small steps around a product on foreign layouts, as backend/foreign.hpp defines them.
+// The small steps around a product on strided layouts, as backend/compat/operands.hpp defines them.
 #include "cpu/compat/compat.hpp"
 
 #include <algorithm>
@@ -46,7 +46,7 @@ class CpuKernels final : public CompatKernels {
 public:
     explicit CpuKernels(const Context& context) : context_(context), isa_(*context.set.kernels) {}
 
-    std::unique_ptr<Plan<InPlaceCall>> plan(const InPlaceProblem& problem) override {
+    std::unique_ptr<Plan<StridedGemmCall>> plan(const StridedGemmProblem& problem) override {
         return make_plan(context_, problem);
     }
 
@@ -115,13 +115,13 @@ public:
         });
     }
 
-    void run(const Deliver& step, Stream stream) const override {
+    void run(const Scatter& step, Stream stream) const override {
         const int32_t slots = step.combine ? step.top_k : 1;
         const int64_t rows = int64_t{step.tokens} * step.top_k / slots;
         team(stream).for_each(rows, tokens_per_task(int64_t{step.columns} * slots), [&](int64_t row) {
             const int32_t* sorted_rows = step.sorted_rows.row<const int32_t>(0) + row * slots;
             if (*std::max_element(sorted_rows, sorted_rows + slots) < 0) return;
-            for (int64_t column = 0; column < step.columns; column += kPiece) deliver_piece(step, row, column);
+            for (int64_t column = 0; column < step.columns; column += kPiece) scatter_piece(step, row, column);
         });
     }
 
@@ -159,7 +159,7 @@ private:
         }
     }
 
-    void deliver_piece(const Deliver& step, int64_t row, int64_t column) const {
+    void scatter_piece(const Scatter& step, int64_t row, int64_t column) const {
         const auto count = static_cast<int>(std::min(kPiece, step.columns - column));
         const int bytes = element_bytes(step.y.element);
         std::byte* const y = element_at(step.y, row, column * step.column_stride);

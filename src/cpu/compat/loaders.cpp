@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/compat.hpp"
+#include "backend/compat/kernels.hpp"
 #include "base/small_floats.hpp"
 
 namespace moeblas::impl::cpu {
@@ -37,7 +37,7 @@ void MatrixLoader::load(int64_t expert, int64_t row, int rows, int64_t column, i
     row += first_row_;
     Runs runs{matrix_.address.pointer(), storage.encoding, storage.index(expert, row, column)};
     // What a last panel lacks is zero, since leftovers might be subnormal, and slow.
-    if (storage.runs_along_depth()) {
+    if (storage.runs_along_k()) {
         alignas(kCacheLine) float lines[kPanelRows * kFloatChunkColumns + kStep];
         if (rows < kPanelRows || columns % kStep != 0) std::ranges::fill(lines, 0.0F);
         runs = {runs.data, runs.encoding, runs.first, storage.row_stride, rows, columns, lines, kFloatChunkColumns};

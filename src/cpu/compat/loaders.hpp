@@ -1,17 +1,17 @@
-// The tile loaders of foreign layouts. Each makes chunks in a packed order, for that layout's own micro-kernels.
+// The tile loaders of strided layouts. Each makes chunks in a packed order, for that layout's own micro-kernels.
 #pragma once
 
-#include "backend/foreign.hpp"
+#include "backend/compat/operands.hpp"
 #include "cpu/pack/weights.hpp"
 
 namespace moeblas::impl::cpu {
 
-// Any ForeignMatrix, from its row `first_row` on, as packed f32.
+// Any StridedMatrix, from its row `first_row` on, as packed f32.
 class MatrixLoader final : public ChunkLoader {
 public:
     static constexpr Layout kLayout = kFloat32;
 
-    MatrixLoader(const Kernels& kernels, const ForeignMatrix& matrix, int64_t first_row = 0)
+    MatrixLoader(const Kernels& kernels, const StridedMatrix& matrix, int64_t first_row = 0)
         : kernels_(kernels), matrix_(matrix), first_row_(first_row) {}
 
     void load(int64_t expert, int64_t row, int rows, int64_t column, int columns, std::byte* to) const override;
@@ -21,7 +21,7 @@ private:
     void scale(int64_t expert, int64_t row, int rows, int64_t column, int columns, float* cells) const;
 
     const Kernels& kernels_;
-    const ForeignMatrix& matrix_;
+    const StridedMatrix& matrix_;
     int64_t first_row_;
 };
 
@@ -32,7 +32,7 @@ public:
     static constexpr Layout kLayout = kUint4Minimum;
 
     // One of `planes` and `packed` is left out.
-    NibbleLoader(const Shape& shape, const ForeignMatrix& planes, const CpuWeights* packed)
+    NibbleLoader(const Shape& shape, const StridedMatrix& planes, const CpuWeights* packed)
         : shape_(shape), planes_(planes), packed_(packed) {}
 
     void load(int64_t expert, int64_t row, int rows, int64_t column, int columns, std::byte* to) const override;
@@ -41,7 +41,7 @@ public:
 
 private:
     Shape shape_;
-    const ForeignMatrix& planes_;
+    const StridedMatrix& planes_;
     const CpuWeights* packed_;
 };
 

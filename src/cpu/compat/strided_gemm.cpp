@@ -9,19 +9,19 @@ namespace moeblas::impl::cpu {
 namespace {
 
 // A stream of whole Q8_0 rows is a tensor like any other.
-bool is_tensor(const InPlaceProblem& problem) {
+bool is_tensor(const StridedGemmProblem& problem) {
     const Storage& storage = problem.storage;
-    return storage.encoding == Encoding::kQ8Blocks && storage.runs_along_depth() &&
-           storage.row_stride % kQ8BlockValues == 0 && problem.columns % kQ8BlockValues == 0;
+    return storage.encoding == Encoding::kQ8Blocks && storage.runs_along_k() &&
+           storage.row_stride % kQ8BlockValues == 0 && problem.k % kQ8BlockValues == 0;
 }
 
-class StridedGemmPlan final : public Plan<InPlaceCall> {
+class StridedGemmPlan final : public Plan<StridedGemmCall> {
 public:
-    StridedGemmPlan(const Context& context, const InPlaceProblem& problem)
+    StridedGemmPlan(const Context& context, const StridedGemmProblem& problem)
         : context_(context),
           isa_(*context.set.kernels),
           problem_(problem),
-          shape_{problem.experts, problem.rows, problem.columns},
+          shape_{problem.experts, problem.n, problem.k},
           layout_(problem.quantized_input ? NibbleLoader::kLayout
                   : is_tensor(problem)    ? kUint8Direct
                                           : MatrixLoader::kLayout),
@@ -37,16 +37,16 @@ public:
     }
 
     int64_t workspace_bytes(int64_t tokens) const override {
-        Arena arena;
-        lay_out(tokens, arena);
-        return arena.used();
+        WorkspaceAllocator allocator;
+        lay_out(tokens, allocator);
+        return allocator.used();
     }
 
-    void run(const InPlaceCall& call, Address workspace, Stream stream) const override {
+    void run(const StridedGemmCall& call, Address workspace, Stream stream) const override {
         const Team team(stream, context_.threads);
         if (call.alpha == 0) return scale_output(isa_, {call.tokens, {}, {}, call.y, 0, call.beta}, shape_.rows, team);
-        Arena arena(workspace.pointer());
-        const Parts parts = lay_out(call.tokens, arena);
+        WorkspaceAllocator allocator(workspace);
+        const Parts parts = lay_out(call.tokens, allocator);
         if (problem_.quantized_input) {
             const NibbleLoader loader(shape_, call.weights, static_cast<const CpuWeights*>(call.packed));
             team.for_each(input_rows(call.tokens), tokens_per_task(shape_.columns), [&](int64_t position) {
@@ -78,12 +78,12 @@ private:
 
     int64_t input_rows(int64_t tokens) const { return problem_.input_per_pair ? tokens * problem_.top_k : tokens; }
 
-    Parts lay_out(int64_t tokens, Arena& arena) const {
-        return {arena.take<Scheduler::Run>(problem_.experts),
-                Inputs(pipeline_.input, input_rows(tokens), shape_.columns, arena)};
+    Parts lay_out(int64_t tokens, WorkspaceAllocator& allocator) const {
+        return {allocator.take<Scheduler::Run>(problem_.experts),
+                Inputs(pipeline_.input, input_rows(tokens), shape_.columns, allocator)};
     }
 
-    void multiply(const InPlaceCall& call, const Parts& parts, const Team& team, const CpuWeights& weights,
+    void multiply(const StridedGemmCall& call, const Parts& parts, const Team& team, const CpuWeights& weights,
                   const CpuWeights* gate) const {
         const int32_t all_tokens[] = {0, static_cast<int32_t>(call.tokens)};
         const Pass pass{.pairs = {problem_.experts, problem_.top_k,
@@ -102,7 +102,7 @@ private:
 
     Context context_;
     const Kernels& isa_;
-    InPlaceProblem problem_;
+    StridedGemmProblem problem_;
     Shape shape_;
     Layout layout_;
     const Pipeline& pipeline_;
@@ -111,7 +111,7 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Plan<InPlaceCall>> make_plan(const Context& context, const InPlaceProblem& problem) {
+std::unique_ptr<Plan<StridedGemmCall>> make_plan(const Context& context, const StridedGemmProblem& problem) {
     return std::make_unique<StridedGemmPlan>(context, problem);
 }
 

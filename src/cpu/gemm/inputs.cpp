@@ -18,14 +18,14 @@ void pick(const std::byte* row, int64_t columns, const int32_t* order, int count
 }  // namespace
 
 // An odd number of cache lines a row keeps the rows of a tile in different cache sets.
-Inputs::Inputs(const InputForm& form, int64_t rows, int64_t columns, Arena& arena)
+Inputs::Inputs(const InputForm& form, int64_t rows, int64_t columns, WorkspaceAllocator& allocator)
     : form_(form),
       columns_(columns),
       stride_((ceil_div(ceil_div(columns, kStep) * step_bytes(form), kCacheLine) | 1) * kCacheLine),
       flags_stride_(form.group != 0 ? round_up(ceil_div(columns, kStep), kFlagsPerWord) : 0),
-      data_(arena.take<std::byte>(rows * stride_)),
-      residuals_(arena.take<std::byte>(form.group != 0 ? rows * stride_ : 0)),
-      flags_(arena.take<uint8_t>(rows * flags_stride_)) {
+      data_(allocator.take<std::byte>(rows * stride_)),
+      residuals_(allocator.take<std::byte>(form.group != 0 ? rows * stride_ : 0)),
+      flags_(allocator.take<uint8_t>(rows * flags_stride_)) {
     if (flags_ != nullptr) std::fill_n(flags_, rows * flags_stride_, 0);
 }
 

@@ -12,6 +12,7 @@
 
 #include <cstring>
 
+#include "backend/workspace.hpp"
 #include "cpu/kernels.hpp"
 
 namespace moeblas::impl::cpu {
@@ -19,8 +20,8 @@ namespace moeblas::impl::cpu {
 class Inputs {
 public:
     Inputs() = default;
-    // Clears the flags, unless the arena only counts.
-    Inputs(const InputForm& form, int64_t rows, int64_t columns, Arena& arena);
+    // Clears the flags, unless the allocator only counts.
+    Inputs(const InputForm& form, int64_t rows, int64_t columns, WorkspaceAllocator& allocator);
 
     const InputForm& form() const { return form_; }
     std::byte* row(int64_t index) const { return data_ + index * stride_; }

@@ -12,15 +12,16 @@ constexpr int64_t kBandColumns = kBandPanels * kPanelRows;
 
 }  // namespace
 
-Combiner::Combiner(const Kernels& kernels, int64_t tokens, int32_t top_k, int64_t columns, Arena& arena)
+Combiner::Combiner(const Kernels& kernels, int64_t tokens, int32_t top_k, int64_t columns,
+                   WorkspaceAllocator& allocator)
     : kernels_(&kernels),
       tokens_(tokens),
       top_k_(top_k),
       columns_(columns),
       band_columns_(std::min(kBandColumns, round_up(columns, kPanelRows))),
       bands_(ceil_div(columns, kBandColumns)),
-      partials_(arena.take<float>(bands_ * tokens * top_k * band_columns_)),
-      countdowns_(arena.take<Countdown>(bands_ * tokens)) {}
+      partials_(allocator.take<float>(bands_ * tokens * top_k * band_columns_)),
+      countdowns_(allocator.take<Countdown>(bands_ * tokens)) {}
 
 void Combiner::start(int64_t token) const {
     const uint8_t* present = operands_.present + token * top_k_;

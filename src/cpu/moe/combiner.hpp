@@ -2,6 +2,7 @@
 // token's last result in a band of columns adds them all up.
 #pragma once
 
+#include "backend/workspace.hpp"
 #include "cpu/gemm/scheduler.hpp"
 #include "cpu/kernels.hpp"
 
@@ -10,7 +11,7 @@ namespace moeblas::impl::cpu {
 class Combiner {
 public:
     Combiner() = default;
-    Combiner(const Kernels& kernels, int64_t tokens, int32_t top_k, int64_t columns, Arena& arena);
+    Combiner(const Kernels& kernels, int64_t tokens, int32_t top_k, int64_t columns, WorkspaceAllocator& allocator);
 
     struct Operands {
         const uint8_t* present;   // for each pair

@@ -145,7 +145,7 @@ void CpuWeights::unpack(const MutableHostTensor& to) const {
     });
 }
 
-void CpuWeights::expand(int64_t first, int64_t count, const View& to, Stream stream) const {
+void CpuWeights::dequantize(int64_t first, int64_t count, const View& to, Stream stream) const {
     const int64_t grain = ceil_div(kDequantizingGrainValues, kPanelRows * tensor_.shape.columns);
     Team(stream, threads_).for_each(count * panels_, grain, [&](int64_t index) {
         dequantize_panel(first + index / panels_, index % panels_, to, index / panels_ * tensor_.shape.rows);

@@ -33,7 +33,7 @@ public:
 
     int64_t bytes() const override { return pages_ ? pages_->bytes() : 0; }
     void unpack(const MutableHostTensor& to) const override;
-    void expand(int64_t first, int64_t count, const View& to, Stream stream) const override;
+    void dequantize(int64_t first, int64_t count, const View& to, Stream stream) const override;
 
     bool borrowed() const { return !pages_; }
     int64_t panels() const { return panels_; }

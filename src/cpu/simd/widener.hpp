@@ -1,4 +1,4 @@
-// The vector parts of the tile loader for foreign layouts: runs of elements to f32, and rows of f32 to a chunk of
+// The vector parts of the tile loader for strided layouts: runs of elements to f32, and rows of f32 to a chunk of
 // packed f32, which the float tiles then read. Bound by conversions and shuffles.
 #pragma once
 

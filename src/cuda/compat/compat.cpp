@@ -14,14 +14,14 @@ constexpr int kLeadStages = 2;
 
 // Whether each `run` neighbouring elements share a scale. The matrix is `rows` by `columns`, and runs along its rows
 // start anew at `seam`.
-bool shares_scales(const ForeignMatrix& matrix, int run, int64_t rows, int64_t columns, int64_t seam) {
+bool shares_scales(const StridedMatrix& matrix, int run, int64_t rows, int64_t columns, int64_t seam) {
     const ScaleTable& scales = matrix.scales;
     if (!scales) return true;
-    if (matrix.storage.runs_along_depth()) return scales.depth % run == 0 || scales.depth >= columns;
+    if (matrix.storage.runs_along_k()) return scales.depth % run == 0 || scales.depth >= columns;
     return (scales.rows % run == 0 && seam % run == 0) || scales.rows >= rows;
 }
 
-Source as_source(const ForeignMatrix& matrix, int64_t rows, int64_t columns, int64_t seam = 0) {
+Source as_source(const StridedMatrix& matrix, int64_t rows, int64_t columns, int64_t seam = 0) {
     const Source::Scaling scaling =
         shares_scales(matrix, kRun, rows, columns, seam) ? Source::kByRun : Source::kByElement;
     return {matrix, reinterpret_cast<const uint8_t*>(matrix.address.pointer()) + matrix.bytes,
@@ -29,19 +29,20 @@ Source as_source(const ForeignMatrix& matrix, int64_t rows, int64_t columns, int
 }
 
 // The best that the strides allow. All loaders give the same bits.
-Loader best_loader(const InPlaceProblem& problem) {
+Loader best_loader(const StridedGemmProblem& problem) {
     const Storage& storage = problem.storage;
-    const bool deep = storage.runs_along_depth();
+    const bool deep = storage.runs_along_k();
     const int64_t stride = deep ? storage.row_stride : storage.depth_stride;
-    if ((deep ? problem.columns : problem.rows) % 32 != 0) return Loader::kAny;
+    if ((deep ? problem.k : problem.n) % 32 != 0) return Loader::kAny;
     if (storage.encoding == Encoding::kQ8Blocks && stride % kQ8BlockValues == 0) return Loader::kQ8Blocks;
     const bool aligned = stride % 16 == 0 && storage.expert_stride % 16 == 0;
     return storage.encoding == Encoding::kE4m3 && aligned ? Loader::kE4m3Blocks : Loader::kAny;
 }
 
-class StridedGemmPlan final : public Plan<InPlaceCall> {
+class StridedGemmPlan final : public Plan<StridedGemmCall> {
 public:
-    StridedGemmPlan(const DeviceContext& device, const InPlaceProblem& problem) : device_(device), problem_(problem) {
+    StridedGemmPlan(const DeviceContext& device, const StridedGemmProblem& problem)
+        : device_(device), problem_(problem) {
         if (problem.quantized_input) {
             device.load(q8_1_kernel(problem.packed));
             return;
@@ -61,15 +62,15 @@ public:
     }
 
     int64_t workspace_bytes(int64_t tokens) const override {
-        Arena arena;
-        carve(arena, tokens);
-        return arena.used();
+        WorkspaceAllocator allocator;
+        lay_out(allocator, tokens);
+        return allocator.used();
     }
 
-    void run(const InPlaceCall& call, Address workspace, Stream stream) const override {
+    void run(const StridedGemmCall& call, Address workspace, Stream stream) const override {
         const Queue queue(device_, stream);
-        Arena arena(workspace.pointer());
-        const Parts parts = carve(arena, call.tokens);
+        WorkspaceAllocator allocator(workspace);
+        const Parts parts = lay_out(allocator, call.tokens);
         if (problem_.quantized_input) return run_q8_1(queue, call, parts);
 
         const MoeShape shape = shape_of(call.tokens);
@@ -85,18 +86,17 @@ public:
         params.in = in.address.pointer();
         params.in_row_bytes = static_cast<uint32_t>(in.stride * element_bytes(in.element));
         const Storage& storage = problem_.storage;
-        const int64_t seam = problem_.gated ? problem_.rows : 0;
+        const int64_t seam = problem_.gated ? problem_.n : 0;
         const int64_t stage_bytes = tile.size_k() * storage.depth_stride / 32 * bytes_of_32(storage.encoding);
         const int lead = kLeadStages;
         const Loader best = best_loader(problem_);
-        const bool suits = best != Loader::kE4m3Blocks ||
-                           (reinterpret_cast<uintptr_t>(params.weights) % 16 == 0 &&
-                            shares_scales(call.weights, 2 * kRun, seam + problem_.rows, problem_.columns, seam));
-        queue.launch(
-            strided_gemm_kernel(split_tf32(), wide, suits ? best : Loader::kAny),
-            {dim3(params.schedule.grid.value()), kStridedThreads, tile.shared_bytes(storage.runs_along_depth())},
-            StridedGemmParams{params, as_source(call.weights, seam + problem_.rows, problem_.columns, seam),
-                              stage_bytes, lead, lead * stage_bytes});
+        const bool suits =
+            best != Loader::kE4m3Blocks || (reinterpret_cast<uintptr_t>(params.weights) % 16 == 0 &&
+                                            shares_scales(call.weights, 2 * kRun, seam + problem_.n, problem_.k, seam));
+        queue.launch(strided_gemm_kernel(split_tf32(), wide, suits ? best : Loader::kAny),
+                     {dim3(params.schedule.grid.value()), kStridedThreads, tile.shared_bytes(storage.runs_along_k())},
+                     StridedGemmParams{params, as_source(call.weights, seam + problem_.n, problem_.k, seam),
+                                       stage_bytes, lead, lead * stage_bytes});
     }
 
 private:
@@ -113,17 +113,17 @@ private:
     MoeShape shape_of(int64_t tokens) const { return {tokens, problem_.top_k, problem_.experts}; }
     int64_t input_rows(int64_t tokens) const { return problem_.input_per_pair ? tokens * problem_.top_k : tokens; }
 
-    Parts carve(Arena& arena, int64_t tokens) const {
-        return {problem_.dense ? TileList{} : take_tiles(arena, shape_of(tokens)),
-                take_rows(arena, problem_.quantized_input ? 0 : input_rows(tokens), problem_.columns,
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return {problem_.dense ? TileList{} : take_tiles(allocator, shape_of(tokens)),
+                take_rows(allocator, problem_.quantized_input ? 0 : input_rows(tokens), problem_.k,
                           operand_element(split_tf32() ? Precision::kF32 : problem_.precision))};
     }
 
     // Makes the work list. `blocks` is how many share an SM.
-    GemmParams start(const Queue& queue, const InPlaceCall& call, TileList list, int rows, int n_tiles,
+    GemmParams start(const Queue& queue, const StridedGemmCall& call, TileList list, int rows, int n_tiles,
                      int blocks) const {
         const MoeShape shape = shape_of(call.tokens);
-        const auto size_n = static_cast<int32_t>(problem_.rows);
+        const auto size_n = static_cast<int32_t>(problem_.n);
         list.block_m = rows;
         // Only the gate's presence is read, and it must hold even at alpha = 0, where there are no weights.
         static constexpr uint8_t kPresent = 0;
@@ -132,7 +132,7 @@ private:
             .gate = problem_.gated ? &kPresent : nullptr,
             .strips = ceil_div(size_n, kStripN),
             .size_n = size_n,
-            .size_k = call.alpha != 0 ? static_cast<int32_t>(problem_.columns) : 0,
+            .size_k = call.alpha != 0 ? static_cast<int32_t>(problem_.k) : 0,
             .pairs_per_input_row = problem_.input_per_pair ? 1 : shape.top_k,
             .work = {.source = problem_.dense ? Work::kDense : Work::kListed,
                      .pairs = static_cast<int32_t>(shape.pairs()),
@@ -159,11 +159,11 @@ private:
         return params;
     }
 
-    void run_q8_1(const Queue& queue, const InPlaceCall& call, const Parts& parts) const {
+    void run_q8_1(const Queue& queue, const StridedGemmCall& call, const Parts& parts) const {
         GemmParams params = start(queue, call, parts.list, kQ81BlockM, kQ81NTiles, kQ81Blocks);
         if (problem_.packed) {
             params.weights = static_cast<const PackedWeights*>(call.packed)->data();
-            params.strip_bytes = Geometry(kUint4Direct).strip_bytes(problem_.columns);
+            params.strip_bytes = Geometry(kUint4Direct).strip_bytes(problem_.k);
         }
         queue.launch(q8_1_kernel(problem_.packed), {dim3(params.schedule.grid.value()), kQ81Threads},
                      Q81GemmParams{params, reinterpret_cast<const uint16_t*>(call.weights.scales.address.pointer()),
@@ -171,7 +171,7 @@ private:
     }
 
     const DeviceContext& device_;
-    InPlaceProblem problem_;
+    StridedGemmProblem problem_;
 };
 
 class CudaCompatKernels final : public CompatKernels {
@@ -181,10 +181,10 @@ public:
         device.load(read_table_kernel());
         device.load(quantize_q8_1_kernel());
         device.load(widen_kernel());
-        device.load(deliver_kernel());
+        device.load(scatter_kernel());
     }
 
-    std::unique_ptr<Plan<InPlaceCall>> plan(const InPlaceProblem& problem) override {
+    std::unique_ptr<Plan<StridedGemmCall>> plan(const StridedGemmProblem& problem) override {
         return std::make_unique<StridedGemmPlan>(device_, problem);
     }
 
@@ -206,7 +206,7 @@ public:
 
     void run(const Widen& step, Stream stream) const override {
         constexpr int kMostAlongY = 65535;
-        const bool deep = step.from.storage.runs_along_depth();
+        const bool deep = step.from.storage.runs_along_k();
         const dim3 blocks(static_cast<unsigned>(ceil_div(int64_t{step.rows}, deep ? 1 : kRun)),
                           std::min(ceil_div(step.columns, kWidenThreads * (deep ? kRun : 1)), kMostAlongY));
         Queue(device_, stream)
@@ -214,9 +214,9 @@ public:
                     WidenSource{as_source(step.from, step.rows, step.columns), step.rows, step.columns, step.to});
     }
 
-    void run(const Deliver& step, Stream stream) const override {
+    void run(const Scatter& step, Stream stream) const override {
         const int64_t rows = int64_t{step.tokens} * (step.combine ? 1 : step.top_k);
-        Queue(device_, stream).launch(deliver_kernel(), row_grid(rows, step.columns), step);
+        Queue(device_, stream).launch(scatter_kernel(), row_grid(rows, step.columns), step);
     }
 
 private:

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "backend/compat.hpp"
+#include "backend/compat/kernels.hpp"
 #include "cuda/runtime/context.hpp"
 
 namespace moeblas::impl::cuda {

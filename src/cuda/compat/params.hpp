@@ -1,7 +1,7 @@
-// The kernels of backend/compat.hpp and their arguments, under the rules of kernels.hpp.
+// The kernels of backend/compat/kernels.hpp and their arguments, under the rules of kernels/params.hpp.
 #pragma once
 
-#include "backend/foreign.hpp"
+#include "backend/compat/operands.hpp"
 #include "cuda/kernels/moe/params.hpp"
 
 namespace moeblas::impl::cuda {
@@ -15,7 +15,7 @@ enum class Loader : uint8_t { kAny, kQ8Blocks, kE4m3Blocks };
 
 struct Source {
     enum Scaling : uint8_t { kNone, kByRun, kByElement };
-    ForeignMatrix matrix;
+    StridedMatrix matrix;
     const uint8_t* end;
     Scaling scaling;
     Divisor scale_rows, scale_depth;
@@ -92,6 +92,6 @@ Kernel<WriteTable> write_table_kernel();  // a block of kRowThreads for each exp
 Kernel<ReadTable> read_table_kernel();
 Kernel<QuantizeQ81> quantize_q8_1_kernel();
 Kernel<WidenSource> widen_kernel();  // blocks along x take a row, or where rows are contiguous a run of them
-Kernel<Deliver> deliver_kernel();
+Kernel<Scatter> scatter_kernel();
 
 }  // namespace moeblas::impl::cuda

@@ -63,7 +63,7 @@ public:
 
     MOEBLAS_DEVICE explicit Stage(const StridedGemmParams& arguments)
         : params_(arguments.params),
-          deep_(arguments.weights.matrix.storage.runs_along_depth()),
+          deep_(arguments.weights.matrix.storage.runs_along_k()),
           gated_(params_.gate != nullptr) {}
 
     static_assert(T.size_n() * T.size_k() == 2 * kRun * kStridedThreads);

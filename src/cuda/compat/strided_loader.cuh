@@ -156,7 +156,7 @@ private:
 
     // Not unrolled, to keep the code small: the values take turns at the front.
     MOEBLAS_DEVICE void scale_each(const RunStart& run, Run& values) const {
-        const bool deep = source_.matrix.storage.runs_along_depth();
+        const bool deep = source_.matrix.storage.runs_along_k();
 #pragma unroll 1
         for (int first = 0; first < kRun; first += 4) {
             float four[4];

@@ -1,4 +1,4 @@
-// The small steps around a GEMM on strided layouts, as backend/foreign.hpp defines them.
+// The small steps around a GEMM on strided layouts, as backend/compat/operands.hpp defines them.
 //
 // Tile: for rows, as in rows.cu. A block of the table kernels works out for itself what it needs of the whole table, so
 //   none waits for another.
@@ -140,7 +140,7 @@ __global__ __launch_bounds__(kWidenThreads) void widen_rows(const __grid_constan
     let_next_kernel_start();
     wait_for_previous_kernel();
     const Storage& storage = step.from.matrix.storage;
-    const bool deep = storage.runs_along_depth();
+    const bool deep = storage.runs_along_k();
     const int row = blockIdx.x * (deep ? 1 : kRun), width = deep ? kRun : 1;
 #pragma unroll 1
     for (int k = (blockIdx.y * kWidenThreads + threadIdx.x) * width; k < step.columns;
@@ -157,7 +157,7 @@ __global__ __launch_bounds__(kWidenThreads) void widen_rows(const __grid_constan
     }
 }
 
-__global__ __launch_bounds__(kRowThreads) void deliver_rows(const __grid_constant__ Deliver step) {
+__global__ __launch_bounds__(kRowThreads) void scatter_rows(const __grid_constant__ Scatter step) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     const int64_t row = blockIdx.x;
@@ -200,6 +200,6 @@ Kernel<WriteTable> write_table_kernel() { return {write_table}; }
 Kernel<ReadTable> read_table_kernel() { return {read_table}; }
 Kernel<QuantizeQ81> quantize_q8_1_kernel() { return {quantize_q8_1}; }
 Kernel<WidenSource> widen_kernel() { return {widen_rows}; }
-Kernel<Deliver> deliver_kernel() { return {deliver_rows}; }
+Kernel<Scatter> scatter_kernel() { return {scatter_rows}; }
 
 }  // namespace moeblas::impl::cuda

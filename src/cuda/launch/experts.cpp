@@ -12,22 +12,22 @@ ExpertsLauncher::ExpertsLauncher(const DeviceContext& device, const MoeProblem& 
 
 std::string ExpertsLauncher::kernels() const { return fmt::format("up: {}; down: {}", up_.kernels(), down_.kernels()); }
 
-ExpertsLauncher::Parts ExpertsLauncher::carve(Arena& arena, int64_t tokens, Element products) const {
+ExpertsLauncher::Parts ExpertsLauncher::lay_out(WorkspaceAllocator& allocator, int64_t tokens, Element products) const {
     const MoeShape shape = shape_of(tokens);
     const Element operand = operand_element(problem_.precision);
     const auto take_source = [&] {
-        if (!problem_.reordered) return Source{{}, up_.take_input(arena, tokens)};
-        return Source{take_rows(arena, shape.pairs(), problem_.hidden, operand),
-                      up_.take_input(arena, shape.pairs(), true)};
+        if (!problem_.reordered) return Source{{}, up_.take_input(allocator, tokens)};
+        return Source{take_rows(allocator, shape.pairs(), problem_.hidden, operand),
+                      up_.take_input(allocator, shape.pairs(), true)};
     };
-    return {take_tiles(arena, shape),
-            arena.take<int32_t>(shape.pairs()),
+    return {take_tiles(allocator, shape),
+            allocator.take<int32_t>(shape.pairs()),
             take_source(),
             problem_.reordered && problem_.gate ? take_source() : Source{},
-            up_.take_gate_values(arena, shape.pairs()),
-            take_rows(arena, shape.pairs(), problem_.width, operand),
-            down_.take_input(arena, shape.pairs(), true),
-            take_rows(arena, shape.pairs(), problem_.hidden, products)};
+            up_.take_gate_values(allocator, shape.pairs()),
+            take_rows(allocator, shape.pairs(), problem_.width, operand),
+            down_.take_input(allocator, shape.pairs(), true),
+            take_rows(allocator, shape.pairs(), problem_.hidden, products)};
 }
 
 Work ExpertsLauncher::list(const Queue& queue, const MoeCall& call, const Parts& parts) const {

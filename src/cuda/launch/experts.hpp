@@ -22,7 +22,7 @@ public:
         Input spare;
         View products;
     };
-    Parts carve(Arena& arena, int64_t tokens, Element products) const;
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens, Element products) const;
     std::string kernels() const;
 
     // Sorts the pairs, unless they are so few that each block of a GEMM does that for itself.

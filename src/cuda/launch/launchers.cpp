@@ -59,17 +59,17 @@ bool is_readable(const View& x, Element element) {
 
 Element operand_element(Precision precision) { return precision == Precision::kF32 ? Element::kF32 : Element::kBf16; }
 
-View take_rows(Arena& arena, int64_t rows, int64_t columns, Element element) {
+View take_rows(WorkspaceAllocator& allocator, int64_t rows, int64_t columns, Element element) {
     const int64_t stride = round_up(columns, 8);
-    return {{arena.take<std::byte>(rows * stride * element_bytes(element))}, stride, element};
+    return {{allocator.take<std::byte>(rows * stride * element_bytes(element))}, stride, element};
 }
 
 int block_m(const DeviceContext& device, Precision precision, const MoeShape& shape) {
     return precision == Precision::kF32 ? kTf32BlockM : choose_block_m(device.kernels, shape);
 }
 
-TileList take_tiles(Arena& arena, const MoeShape& shape) {
-    return {arena.take<MTile>(most_tiles(shape, 8)), arena.take<int32_t>(1)};
+TileList take_tiles(WorkspaceAllocator& allocator, const MoeShape& shape) {
+    return {allocator.take<MTile>(most_tiles(shape, 8)), allocator.take<int32_t>(1)};
 }
 
 Work make_work(Work::Source source, const MoeShape& shape, TileList list, int rows) {
@@ -122,12 +122,12 @@ GemmLauncher::Pass GemmLauncher::make_pass(const Layout& layout) const {
     return pass;
 }
 
-Input GemmLauncher::take_input(Arena& arena, int64_t rows, bool ready) const {
+Input GemmLauncher::take_input(WorkspaceAllocator& allocator, int64_t rows, bool ready) const {
     if (precision_ == Precision::kFp8) {
         const int64_t row_bytes = round_up(size_k_, kStageK);
-        return {arena.take<std::byte>(rows * row_bytes), row_bytes, arena.take<float>(rows)};
+        return {allocator.take<std::byte>(rows * row_bytes), row_bytes, allocator.take<float>(rows)};
     }
-    return ready ? Input{} : as_input(take_rows(arena, rows, size_k_, operand_element(precision_)));
+    return ready ? Input{} : as_input(take_rows(allocator, rows, size_k_, operand_element(precision_)));
 }
 
 Input GemmLauncher::input_for(const View& x, const Input& spare) const {
@@ -151,8 +151,8 @@ Input GemmLauncher::prepare_input(const Queue& queue, const View& x, const Input
     return spare;
 }
 
-View GemmLauncher::take_gate_values(Arena& arena, int64_t pairs) const {
-    return gate_ ? take_rows(arena, pairs, size_n_, Element::kF32) : View{};
+View GemmLauncher::take_gate_values(WorkspaceAllocator& allocator, int64_t pairs) const {
+    return gate_ ? take_rows(allocator, pairs, size_n_, Element::kF32) : View{};
 }
 
 std::string GemmLauncher::kernels() const {

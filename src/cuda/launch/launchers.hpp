@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "backend/calls.hpp"
+#include "backend/workspace.hpp"
 #include "cuda/heuristics/tiling.hpp"
 
 namespace moeblas::impl::cuda {
@@ -38,10 +38,10 @@ bool is_readable(const View& x, Element element);
 Element operand_element(Precision precision);
 
 // Rows in a workspace, padded to 8 values so that each starts on 16 bytes.
-View take_rows(Arena& arena, int64_t rows, int64_t columns, Element element);
+View take_rows(WorkspaceAllocator& allocator, int64_t rows, int64_t columns, Element element);
 
 int block_m(const DeviceContext& device, Precision precision, const MoeShape& shape);
-TileList take_tiles(Arena& arena, const MoeShape& shape);
+TileList take_tiles(WorkspaceAllocator& allocator, const MoeShape& shape);
 Work make_work(Work::Source source, const MoeShape& shape, TileList list, int rows);
 
 void launch_sort(const Queue& queue, Sort sort);
@@ -64,13 +64,13 @@ public:
                  bool gate_may_have_own_input = false);
 
     // Room to convert an input into. One that is `ready`, from take_rows, needs it only on the way to E4M3.
-    Input take_input(Arena& arena, int64_t rows, bool ready = false) const;
+    Input take_input(WorkspaceAllocator& allocator, int64_t rows, bool ready = false) const;
     // `x` itself if GEMMs can read it, and otherwise `spare`.
     Input input_for(const View& x, const Input& spare) const;
     // The same, once `x` is converted if it has to be.
     Input prepare_input(const Queue& queue, const View& x, const Input& spare, int64_t rows) const;
     // Where the gate waits between two passes; left out if there is never a second.
-    View take_gate_values(Arena& arena, int64_t pairs) const;
+    View take_gate_values(WorkspaceAllocator& allocator, int64_t pairs) const;
     std::string kernels() const;
 
     struct Operands {

@@ -13,19 +13,19 @@ public:
     DevicePlan(const DeviceContext& device, const Problem& problem) : device_(device), problem_(problem) {}
 
     int64_t workspace_bytes(int64_t tokens) const final {
-        Arena arena;
-        derived().carve(arena, tokens);
-        return arena.used();
+        WorkspaceAllocator allocator;
+        derived().lay_out(allocator, tokens);
+        return allocator.used();
     }
 
     void run(const Call& call, Address workspace, Stream stream) const final {
-        Arena arena(workspace.pointer());
-        derived().launch(Queue(device_, stream), call, derived().carve(arena, call.tokens));
+        WorkspaceAllocator allocator(workspace);
+        derived().launch(Queue(device_, stream), call, derived().lay_out(allocator, call.tokens));
     }
 
     // For plans that need no workspace.
     struct Nothing {};
-    static Nothing carve(Arena& /*arena*/, int64_t /*tokens*/) { return {}; }
+    static Nothing lay_out(WorkspaceAllocator& /*arena*/, int64_t /*tokens*/) { return {}; }
 
 protected:
     const DeviceContext& device_;
@@ -40,7 +40,9 @@ public:
     using DevicePlan::DevicePlan;
     std::string kernels() const override { return launcher_.kernels(); }
 
-    Input carve(Arena& arena, int64_t tokens) const { return launcher_.take_input(arena, tokens); }
+    Input lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return launcher_.take_input(allocator, tokens);
+    }
 
     void launch(const Queue& queue, const GemmCall& call, const Input& spare) const {
         const MoeShape shape{call.tokens, 1, 1};
@@ -51,7 +53,7 @@ public:
     }
 
 private:
-    GemmLauncher launcher_{device_, problem_.precision, problem_.layout, {}, problem_.rows, problem_.columns};
+    GemmLauncher launcher_{device_, problem_.precision, problem_.layout, {}, problem_.n, problem_.k};
 };
 
 class RoutePlan final : public DevicePlan<RoutePlan, RouteCall, Router> {
@@ -93,13 +95,13 @@ public:
         View gate_values, products;
         int32_t* presence;
     };
-    Parts carve(Arena& arena, int64_t tokens) const {
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const MoeShape shape{tokens, problem_.top_k, problem_.experts};
         const int64_t combined = problem_.combine ? shape.pairs() : 0;
-        return {take_tiles(arena, shape), launcher_.take_input(arena, input_rows(shape)),
-                launcher_.take_gate_values(arena, shape.pairs()),
-                take_rows(arena, combined, problem_.rows, Element::kF32),
-                problem_.combine ? arena.take<int32_t>(combined) : nullptr};
+        return {take_tiles(allocator, shape), launcher_.take_input(allocator, input_rows(shape)),
+                launcher_.take_gate_values(allocator, shape.pairs()),
+                take_rows(allocator, combined, problem_.n, Element::kF32),
+                problem_.combine ? allocator.take<int32_t>(combined) : nullptr};
     }
 
     void launch(const Queue& queue, const MoeGemmCall& call, const Parts& parts) const {
@@ -120,14 +122,13 @@ public:
         const ExpertIds presence{.ids = {{parts.presence}, shape.top_k, Element::kI32}};
         launch_combine(queue, call.tokens,
                        {parts.products, presence, call.routing_weights, call.addend, call.y,
-                        static_cast<int32_t>(problem_.rows), shape.top_k, 1});
+                        static_cast<int32_t>(problem_.n), shape.top_k, 1});
     }
 
 private:
     int64_t input_rows(const MoeShape& shape) const { return problem_.input_per_pair ? shape.pairs() : shape.tokens; }
 
-    GemmLauncher launcher_{device_,       problem_.precision, problem_.layout,
-                           problem_.gate, problem_.rows,      problem_.columns};
+    GemmLauncher launcher_{device_, problem_.precision, problem_.layout, problem_.gate, problem_.n, problem_.k};
 };
 
 class MoePlan final : public DevicePlan<MoePlan, MoeCall, MoeProblem> {
@@ -135,8 +136,8 @@ public:
     using DevicePlan::DevicePlan;
     std::string kernels() const override { return experts_.kernels(); }
 
-    ExpertsLauncher::Parts carve(Arena& arena, int64_t tokens) const {
-        return experts_.carve(arena, tokens, operand_element(problem_.precision));
+    ExpertsLauncher::Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return experts_.lay_out(allocator, tokens, operand_element(problem_.precision));
     }
 
     void launch(const Queue& queue, const MoeCall& call, const ExpertsLauncher::Parts& parts) const {
@@ -171,9 +172,9 @@ public:
         RouterLauncher::Parts router;
         ExpertsLauncher::Parts routed, shared;
     };
-    Parts carve(Arena& arena, int64_t tokens) const {
-        return {router_.carve(arena, tokens), routed_.carve(arena, tokens, operand_element(precision())),
-                shared_ ? shared_->carve(arena, tokens, Element::kF32) : ExpertsLauncher::Parts{}};
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return {router_.lay_out(allocator, tokens), routed_.lay_out(allocator, tokens, operand_element(precision())),
+                shared_ ? shared_->lay_out(allocator, tokens, Element::kF32) : ExpertsLauncher::Parts{}};
     }
 
     void launch(const Queue& queue, const LayerCall& call, Parts parts) const {

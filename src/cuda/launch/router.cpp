@@ -22,7 +22,7 @@ RouterLauncher::RouterLauncher(const DeviceContext& device, const RouterStage& r
     : device_(device),
       stage_(router),
       size_n_(router.router.experts + (gate ? 1 : 0)),
-      size_k_(static_cast<int32_t>(router.gemm.columns)) {
+      size_k_(static_cast<int32_t>(router.gemm.k)) {
     const DeviceGuard current(device.index);
     copy_weights(gate, Element::kF32);
     if (bf16_holds_weights()) copy_weights(gate, Element::kBf16);
@@ -38,9 +38,10 @@ void RouterLauncher::copy_weights(const std::optional<RouterStage>& gate, Elemen
     const int64_t row_bytes = int64_t{size_k_} * element_bytes(element);
     memory_ = device_.allocate(size_n_ * row_bytes);
     weights_ = {{memory_.get()}, size_k_, element};
-    stage_.projection.weights->expand(0, 1, weights_, nullptr);
+    stage_.projection.weights->dequantize(0, 1, weights_, nullptr);
     if (gate)
-        gate->projection.weights->expand(0, 1, {{memory_.get(), (size_n_ - 1) * row_bytes}, size_k_, element}, nullptr);
+        gate->projection.weights->dequantize(0, 1, {{memory_.get(), (size_n_ - 1) * row_bytes}, size_k_, element},
+                                             nullptr);
     check(cudaStreamSynchronize(nullptr), "copying the router");
 }
 
@@ -56,14 +57,14 @@ std::string RouterLauncher::kernels() const {
     return fmt::format("split tf32 mma on {}, a warp a token", weights_.element == Element::kF32 ? "f32" : "bf16");
 }
 
-RouterLauncher::Parts RouterLauncher::carve(Arena& arena, int64_t tokens) const {
+RouterLauncher::Parts RouterLauncher::lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
     const int32_t top_k = stage_.router.top_k;
-    return {take_rows(arena, tokens, size_k_, Element::kF32),
-            take_rows(arena, tokens, size_k_, Element::kBf16),
-            take_rows(arena, tokens * kRouterParts, size_n_, Element::kF32),
-            {{arena.take<int32_t>(tokens * top_k)}, top_k, Element::kI32},
-            {{arena.take<float>(tokens * top_k)}, top_k},
-            size_n_ > stage_.router.experts ? View{{arena.take<float>(tokens)}, 1} : View{}};
+    return {take_rows(allocator, tokens, size_k_, Element::kF32),
+            take_rows(allocator, tokens, size_k_, Element::kBf16),
+            take_rows(allocator, tokens * kRouterParts, size_n_, Element::kF32),
+            {{allocator.take<int32_t>(tokens * top_k)}, top_k, Element::kI32},
+            {{allocator.take<float>(tokens * top_k)}, top_k},
+            size_n_ > stage_.router.experts ? View{{allocator.take<float>(tokens)}, 1} : View{}};
 }
 
 View RouterLauncher::run(const Queue& queue, int64_t tokens, const View& x, bool wants_bf16, const Parts& parts) const {

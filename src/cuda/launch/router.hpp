@@ -10,7 +10,7 @@ void launch_route(const Queue& queue, Route route);
 
 class RouterLauncher {
 public:
-    static bool takes(const RouterStage& router) { return router.gemm.columns % 8 == 0; }
+    static bool takes(const RouterStage& router) { return router.gemm.k % 8 == 0; }
 
     // Makes a plain copy of the weights: in bf16 if that loses nothing, and otherwise in f32.
     RouterLauncher(const DeviceContext& device, const RouterStage& router, const std::optional<RouterStage>& gate);
@@ -18,7 +18,7 @@ public:
     struct Parts {
         View aligned, x_bf16, logits, ids, weights, gate_weights;
     };
-    Parts carve(Arena& arena, int64_t tokens) const;
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const;
     std::string kernels() const;
 
     // With `wants_bf16`, returns x in bf16 and as GEMMs can read it, which takes no launch of its own. Otherwise x.

@@ -89,7 +89,7 @@ void PackedWeights::unpack(const MutableHostTensor& to) const {
     });
 }
 
-void PackedWeights::expand(int64_t first, int64_t count, const View& to, Stream stream) const {
+void PackedWeights::dequantize(int64_t first, int64_t count, const View& to, Stream stream) const {
     const DeviceGuard current(device_.index);
     const int64_t strips = strips_ / shape_.experts;
     device_.launch(

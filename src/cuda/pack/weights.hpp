@@ -12,7 +12,7 @@ public:
 
     int64_t bytes() const override { return strips_ * strip_bytes_; }
     void unpack(const MutableHostTensor& to) const override;
-    void expand(int64_t first, int64_t count, const View& to, Stream stream) const override;
+    void dequantize(int64_t first, int64_t count, const View& to, Stream stream) const override;
     const uint8_t* data() const { return memory_.get(); }
     bool extreme() const { return extreme_; }
 

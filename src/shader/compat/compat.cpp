@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "moeblas/compat.h"
-#include "shader/launch/steps.hpp"
+#include "shader/launch/launchers.hpp"
 #include "shader/pack/weights.hpp"
 
 namespace moeblas::impl::shader {
@@ -26,10 +26,10 @@ constexpr int64_t kMostStepGroups = 4096;
 static_assert(kTableTileRows == MOEBLAS_TILE_ROWS);
 
 template <class KernelParams>
-void set_matrix(KernelParams& params, const ForeignMatrix& matrix) {
+void set_matrix(KernelParams& params, const StridedMatrix& matrix) {
     const Storage& storage = matrix.storage;
     params.matrix = matrix.address;
-    params.stride = checked_stride(storage.runs_along_depth() ? storage.row_stride : storage.depth_stride);
+    params.stride = checked_stride(storage.runs_along_k() ? storage.row_stride : storage.depth_stride);
     params.expert_stride_low = static_cast<uint32_t>(storage.expert_stride);
     params.expert_stride_high = static_cast<uint32_t>(storage.expert_stride >> 32);
     const ScaleTable scales = matrix.scales ? matrix.scales : ScaleTable{.depth = INT32_MAX};
@@ -61,28 +61,28 @@ void set_operands(Program& program, const char* prefix) {
 }
 
 // The product kernels, with the operands of kernels/compat/strided_operands.inc.
-class StridedPlan final : public Plan<InPlaceCall> {
+class StridedPlan final : public Plan<StridedGemmCall> {
 public:
-    StridedPlan(Context& context, const InPlaceProblem& problem)
+    StridedPlan(Context& context, const StridedGemmProblem& problem)
         : problem_(problem),
-          preparer_(context, Arithmetic::kFloat, problem.columns),
+          preparer_(context, Arithmetic::kFloat, problem.k),
           sorter_(context),
-          gemm_(context, problem.columns, [&](const Capabilities& device) { return tilings(device, problem); }) {}
+          gemm_(context, problem.k, [&](const Capabilities& device) { return tilings(device, problem); }) {}
 
     std::string kernels() const override {
         return fmt::format("f32 in place, up to {} rows a tile", gemm_.most_rows());
     }
 
     int64_t workspace_bytes(int64_t tokens) const override {
-        Carver carver;
-        carve(carver, {tokens, problem_.top_k, problem_.experts});
-        return carver.used();
+        WorkspaceAllocator allocator;
+        lay_out(allocator, {tokens, problem_.top_k, problem_.experts});
+        return allocator.used();
     }
 
-    void run(const InPlaceCall& call, Address workspace, Stream stream) const override {
+    void run(const StridedGemmCall& call, Address workspace, Stream stream) const override {
         const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
-        Carver carver(workspace);
-        const auto [list, prepared] = carve(carver, shape);
+        WorkspaceAllocator allocator(workspace);
+        const auto [list, prepared] = lay_out(allocator, shape);
         const TileSchedule schedule{shape, gemm_.tile_rows(shape.wanted_rows()), list};
         if (!problem_.dense) sorter_.list(schedule, {call.ids}, stream);
         const bool affine = problem_.activation.function == Activation::kIdentity;
@@ -92,8 +92,8 @@ public:
             .y = call.y.address,
             .bias = call.bias.address,
             .gate_bias = call.gate_bias.address,
-            .n = static_cast<uint32_t>(problem_.rows),
-            .columns = reads ? static_cast<uint32_t>(problem_.columns) : 0,
+            .n = static_cast<uint32_t>(problem_.n),
+            .columns = reads ? static_cast<uint32_t>(problem_.k) : 0,
             .divisor = reads ? preparer_.run(schedule, {call.x, problem_.input_per_pair}, {}, prepared, stream) : 1,
             .y_stride = stride_of(call.y),
             .bias_stride = stride_of(call.bias),
@@ -107,7 +107,7 @@ public:
     }
 
 private:
-    static std::vector<Tiling> tilings(const Capabilities& device, const InPlaceProblem& problem) {
+    static std::vector<Tiling> tilings(const Capabilities& device, const StridedGemmProblem& problem) {
         const Storage& storage = problem.storage;
         const bool straddles = storage.encoding == Encoding::kQ8Blocks &&
                                (storage.row_stride | storage.expert_stride) % kQ8BlockValues != 0;
@@ -115,19 +115,19 @@ private:
         for (Tiling& tiling : all) {
             set_operands<StridedParams>(tiling.program, "strided_");
             tiling.program.constants[kEncoding] = static_cast<uint32_t>(storage.encoding);
-            tiling.program.constants[kAlongK] = storage.runs_along_depth() ? 1 : 0;
-            tiling.program.constants[kWindows] = storage.runs_along_depth() && !straddles ? 1 : 0;
+            tiling.program.constants[kAlongK] = storage.runs_along_k() ? 1 : 0;
+            tiling.program.constants[kWindows] = storage.runs_along_k() && !straddles ? 1 : 0;
         }
         return all;
     }
 
-    std::pair<Address, Address> carve(Carver& carver, const MoeShape& shape) const {
-        const Address list = problem_.dense ? Address{} : take_list(carver, shape);
+    std::pair<Address, Address> lay_out(WorkspaceAllocator& allocator, const MoeShape& shape) const {
+        const Address list = problem_.dense ? Address{} : take_list(allocator, shape);
         const int64_t rows = problem_.input_per_pair ? shape.pairs() : shape.tokens;
-        return {list, carver.take(std::max(preparer_.bytes(rows), kWidestWindow))};
+        return {list, allocator.take(std::max(preparer_.bytes(rows), kWidestWindow))};
     }
 
-    InPlaceProblem problem_;
+    StridedGemmProblem problem_;
     Preparer preparer_;
     Sorter sorter_;
     GemmKernels gemm_;
@@ -135,17 +135,16 @@ private:
 
 // The tile kernel, with the operands of kernels/compat/q8_1_operands.inc. Taking the caller's tiles as they are saves a
 // sort.
-class Q81GemmPlan final : public Plan<InPlaceCall> {
+class Q81GemmPlan final : public Plan<StridedGemmCall> {
 public:
-    Q81GemmPlan(Context& context, const InPlaceProblem& problem)
-        : problem_(problem), gemm_(context, problem.columns, [&](const Capabilities& device) {
-              return std::vector{tiling(device, problem)};
-          }) {}
+    Q81GemmPlan(Context& context, const StridedGemmProblem& problem)
+        : problem_(problem),
+          gemm_(context, problem.k, [&](const Capabilities& device) { return std::vector{tiling(device, problem)}; }) {}
 
     std::string kernels() const override { return "int8 on Q8_1 planes, in the table's tiles"; }
     int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
 
-    void run(const InPlaceCall& call, Address /*workspace*/, Stream stream) const override {
+    void run(const StridedGemmCall& call, Address /*workspace*/, Stream stream) const override {
         const GemmKernels::Tiles tiles{call.table.capacity / kTableTileRows, kTableTileRows, problem_.experts};
         Q81GemmParams params{.weights = call.weights.address,
                              .weight_scales = call.weights.scales.address,
@@ -159,8 +158,8 @@ public:
                              .y = call.y.address,
                              .experts = static_cast<uint32_t>(problem_.experts),
                              .pairs = static_cast<uint32_t>(call.tokens * problem_.top_k),
-                             .n = static_cast<uint32_t>(problem_.rows),
-                             .blocks = static_cast<uint32_t>(problem_.columns / kBlockValues),
+                             .n = static_cast<uint32_t>(problem_.n),
+                             .blocks = static_cast<uint32_t>(problem_.k / kBlockValues),
                              .count = static_cast<uint32_t>(tiles.count),
                              .strips = INT32_MAX,
                              .y_stride = stride_of(call.y)};
@@ -174,7 +173,7 @@ public:
     }
 
 private:
-    static Tiling tiling(const Capabilities& device, const InPlaceProblem& problem) {
+    static Tiling tiling(const Capabilities& device, const StridedGemmProblem& problem) {
         Layout unbiased = kUint4Direct;
         unbiased.bias = 0;
         Tiling tile = choose_tile(device, std::max(device.arithmetic, Arithmetic::kDot), kUint4Minimum, kTableTileRows);
@@ -184,7 +183,7 @@ private:
         return tile;
     }
 
-    InPlaceProblem problem_;
+    StridedGemmProblem problem_;
     GemmKernels gemm_;
 };
 
@@ -197,7 +196,7 @@ public:
         context.side_by_side(programs.size(), [&](size_t i) { kernels_[i] = &context.kernel(programs[i]); });
     }
 
-    std::unique_ptr<Plan<InPlaceCall>> plan(const InPlaceProblem& problem) override {
+    std::unique_ptr<Plan<StridedGemmCall>> plan(const StridedGemmProblem& problem) override {
         check_precision(context_.capabilities(), problem.precision);
         if (problem.quantized_input) return std::make_unique<Q81GemmPlan>(context_, problem);
         return std::make_unique<StridedPlan>(context_, problem);
@@ -258,12 +257,12 @@ public:
                            .columns = static_cast<uint32_t>(step.columns),
                            .y_stride = stride_of(step.to),
                            .encoding = static_cast<uint32_t>(step.from.storage.encoding),
-                           .along_k = step.from.storage.runs_along_depth() ? 1U : 0U};
+                           .along_k = step.from.storage.runs_along_k() ? 1U : 0U};
         set_matrix(params, step.from);
         launch(*kernels_[3], params, groups_for(int64_t{step.rows} * step.columns, kernels_[3]->threads()), stream);
     }
 
-    void run(const Deliver& step, Stream stream) const override {
+    void run(const Scatter& step, Stream stream) const override {
         const int64_t rows = int64_t{step.tokens} * (step.combine ? 1 : step.top_k);
         launch(*kernels_[4],
                ScatterParams{.parts = step.parts.address,

@@ -1,7 +1,7 @@
-// The product and the steps of backend/compat.hpp.
+// The product and the steps of backend/compat/kernels.hpp.
 #pragma once
 
-#include "backend/compat.hpp"
+#include "backend/compat/kernels.hpp"
 #include "shader/runtime/context.hpp"
 
 namespace moeblas::impl::shader {

@@ -3,33 +3,33 @@
 #include <algorithm>
 #include <bit>
 
-#include "shader/launch/steps.hpp"
+#include "shader/launch/launchers.hpp"
 
 namespace moeblas::impl::shader {
 namespace {
 
-// What a plan's `carve`, which lays out its workspace, takes in all.
+// What a plan's `lay_out`, which lays out its workspace, takes in all.
 template <class AnyPlan>
 int64_t carved_bytes(const AnyPlan& plan, int64_t tokens) {
-    Carver carver;
-    plan.carve(carver, tokens);
-    return carver.used();
+    WorkspaceAllocator allocator;
+    plan.lay_out(allocator, tokens);
+    return allocator.used();
 }
 
 class GemmPlan final : public Plan<GemmCall> {
 public:
     GemmPlan(Context& context, const GemmProblem& problem)
-        : launcher_(context, {problem.precision, problem.layout, {}, problem.rows, problem.columns}) {}
+        : launcher_(context, {problem.precision, problem.layout, {}, problem.n, problem.k}) {}
 
     std::string kernels() const override { return launcher_.kernels(); }
     int64_t workspace_bytes(int64_t tokens) const override { return carved_bytes(*this, tokens); }
-    GemmLauncher::Scratch carve(Carver& carver, int64_t tokens) const {
-        return launcher_.take(carver, {tokens, 1, 1}, false);
+    GemmLauncher::Scratch lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return launcher_.take(allocator, {tokens, 1, 1}, false);
     }
 
     void run(const GemmCall& call, Address workspace, Stream stream) const override {
-        Carver carver(workspace);
-        const GemmLauncher::Scratch scratch = carve(carver, call.tokens);
+        WorkspaceAllocator allocator(workspace);
+        const GemmLauncher::Scratch scratch = lay_out(allocator, call.tokens);
         const MoeShape shape{call.tokens, 1, 1};
         const TileSchedule schedule{shape, launcher_.tile_rows(shape.wanted_rows())};
         const Epilogue epilogue{.y = call.y, .alpha_and_beta = std::pair(call.alpha, call.beta)};
@@ -104,7 +104,7 @@ class MoeGemmPlan final : public Plan<MoeGemmCall> {
 public:
     MoeGemmPlan(Context& context, const MoeGemmProblem& problem)
         : problem_(problem),
-          launcher_(context, {problem.precision, problem.layout, problem.gate, problem.rows, problem.columns}),
+          launcher_(context, {problem.precision, problem.layout, problem.gate, problem.n, problem.k}),
           sorter_(context),
           combiner_(context) {}
 
@@ -117,16 +117,17 @@ public:
         View products;
         Address presence;
     };
-    Workspace carve(Carver& carver, int64_t tokens) const {
+    Workspace lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const MoeShape shape{tokens, problem_.top_k, problem_.experts};
         const int64_t combined = problem_.combine ? shape.pairs() : 0;
-        return {take_list(carver, shape), launcher_.take(carver, shape, problem_.input_per_pair),
-                take_quads(carver, combined, problem_.rows), problem_.combine ? carver.take(4 * combined) : Address{}};
+        return {take_list(allocator, shape), launcher_.take(allocator, shape, problem_.input_per_pair),
+                take_quads(allocator, combined, problem_.n),
+                problem_.combine ? allocator.take(4 * combined) : Address{}};
     }
 
     void run(const MoeGemmCall& call, Address workspace, Stream stream) const override {
-        Carver carver(workspace);
-        const Workspace at = carve(carver, call.tokens);
+        WorkspaceAllocator allocator(workspace);
+        const Workspace at = lay_out(allocator, call.tokens);
         const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
         const TileSchedule schedule{shape, launcher_.tile_rows(shape.wanted_rows()), at.list};
         sorter_.list(schedule, call.offsets.address, call.positions.address, at.presence, stream);
@@ -134,7 +135,7 @@ public:
                       {problem_.combine ? at.products : call.y, problem_.activation}, stream);
         if (!problem_.combine) return;
         const ExpertIds presence{.ids = {at.presence, shape.top_k, Element::kI32}};
-        combiner_.run(shape, at.products, problem_.rows, presence, call.routing_weights, call.addend, call.y, stream);
+        combiner_.run(shape, at.products, problem_.n, presence, call.routing_weights, call.addend, call.y, stream);
     }
 
 private:
@@ -162,19 +163,19 @@ public:
         GemmLauncher::Scratch up, down;
         View activated, products;  // in the same place: the first is prepared before the second is written
     };
-    Workspace carve(Carver& carver, int64_t tokens) const {
+    Workspace lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const MoeShape shape{tokens, problem_.top_k, problem_.experts};
-        Workspace at{take_list(carver, shape), up_.take(carver, shape, problem_.weight_on_input),
-                     down_.take(carver, shape, true)};
-        const Address rows = take_quads(carver, shape.pairs(), std::max(problem_.hidden, problem_.width)).address;
+        Workspace at{take_list(allocator, shape), up_.take(allocator, shape, problem_.weight_on_input),
+                     down_.take(allocator, shape, true)};
+        const Address rows = take_quads(allocator, shape.pairs(), std::max(problem_.hidden, problem_.width)).address;
         at.activated = {rows, round_up(problem_.width, 4)};
         at.products = {rows, round_up(problem_.hidden, 4)};
         return at;
     }
 
     void run(const MoeCall& call, Address workspace, Stream stream) const override {
-        Carver carver(workspace);
-        const Workspace at = carve(carver, call.tokens);
+        WorkspaceAllocator allocator(workspace);
+        const Workspace at = lay_out(allocator, call.tokens);
         const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
         const bool listed = call.ids.ids || call.ids.map;
         const int64_t wanted = shape.wanted_rows();

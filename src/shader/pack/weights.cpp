@@ -83,7 +83,7 @@ void PackedWeights::unpack(const MutableHostTensor& to) const {
     });
 }
 
-void PackedWeights::expand(int64_t first, int64_t count, const View& to, Stream stream) const {
+void PackedWeights::dequantize(int64_t first, int64_t count, const View& to, Stream stream) const {
     for (const Piece& piece : pieces_) {
         const int64_t begin = std::max(first * expert_strips_, piece.first_strip);
         const int64_t end = std::min((first + count) * expert_strips_, piece.first_strip + piece.strips);

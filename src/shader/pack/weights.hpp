@@ -18,7 +18,7 @@ public:
 
     int64_t bytes() const override { return shape_.experts * expert_strips_ * strip_bytes_; }
     void unpack(const MutableHostTensor& to) const override;
-    void expand(int64_t first, int64_t count, const View& to, Stream stream) const override;
+    void dequantize(int64_t first, int64_t count, const View& to, Stream stream) const override;
 
     const std::vector<Piece>& pieces() const { return pieces_; }
 

@@ -2,7 +2,7 @@
 //
 // Tile: 16 operand rows by 32 tokens a block. Its 8 warps take every eighth chunk, and add up in a fixed order, so
 //   that even a router's small matrix keeps many warps busy.
-// Data: weights and f32 tokens come straight from global memory, and are multiplied as tf32.cuh says.
+// Data: weights and f32 tokens come straight from global memory, and are multiplied as ptx/split_tf32.cuh says.
 // Bound: by L2, which delivers the tokens once for every 16 channels.
 #include "cuda/kernels/dequant/codes.cuh"
 #include "cuda/kernels/mainloop/epilogue.cuh"

@@ -1,6 +1,6 @@
 // The pipelined GEMM for `fp8` precision, on Hopper. Compiled for sm_90a alone.
 //
-// Tile: as in stream.cuh. A stage is four instructions, each 32 deep.
+// Tile: as in mainloop/gemm.cuh. A stage is four instructions, each 32 deep.
 // Data: E4M3 weights go to the instruction as they are, and 4-bit codes less their zero point are E4M3 numbers exactly.
 //   A stage is one group, whose scale cannot go into the operand, and there are no registers for a second set of sums.
 //   So the sums are kept in units of the current scale, and are converted between stages.

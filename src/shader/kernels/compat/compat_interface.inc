@@ -1,4 +1,4 @@
-// As interface.inc, for moeblas/compat.h. The fields are those of backend/foreign.hpp and of GemmParams.
+// As interface.inc, for moeblas/compat.h. The fields are those of backend/compat/operands.hpp and of GemmParams.
 
 // Of a Matrix. `stride` is the one of its two that is not 1.
 #define STORAGE_FIELDS \

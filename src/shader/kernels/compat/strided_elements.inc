@@ -1,4 +1,4 @@
-// Single elements of a caller's matrix, in any Encoding of backend/foreign.hpp.
+// Single elements of a caller's matrix, in any Encoding of backend/compat/operands.hpp.
 #include "compat_interface.inc"
 
 VALUE(kEncodingInt8, 3)

@@ -1,4 +1,4 @@
-// A RowTable of backend/foreign.hpp. `a` is any kernel's arguments that describe one.
+// A RowTable of backend/compat/operands.hpp. `a` is any kernel's arguments that describe one.
 #include "compat_interface.inc"
 #include "elements.inc"
 

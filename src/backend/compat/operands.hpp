@@ -22,7 +22,7 @@ enum class Encoding : uint8_t {
     kInt4,         // nibble - 8; an even index is the high nibble of byte index / 2
     kE2m1,         // an even index is the low nibble
     kQ8Blocks,     // the f16 at byte 34 * (index / 32), times the int8 2 + index % 32 bytes after it
-    kNibbleWords,  // see InPlaceProblem::quantized_input
+    kNibbleWords,  // see StridedGemmProblem::quantized_input
 };
 
 inline constexpr int kQ8BlockValues = 32, kQ8BlockBytes = 34;
@@ -55,7 +55,7 @@ struct Storage {
     Encoding encoding = Encoding::kF32;
     int64_t expert_stride = 0, row_stride = 0, depth_stride = 1;
 
-    constexpr bool runs_along_depth() const { return depth_stride == 1; }
+    constexpr bool runs_along_k() const { return depth_stride == 1; }
     constexpr int64_t index(int64_t expert, int64_t row, int64_t k) const {
         return expert * expert_stride + row * row_stride + k * depth_stride;
     }
@@ -71,7 +71,7 @@ struct ScaleTable {
 };
 
 // A stack of matrices whose values are element * scale, rounded to f32.
-struct ForeignMatrix {
+struct StridedMatrix {
     Address address;    // aligned to its element, or for Q8_0 to 2 bytes
     int64_t bytes = 0;  // from there to the end of the last element, gaps included. Nothing beyond may be read
     Storage storage;
@@ -157,7 +157,7 @@ struct QuantizeQ81 {
 
 // to[row][k] = the value of (0, row, k).
 struct Widen {
-    ForeignMatrix from;
+    StridedMatrix from;
     int32_t rows, columns;
     View to;  // f32; rows are 64-byte aligned, and their padding to a multiple of 16 values may be written
 };
@@ -165,7 +165,7 @@ struct Widen {
 // y(i, n) is element i * y.stride + n * column_stride. A pair is present if its sorted row is not -1.
 // Without `combine`, y(position, n) = parts[position][n] for each present pair. With it, for each token that has one:
 // y(t, n) = (the sum over its present pairs, in slot order, of weights[sorted row] * parts[position][n]) + y(t, n).
-struct Deliver {
+struct Scatter {
     View parts;        // f32
     View sorted_rows;  // as ReadTable writes them
     View weights;      // f32; left out, all are 1

@@ -1,4 +1,4 @@
-#include "api/compat.hpp"
+#include "compat/plans.hpp"
 
 #include <algorithm>
 
@@ -10,7 +10,9 @@ public:
     TableSortPlan(Device& device, const SortProblem& problem) : ComposedPlan(device), sorter_(device, problem) {}
 
     std::string kernels() const override { return "counting sort"; }
-    Sorter::Parts carve(Carver& carver, int64_t tokens) const { return sorter_.carve(carver, tokens); }
+    Sorter::Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return sorter_.lay_out(allocator, tokens);
+    }
 
     void launch(const TableSortCall& call, const Sorter::Parts& parts, Stream stream) const {
         sorter_.sort(call.tokens, call.ids, parts, stream);
@@ -47,18 +49,18 @@ Projection fill_packed(const WeightsSlot& slot, const OpenDevice& device, const 
     return slot.fill(device, weights, name, {});
 }
 
-Sorter::Parts Sorter::carve(Carver& carver, int64_t tokens) const {
-    const auto ints = [&](int64_t rows, int64_t columns) { return carver.take_rows(rows, columns, Element::kI32); };
+Sorter::Parts Sorter::lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+    const auto ints = [&](int64_t rows, int64_t columns) { return allocator.take_rows(rows, columns, Element::kI32); };
     return {ints(1, problem_.experts + 1), ints(1, tokens * problem_.top_k), ints(tokens, problem_.top_k),
-            ints(tokens, problem_.top_k), carver.take(plan_->workspace_bytes(tokens))};
+            ints(tokens, problem_.top_k), allocator.take(plan_->workspace_bytes(tokens))};
 }
 
 void Sorter::sort(int64_t tokens, const View& ids, const Parts& parts, Stream stream) const {
     plan_->run({tokens, {ids}, parts.offsets, parts.positions}, parts.workspace, stream);
 }
 
-InPlaceCall Sorter::regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, bool ids_suffice,
-                            InPlaceCall call, Stream stream) const {
+StridedGemmCall Sorter::regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, bool ids_suffice,
+                                StridedGemmCall call, Stream stream) const {
     steps.run(ReadTable{table, problem_.experts, parts.sorted_rows, parts.ids}, stream);
     call.ids = parts.ids;
     call.table = table;

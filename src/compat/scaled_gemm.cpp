@@ -1,7 +1,7 @@
 // The scaled MoE GEMM of moeblas/compat.h, and its sorter.
 #include <limits>
 
-#include "api/compat.hpp"
+#include "compat/plans.hpp"
 #include "reference/compat.hpp"
 
 namespace moeblas::impl {
@@ -71,30 +71,30 @@ struct SortBlocksOperation : BlockShape {
 struct ScaledCall {
     int64_t tokens;
     RowTable table;
-    ForeignMatrix a;
-    InPlaceCall product;
+    StridedMatrix a;
+    StridedGemmCall gemm;
     Projection packed, packed_gate;
-    Deliver deliver;  // but for its parts and sorted rows
+    Scatter scatter;  // but for its parts and sorted rows
 };
 
 // Which steps stand around the product.
 struct Stages {
     bool widens;    // A is anything but unscaled rows of floats
-    bool delivers;  // C is summed into, or is column-major
+    bool scatters;  // C is summed into, or is column-major
 };
 
 class ScaledPlan final : public ComposedPlan<ScaledPlan, ScaledCall> {
 public:
-    ScaledPlan(Device& device, const InPlaceProblem& problem, const std::optional<Layout>& packed, Stages stages)
+    ScaledPlan(Device& device, const StridedGemmProblem& problem, const std::optional<Layout>& packed, Stages stages)
         : ComposedPlan(device), problem_(problem), stages_(stages), sorter_(device, {problem.experts, problem.top_k}) {
         if (!packed) {
-            in_place_ = steps_.plan(problem);
+            strided_ = steps_.plan(problem);
             return;
         }
         packed_ = device.plan(MoeGemmProblem{.experts = problem.experts,
                                              .top_k = problem.top_k,
-                                             .rows = problem.rows,
-                                             .columns = problem.columns,
+                                             .n = problem.n,
+                                             .k = problem.k,
                                              .layout = *packed,
                                              .gate = problem.gated ? packed : std::nullopt,
                                              .activation = problem.activation,
@@ -103,56 +103,56 @@ public:
                                              .precision = problem.precision});
     }
 
-    std::string kernels() const override { return packed_ ? packed_->kernels() : in_place_->kernels(); }
+    std::string kernels() const override { return packed_ ? packed_->kernels() : strided_->kernels(); }
 
     struct Parts {
         Sorter::Parts groups;
         View x, products;
         Address workspace;
     };
-    Parts carve(Carver& carver, int64_t tokens) const {
-        return {sorter_.carve(carver, tokens),
-                take_floats(carver, stages_.widens ? input_rows(tokens) : 0, problem_.columns),
-                take_floats(carver, stages_.delivers ? tokens * problem_.top_k : 0, problem_.rows),
-                carver.take(packed_ ? packed_->workspace_bytes(tokens) : in_place_->workspace_bytes(tokens))};
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return {sorter_.lay_out(allocator, tokens),
+                take_floats(allocator, stages_.widens ? input_rows(tokens) : 0, problem_.k),
+                take_floats(allocator, stages_.scatters ? tokens * problem_.top_k : 0, problem_.n),
+                allocator.take(packed_ ? packed_->workspace_bytes(tokens) : strided_->workspace_bytes(tokens))};
     }
 
     void launch(const ScaledCall& call, const Parts& parts, Stream stream) const {
-        const bool ids_suffice = in_place_ && steps_.takes_ids();
-        InPlaceCall product = sorter_.regroup(steps_, call.table, parts.groups, ids_suffice, call.product, stream);
+        const bool ids_suffice = strided_ && steps_.takes_ids();
+        StridedGemmCall gemm = sorter_.regroup(steps_, call.table, parts.groups, ids_suffice, call.gemm, stream);
         if (stages_.widens) {
-            product.x = parts.x;
-            steps_.run(Widen{call.a, static_cast<int32_t>(input_rows(call.tokens)),
-                             static_cast<int32_t>(problem_.columns), parts.x},
-                       stream);
+            gemm.x = parts.x;
+            steps_.run(
+                Widen{call.a, static_cast<int32_t>(input_rows(call.tokens)), static_cast<int32_t>(problem_.k), parts.x},
+                stream);
         }
-        if (stages_.delivers) product.y = parts.products;
-        if (in_place_) {
-            in_place_->run(product, parts.workspace, stream);
+        if (stages_.scatters) gemm.y = parts.products;
+        if (strided_) {
+            strided_->run(gemm, parts.workspace, stream);
         } else {
             packed_->run({.tokens = call.tokens,
                           .projection = call.packed,
                           .gate = call.packed_gate,
-                          .offsets = product.offsets,
-                          .positions = product.positions,
-                          .x = product.x,
-                          .y = product.y},
+                          .offsets = gemm.offsets,
+                          .positions = gemm.positions,
+                          .x = gemm.x,
+                          .y = gemm.y},
                          parts.workspace, stream);
         }
-        if (!stages_.delivers) return;
-        Deliver deliver = call.deliver;
-        deliver.parts = parts.products;
-        deliver.sorted_rows = parts.groups.sorted_rows;
-        steps_.run(deliver, stream);
+        if (!stages_.scatters) return;
+        Scatter scatter = call.scatter;
+        scatter.parts = parts.products;
+        scatter.sorted_rows = parts.groups.sorted_rows;
+        steps_.run(scatter, stream);
     }
 
 private:
     int64_t input_rows(int64_t tokens) const { return problem_.input_per_pair ? tokens * problem_.top_k : tokens; }
 
-    InPlaceProblem problem_;
+    StridedGemmProblem problem_;
     Stages stages_;
     Sorter sorter_;
-    std::unique_ptr<Plan<InPlaceCall>> in_place_;
+    std::unique_ptr<Plan<StridedGemmCall>> strided_;
     std::unique_ptr<Plan<MoeGemmCall>> packed_;
 };
 
@@ -202,7 +202,7 @@ struct ScaledOperation : BlockShape {
     using Call = ScaledCall;
     static constexpr const char* kName = "scaled_gemm";
     moeblas_scaled_gemm_desc desc;
-    InPlaceProblem in_place;
+    StridedGemmProblem strided;
     Encoding c_encoding;
     WeightsSlot weights, gate;
 
@@ -221,20 +221,20 @@ struct ScaledOperation : BlockShape {
         const moeblas_activation function = as_is ? MOEBLAS_IDENTITY : desc.activation;
         require(desc.kind != MOEBLAS_DOWN || function == MOEBLAS_IDENTITY, "down has no activation, but it is {}",
                 function);
-        in_place = {.experts = experts,
-                    .top_k = top_k,
-                    .rows = halves ? desc.n / 2 : desc.n,
-                    .columns = desc.k,
-                    .gated = halves && !as_is,
-                    .input_per_pair = desc.kind == MOEBLAS_DOWN,
-                    .activation = checked_activation(function, desc.limit, desc.alpha),
-                    .precision = desc.auto_precision != 0 ? Precision::kAuto : Precision::kF32};
+        strided = {.experts = experts,
+                   .top_k = top_k,
+                   .n = halves ? desc.n / 2 : desc.n,
+                   .k = desc.k,
+                   .gated = halves && !as_is,
+                   .input_per_pair = desc.kind == MOEBLAS_DOWN,
+                   .activation = checked_activation(function, desc.limit, desc.alpha),
+                   .precision = desc.auto_precision != 0 ? Precision::kAuto : Precision::kF32};
         if (desc.packed == 0) {
-            in_place.storage = storage_of_b();
+            strided.storage = storage_of_b();
             return;
         }
         desc.b = {};
-        weights = {desc.packed_type, {experts, in_place.rows, desc.k}, "packed_type"};
+        weights = {desc.packed_type, {experts, strided.n, desc.k}, "packed_type"};
         if (halves) gate = weights;
     }
 
@@ -256,8 +256,8 @@ struct ScaledOperation : BlockShape {
     std::unique_ptr<Plan<Call>> compose(Device& device) const {
         const Stages stages{.widens = desc.a.encoding > MOEBLAS_ENCODING_BF16 || desc.a.major != MOEBLAS_ROW_MAJOR ||
                                       desc.a.scale_span != 0,
-                            .delivers = desc.kind == MOEBLAS_DOWN || desc.c_major != MOEBLAS_ROW_MAJOR};
-        return std::make_unique<ScaledPlan>(device, in_place, weights.layout(), stages);
+                            .scatters = desc.kind == MOEBLAS_DOWN || desc.c_major != MOEBLAS_ROW_MAJOR};
+        return std::make_unique<ScaledPlan>(device, strided, weights.layout(), stages);
     }
 
     Call check(AddressSpace memory, const moeblas_scaled_gemm_args& args) const {
@@ -276,33 +276,33 @@ struct ScaledOperation : BlockShape {
 
         require(desc.packed == 0 || args.b.data == nullptr, "b must be left out: the plan is packed");
         const Shape of_b{experts, desc.packed != 0 ? 0 : desc.n, desc.k};
-        const Operand b = memory.matrix(args.b, in_place.storage, of_b, "b");
+        const Operand b = memory.matrix(args.b, strided.storage, of_b, "b");
         const CheckedScales b_scales = checked_scales(memory, args.b_scales, desc.b, of_b, desc.n, "b_scales");
         const Operand bias = memory.optional_array(args.bias, experts * desc.n, 4, "bias");
 
-        const Shape of_c{1, down ? tokens : tokens * top_k, in_place.rows};
+        const Shape of_c{1, down ? tokens : tokens * top_k, strided.n};
         const Storage c_storage = checked_storage(c_encoding, of_c.rows, of_c.columns,
                                                   desc.c_major == MOEBLAS_ROW_MAJOR, args.stride_c, "stride_c");
         const Operand c = memory.matrix(args.c, c_storage, of_c, "c");
         check_apart(c, {a, b, a_scales.values, b_scales.values, bias, rows, blocks, count, row_weights});
 
         const View first_half{bias.address, desc.n};
-        const View second_half{{bias.address.base, bias.address.offset + 4 * in_place.rows}, desc.n};
+        const View second_half{{bias.address.base, bias.address.offset + 4 * strided.n}, desc.n};
         return {.tokens = tokens,
                 .table = table,
                 .a = {a.address, a.bytes, a_storage, a_scales.table},
-                .product = {.tokens = tokens,
-                            .weights = {b.address, b.bytes, in_place.storage, b_scales.table},
-                            .bias = in_place.gated ? second_half : first_half,
-                            .gate_bias = in_place.gated ? first_half : View{},
-                            .x = a,
-                            .y = c},
-                .deliver = {.weights = row_weights,
+                .gemm = {.tokens = tokens,
+                         .weights = {b.address, b.bytes, strided.storage, b_scales.table},
+                         .bias = strided.gated ? second_half : first_half,
+                         .gate_bias = strided.gated ? first_half : View{},
+                         .x = a,
+                         .y = c},
+                .scatter = {.weights = row_weights,
                             .y = c,
                             .column_stride = c_storage.depth_stride,
                             .tokens = static_cast<int32_t>(tokens),
                             .top_k = top_k,
-                            .columns = static_cast<int32_t>(in_place.rows),
+                            .columns = static_cast<int32_t>(strided.n),
                             .combine = down}};
     }
 
@@ -311,9 +311,9 @@ struct ScaledOperation : BlockShape {
         call.packed = fill_packed(weights, device, args.weights, "weights");
         call.packed_gate = fill_packed(gate, device, args.gate, "gate");
         // With MOEBLAS_GATE_AS_IS, the gate is the only product.
-        if (gate.format != nullptr && !in_place.gated) call.packed = std::exchange(call.packed_gate, {});
-        call.packed.bias = call.product.bias;
-        call.packed_gate.bias = call.product.gate_bias;
+        if (gate.format != nullptr && !strided.gated) call.packed = std::exchange(call.packed_gate, {});
+        call.packed.bias = call.gemm.bias;
+        call.packed_gate.bias = call.gemm.gate_bias;
         return call;
     }
 };

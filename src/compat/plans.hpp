@@ -2,8 +2,8 @@
 #pragma once
 
 #include "api/plans.hpp"
-#include "backend/carver.hpp"
-#include "backend/compat.hpp"
+#include "backend/compat/kernels.hpp"
+#include "backend/workspace.hpp"
 #include "moeblas/compat.h"
 
 namespace moeblas::impl {
@@ -25,8 +25,8 @@ struct CheckedTable {
 };
 
 // Room for Widen::to.
-inline View take_floats(Carver& carver, int64_t rows, int64_t columns) {
-    return carver.take_rows(rows, columns, Element::kF32, 16);
+inline View take_floats(WorkspaceAllocator& allocator, int64_t rows, int64_t columns) {
+    return allocator.take_rows(rows, columns, Element::kF32, 16);
 }
 
 // A plan whose `Derived::carve(carver, tokens)` both states the workspace and lays it out.
@@ -36,14 +36,14 @@ public:
     explicit ComposedPlan(Device& device) : steps_(device.compat()) {}
 
     int64_t workspace_bytes(int64_t tokens) const final {
-        Carver carver;
-        static_cast<const Derived*>(this)->carve(carver, tokens);
-        return carver.used();
+        WorkspaceAllocator allocator;
+        static_cast<const Derived*>(this)->lay_out(allocator, tokens);
+        return allocator.used();
     }
     void run(const Call& call, Address workspace, Stream stream) const final {
-        Carver carver(workspace);
+        WorkspaceAllocator allocator(workspace);
         const auto* self = static_cast<const Derived*>(this);
-        self->launch(call, self->carve(carver, call.tokens), stream);
+        self->launch(call, self->lay_out(allocator, call.tokens), stream);
     }
 
 protected:
@@ -60,11 +60,11 @@ public:
         View offsets, positions, sorted_rows, ids;
         Address workspace;
     };
-    Parts carve(Carver& carver, int64_t tokens) const;
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const;
     void sort(int64_t tokens, const View& ids, const Parts& parts, Stream stream) const;
     // Returns `call` with the groups that `table` holds. With `ids_suffice`, they are not sorted.
-    InPlaceCall regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, bool ids_suffice,
-                        InPlaceCall call, Stream stream) const;
+    StridedGemmCall regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, bool ids_suffice,
+                            StridedGemmCall call, Stream stream) const;
 
 private:
     SortProblem problem_;

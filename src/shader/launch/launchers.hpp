@@ -3,20 +3,20 @@
 
 #include <optional>
 
-#include "backend/carver.hpp"
+#include "backend/workspace.hpp"
 #include "shader/heuristics/tiling.hpp"
 
 namespace moeblas::impl::shader {
 
 // Rows of f32 that start at multiples of 16 bytes.
-inline View take_quads(Carver& carver, int64_t rows, int64_t columns) {
-    return carver.take_rows(rows, columns, Element::kF32, 4);
+inline View take_quads(WorkspaceAllocator& allocator, int64_t rows, int64_t columns) {
+    return allocator.take_rows(rows, columns, Element::kF32, 4);
 }
 
 // Room for a list of kernels/moe/tile_list.inc, with tiles of any size.
-inline Address take_list(Carver& carver, const MoeShape& shape) {
-    carver.take(16 * shape.pairs());
-    return carver.take(4 * shape.pairs());
+inline Address take_list(WorkspaceAllocator& allocator, const MoeShape& shape) {
+    allocator.take(16 * shape.pairs());
+    return allocator.take(4 * shape.pairs());
 }
 
 // The rows that a product is to compute.
@@ -138,7 +138,7 @@ public:
     std::string kernels() const;
     bool prepares() const { return problem_.prepares; }
     int64_t tile_rows(int64_t wanted) const;
-    Scratch take(Carver& carver, const MoeShape& shape, bool prepared_per_pair) const;
+    Scratch take(WorkspaceAllocator& allocator, const MoeShape& shape, bool prepared_per_pair) const;
 
     void run(const TileSchedule& schedule, const Input& input, const Projection& projection, const Projection& gate,
              const Scratch& scratch, const Epilogue& epilogue, Stream stream) const;

@@ -4,8 +4,8 @@
 
 #include <memory>
 
+#include "backend/compat/operands.hpp"
 #include "backend/device.hpp"
-#include "backend/foreign.hpp"
 
 namespace moeblas::impl {
 
@@ -16,9 +16,9 @@ constexpr int bytes_of_32(Encoding encoding) {
 
 // As moe_gemm without its combine, or with `dense` as gemm:
 // y[position] = activation(alpha * x * weights + bias) + beta * y[position]
-struct InPlaceProblem {
+struct StridedGemmProblem {
     int32_t experts, top_k;
-    int64_t rows, columns;  // with a gate, that is the matrix's first `rows` rows, and up the next
+    int64_t n, k;  // with a gate, that is the matrix's first n rows, and up the next
     Storage storage;
     bool dense = false;  // one expert and every token in order. Only then are alpha and beta other than 1 and 0
     bool gated = false;
@@ -32,9 +32,9 @@ struct InPlaceProblem {
     RowCodec codec{};  // of Q8_0, with kQ8Blocks
 };
 
-struct InPlaceCall {
+struct StridedGemmCall {
     int64_t tokens;
-    ForeignMatrix weights;    // its storage is the problem's. At alpha = 0, it and x are left out
+    StridedMatrix weights;    // its storage is the problem's. At alpha = 0, it and x are left out
     View bias, gate_bias;     // f32 [E][rows], optional; they may have gaps
     View offsets, positions;  // as sort writes them; left out if dense
     View ids;                 // these two stand in their place, where the back end `takes_ids`
@@ -52,7 +52,7 @@ struct InPlaceCall {
 class CompatKernels {
 public:
     virtual ~CompatKernels() = default;
-    virtual std::unique_ptr<Plan<InPlaceCall>> plan(const InPlaceProblem& problem) = 0;
+    virtual std::unique_ptr<Plan<StridedGemmCall>> plan(const StridedGemmProblem& problem) = 0;
     // Whether those plans find their tiles from the ids or the table, which saves a sort beforehand.
     virtual bool takes_ids() const { return false; }
 
@@ -60,7 +60,7 @@ public:
     virtual void run(const ReadTable& step, Stream stream) const = 0;
     virtual void run(const QuantizeQ81& step, Stream stream) const = 0;
     virtual void run(const Widen& step, Stream stream) const = 0;
-    virtual void run(const Deliver& step, Stream stream) const = 0;
+    virtual void run(const Scatter& step, Stream stream) const = 0;
 };
 
 }  // namespace moeblas::impl

@@ -1,7 +1,7 @@
 // The grouped GEMM of moeblas/compat.h, with its sorter, its quantizer and its planes.
 #include <limits>
 
-#include "api/compat.hpp"
+#include "compat/plans.hpp"
 #include "formats/nibble_planes.hpp"
 #include "reference/compat.hpp"
 
@@ -116,84 +116,82 @@ struct QuantizeOperation {
 struct GroupedCall {
     int64_t tokens;
     RowTable table;
-    InPlaceCall product;
+    StridedGemmCall gemm;
 };
 
 class GroupedPlan final : public ComposedPlan<GroupedPlan, GroupedCall> {
 public:
-    GroupedPlan(Device& device, const InPlaceProblem& problem)
-        : ComposedPlan(device), sorter_(device, {problem.experts, problem.top_k}), product_(steps_.plan(problem)) {}
+    GroupedPlan(Device& device, const StridedGemmProblem& problem)
+        : ComposedPlan(device), sorter_(device, {problem.experts, problem.top_k}), gemm_(steps_.plan(problem)) {}
 
-    std::string kernels() const override { return product_->kernels(); }
+    std::string kernels() const override { return gemm_->kernels(); }
 
     struct Parts {
         Sorter::Parts groups;
         Address workspace;
     };
-    Parts carve(Carver& carver, int64_t tokens) const {
-        return {sorter_.carve(carver, tokens), carver.take(product_->workspace_bytes(tokens))};
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return {sorter_.lay_out(allocator, tokens), allocator.take(gemm_->workspace_bytes(tokens))};
     }
 
     void launch(const GroupedCall& call, const Parts& parts, Stream stream) const {
-        const InPlaceCall product =
-            sorter_.regroup(steps_, call.table, parts.groups, steps_.takes_ids(), call.product, stream);
-        product_->run(product, parts.workspace, stream);
+        const StridedGemmCall gemm =
+            sorter_.regroup(steps_, call.table, parts.groups, steps_.takes_ids(), call.gemm, stream);
+        gemm_->run(gemm, parts.workspace, stream);
     }
 
 private:
     Sorter sorter_;
-    std::unique_ptr<Plan<InPlaceCall>> product_;
+    std::unique_ptr<Plan<StridedGemmCall>> gemm_;
 };
 
 struct GroupedOperation {
     using Call = GroupedCall;
     static constexpr const char* kName = "grouped_gemm";
     int32_t top_k;
-    InPlaceProblem in_place;
+    StridedGemmProblem strided;
     WeightsSlot weights;
 
     explicit GroupedOperation(const moeblas_grouped_gemm_desc& desc) : top_k(desc.top_k) {
         check_pairs(desc.experts, desc.top_k);
         check_range(desc.n, 1, kMaxWidth, "n");
         check_depth(desc.k, "k");
-        in_place = {.experts = desc.experts,
-                    .top_k = top_k,
-                    .rows = desc.n,
-                    .columns = desc.k,
-                    .storage = {Encoding::kNibbleWords},
-                    .input_per_pair = true,
-                    .quantized_input = true,
-                    .packed = desc.packed != 0};
-        if (in_place.packed) weights = {MOEBLAS_Q4_0, {desc.experts, desc.n, desc.k}, "the packed type"};
+        strided = {.experts = desc.experts,
+                   .top_k = top_k,
+                   .n = desc.n,
+                   .k = desc.k,
+                   .storage = {Encoding::kNibbleWords},
+                   .input_per_pair = true,
+                   .quantized_input = true,
+                   .packed = desc.packed != 0};
+        if (strided.packed) weights = {MOEBLAS_Q4_0, {desc.experts, desc.n, desc.k}, "the packed type"};
     }
 
-    std::unique_ptr<Plan<Call>> compose(Device& device) const {
-        return std::make_unique<GroupedPlan>(device, in_place);
-    }
+    std::unique_ptr<Plan<Call>> compose(Device& device) const { return std::make_unique<GroupedPlan>(device, strided); }
 
     Call check(AddressSpace memory, const moeblas_grouped_gemm_args& args) const {
         if (args.tokens == 0) return {};
-        require(!in_place.packed || (args.weight_codes.data == nullptr && args.weight_scales.data == nullptr),
+        require(!strided.packed || (args.weight_codes.data == nullptr && args.weight_scales.data == nullptr),
                 "weight_codes and weight_scales must be left out: the plan is packed");
-        const int64_t values = in_place.packed ? 0 : in_place.experts * in_place.rows * in_place.columns;
+        const int64_t values = strided.packed ? 0 : strided.experts * strided.n * strided.k;
         const Operand codes = memory.array(args.weight_codes, values / 8, 4, "weight_codes");
         const Operand scales = memory.array(args.weight_scales, values / kBlock, 2, "weight_scales");
-        const CheckedTable tiles = checked_tiles(memory, args.tables, args.tokens, {in_place.experts, top_k});
-        const CheckedPlanes planes(memory, args.planes, tiles.table.capacity, in_place.columns);
-        const Operand y = memory.array(args.y, args.tokens * top_k * in_place.rows, 4, "y");
+        const CheckedTable tiles = checked_tiles(memory, args.tables, args.tokens, {strided.experts, top_k});
+        const CheckedPlanes planes(memory, args.planes, tiles.table.capacity, strided.k);
+        const Operand y = memory.array(args.y, args.tokens * top_k * strided.n, 4, "y");
         check_apart(y,
                     {codes, scales, tiles.rows, tiles.experts, tiles.count, planes.codes, planes.scales, planes.sums});
         return {args.tokens,
                 tiles.table,
                 {.tokens = args.tokens,
-                 .weights = {codes.address, codes.bytes, in_place.storage, {scales.address}},
-                 .y = {y.address, in_place.rows, Element::kF32},
+                 .weights = {codes.address, codes.bytes, strided.storage, {scales.address}},
+                 .y = {y.address, strided.n, Element::kF32},
                  .quantized = planes.rows()}};
     }
 
     Call call(const OpenDevice& device, const moeblas_grouped_gemm_args& args) const {
         Call call = check(device.memory, args);
-        call.product.packed = fill_packed(weights, device, args.weights, "weights").weights;
+        call.gemm.packed = fill_packed(weights, device, args.weights, "weights").weights;
         return call;
     }
 };

@@ -1,7 +1,7 @@
 // The dense GEMM of moeblas/compat.h.
 #include <algorithm>
 
-#include "api/compat.hpp"
+#include "compat/plans.hpp"
 #include "reference/compat.hpp"
 
 namespace moeblas::impl {
@@ -9,51 +9,51 @@ namespace {
 
 struct Q8GemmCall {
     int64_t tokens;
-    ForeignMatrix a;
-    InPlaceCall product;
+    StridedMatrix a;
+    StridedGemmCall gemm;
     Projection packed;
 };
 
 class Q8GemmPlan final : public ComposedPlan<Q8GemmPlan, Q8GemmCall> {
 public:
-    Q8GemmPlan(Device& device, const InPlaceProblem& problem, bool transpose_a, bool packed)
-        : ComposedPlan(device), columns_(problem.columns), transpose_a_(transpose_a) {
+    Q8GemmPlan(Device& device, const StridedGemmProblem& problem, bool transpose_a, bool packed)
+        : ComposedPlan(device), columns_(problem.k), transpose_a_(transpose_a) {
         if (packed) {
-            packed_ = device.plan(GemmProblem{kUint8Direct, problem.rows, problem.columns, problem.precision});
+            packed_ = device.plan(GemmProblem{kUint8Direct, problem.n, problem.k, problem.precision});
         } else {
-            in_place_ = steps_.plan(problem);
+            strided_ = steps_.plan(problem);
         }
     }
 
-    std::string kernels() const override { return packed_ ? packed_->kernels() : in_place_->kernels(); }
+    std::string kernels() const override { return packed_ ? packed_->kernels() : strided_->kernels(); }
 
     struct Parts {
         View x;
         Address workspace;
     };
-    Parts carve(Carver& carver, int64_t tokens) const {
-        return {take_floats(carver, transpose_a_ ? tokens : 0, columns_),
-                carver.take(packed_ ? packed_->workspace_bytes(tokens) : in_place_->workspace_bytes(tokens))};
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return {take_floats(allocator, transpose_a_ ? tokens : 0, columns_),
+                allocator.take(packed_ ? packed_->workspace_bytes(tokens) : strided_->workspace_bytes(tokens))};
     }
 
     void launch(const Q8GemmCall& call, const Parts& parts, Stream stream) const {
-        InPlaceCall product = call.product;
-        if (!product.y) return;
-        if (transpose_a_ && product.alpha != 0) {
-            product.x = parts.x;
+        StridedGemmCall gemm = call.gemm;
+        if (!gemm.y) return;
+        if (transpose_a_ && gemm.alpha != 0) {
+            gemm.x = parts.x;
             steps_.run(Widen{call.a, static_cast<int32_t>(call.tokens), static_cast<int32_t>(columns_), parts.x},
                        stream);
         }
-        if (in_place_) return in_place_->run(product, parts.workspace, stream);
+        if (strided_) return strided_->run(gemm, parts.workspace, stream);
         // gemm wants an x even where it reads none.
-        const View x = product.x ? product.x : product.y;
-        packed_->run({call.tokens, call.packed, x, product.y, product.alpha, product.beta}, parts.workspace, stream);
+        const View x = gemm.x ? gemm.x : gemm.y;
+        packed_->run({call.tokens, call.packed, x, gemm.y, gemm.alpha, gemm.beta}, parts.workspace, stream);
     }
 
 private:
     int64_t columns_;
     bool transpose_a_;
-    std::unique_ptr<Plan<InPlaceCall>> in_place_;
+    std::unique_ptr<Plan<StridedGemmCall>> strided_;
     std::unique_ptr<Plan<GemmCall>> packed_;
 };
 
@@ -76,14 +76,14 @@ struct Q8GemmOperation {
 
     std::unique_ptr<Plan<Call>> compose(Device& device) const {
         // With no N nothing is run, and with no K, alpha is 0.
-        const InPlaceProblem problem{.experts = 1,
-                                     .top_k = 1,
-                                     .rows = std::max<int64_t>(desc.n, 1),
-                                     .columns = std::max<int64_t>(desc.k, 1),
-                                     .storage = storage,
-                                     .dense = true,
-                                     .precision = desc.auto_precision != 0 ? Precision::kAuto : Precision::kF32,
-                                     .codec = checked_format(MOEBLAS_Q8_0, "type").codec};
+        const StridedGemmProblem problem{.experts = 1,
+                                         .top_k = 1,
+                                         .n = std::max<int64_t>(desc.n, 1),
+                                         .k = std::max<int64_t>(desc.k, 1),
+                                         .storage = storage,
+                                         .dense = true,
+                                         .precision = desc.auto_precision != 0 ? Precision::kAuto : Precision::kF32,
+                                         .codec = checked_format(MOEBLAS_Q8_0, "type").codec};
         return std::make_unique<Q8GemmPlan>(device, problem, desc.transpose_a != 0, desc.packed != 0);
     }
 

@@ -1,4 +1,4 @@
-#include "shader/launch/steps.hpp"
+#include "shader/launch/launchers.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -174,10 +174,11 @@ int64_t GemmLauncher::tile_rows(int64_t wanted) const {
     return gate_ ? std::min(rows, gate_->gemm.most_rows()) : rows;
 }
 
-GemmLauncher::Scratch GemmLauncher::take(Carver& carver, const MoeShape& shape, bool prepared_per_pair) const {
+GemmLauncher::Scratch GemmLauncher::take(WorkspaceAllocator& allocator, const MoeShape& shape,
+                                         bool prepared_per_pair) const {
     const int64_t rows = prepared_per_pair || problem_.reordered ? shape.pairs() : shape.tokens;
-    return {carver.take(std::max(main_.preparer.bytes(rows), gate_ ? gate_->preparer.bytes(rows) : 0)),
-            carver.take(gate_ ? 4 * shape.pairs() * problem_.n : 0)};
+    return {allocator.take(std::max(main_.preparer.bytes(rows), gate_ ? gate_->preparer.bytes(rows) : 0)),
+            allocator.take(gate_ ? 4 * shape.pairs() * problem_.n : 0)};
 }
 
 GemmParams GemmLauncher::params(const Projection& projection, const Projection& gate, const Epilogue& epilogue) const {
