@@ -40,7 +40,7 @@ private:
     std::unique_ptr<Plan<RouteCall>> route_;
 };
 
-class ComposedLayer final : public Plan<LayerCall> {
+class ComposedLayer final : public WorkspacePlan<ComposedLayer, LayerCall> {
 public:
     ComposedLayer(Device& device, const LayerProblem& problem)
         : problem_(problem), routed_(device.plan(problem.routed.problem)) {
@@ -54,15 +54,24 @@ public:
                (shared_ ? "; shared expert: " + shared_->kernels() : "");
     }
 
-    int64_t workspace_bytes(int64_t tokens) const override {
-        WorkspaceAllocator allocator;
-        lay_out(allocator, tokens);
-        return allocator.used();
+    struct Workspace {
+        RouterPlans::Tables routing, gating;
+        View shared;
+        Address scratch;  // each stage's own, in turn
+    };
+
+    Workspace lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        const auto scratch = [&](const auto& stage) { return stage ? stage->workspace_bytes(tokens) : 0; };
+        Workspace at;
+        if (router_) at.routing = router_->tables(allocator, tokens);
+        if (shared_gate_) at.gating = shared_gate_->tables(allocator, tokens);
+        if (shared_) at.shared = allocator.take_rows(tokens, problem_.routed.problem.hidden, Element::kF32);
+        at.scratch =
+            allocator.take(std::max({scratch(routed_), scratch(router_), scratch(shared_), scratch(shared_gate_)}));
+        return at;
     }
 
-    void run(const LayerCall& call, Address workspace, Stream stream) const override {
-        WorkspaceAllocator allocator(workspace);
-        Workspace at = lay_out(allocator, call.tokens);
+    void launch(const LayerCall& call, Workspace at, Stream stream) const {
         MoeCall routed{call.tokens, {}, {}, {}, call.ids, call.x, call.routing_weights, call.addend, call.y};
         if (router_ && !call.ids.ids) {
             if (call.chosen_ids) at.routing.ids = call.chosen_ids;
@@ -81,23 +90,6 @@ public:
     }
 
 private:
-    struct Workspace {
-        RouterPlans::Tables routing, gating;
-        View shared;
-        Address scratch;  // each stage's own, in turn
-    };
-
-    Workspace lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        const auto scratch = [&](const auto& stage) { return stage ? stage->workspace_bytes(tokens) : 0; };
-        Workspace at;
-        if (router_) at.routing = router_->tables(allocator, tokens);
-        if (shared_gate_) at.gating = shared_gate_->tables(allocator, tokens);
-        if (shared_) at.shared = allocator.take_rows(tokens, problem_.routed.problem.hidden, Element::kF32);
-        at.scratch =
-            allocator.take(std::max({scratch(routed_), scratch(router_), scratch(shared_), scratch(shared_gate_)}));
-        return at;
-    }
-
     LayerProblem problem_;
     std::unique_ptr<Plan<MoeCall>> routed_, shared_;
     std::optional<RouterPlans> router_, shared_gate_;

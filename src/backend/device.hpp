@@ -81,8 +81,9 @@ public:
     virtual std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) = 0;
     // A whole layer in fewer steps than those above would take. Null leaves it to be composed from them.
     virtual std::unique_ptr<Plan<LayerCall>> fuse(const LayerProblem& /*problem*/) { return nullptr; }
-    // See compat.hpp. Asked for only while planning, by any number of threads; it lives as long as the device.
-    virtual CompatKernels& compat() = 0;
+    // Optional: see compat/kernels.hpp. Asked for only while planning, by any number of threads; it lives as long as
+    // the device.
+    virtual CompatKernels* compat() { return nullptr; }
 
     // As moeblas/measure.h describes them.
     virtual Ceilings measure_ceilings() = 0;

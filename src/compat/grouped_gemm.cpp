@@ -74,7 +74,7 @@ struct QuantizeCall {
 
 class QuantizePlan final : public Plan<QuantizeCall> {
 public:
-    explicit QuantizePlan(Device& device) : steps_(device.compat()) {}
+    explicit QuantizePlan(Device& device) : steps_(compat_kernels(device)) {}
 
     int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
     std::string kernels() const override { return "q8_1 rows"; }
@@ -135,8 +135,7 @@ public:
     }
 
     void launch(const GroupedCall& call, const Parts& parts, Stream stream) const {
-        const StridedGemmCall gemm =
-            sorter_.regroup(steps_, call.table, parts.groups, steps_.takes_ids(), call.gemm, stream);
+        const StridedGemmCall gemm = sorter_.regroup(steps_, call.table, parts.groups, call.gemm, stream);
         gemm_->run(gemm, parts.workspace, stream);
     }
 
@@ -161,19 +160,18 @@ struct GroupedOperation {
                    .n = desc.n,
                    .k = desc.k,
                    .storage = {Encoding::kNibbleWords},
-                   .input_per_pair = true,
-                   .quantized_input = true,
-                   .packed = desc.packed != 0};
-        if (strided.packed) weights = {MOEBLAS_Q4_0, {desc.experts, desc.n, desc.k}, "the packed type"};
+                   .kind = desc.packed != 0 ? StridedGemmProblem::kQ81ByPacked : StridedGemmProblem::kQ81ByPlanes,
+                   .input_per_pair = true};
+        if (strided.packed()) weights = {MOEBLAS_Q4_0, {desc.experts, desc.n, desc.k}, "the packed type"};
     }
 
     std::unique_ptr<Plan<Call>> compose(Device& device) const { return std::make_unique<GroupedPlan>(device, strided); }
 
     Call check(AddressSpace memory, const moeblas_grouped_gemm_args& args) const {
         if (args.tokens == 0) return {};
-        require(!strided.packed || (args.weight_codes.data == nullptr && args.weight_scales.data == nullptr),
+        require(!strided.packed() || (args.weight_codes.data == nullptr && args.weight_scales.data == nullptr),
                 "weight_codes and weight_scales must be left out: the plan is packed");
-        const int64_t values = strided.packed ? 0 : strided.experts * strided.n * strided.k;
+        const int64_t values = strided.packed() ? 0 : strided.experts * strided.n * strided.k;
         const Operand codes = memory.array(args.weight_codes, values / 8, 4, "weight_codes");
         const Operand scales = memory.array(args.weight_scales, values / kBlock, 2, "weight_scales");
         const CheckedTable tiles = checked_tiles(memory, args.tables, args.tokens, {strided.experts, top_k});

@@ -28,6 +28,13 @@ private:
 
 }  // namespace
 
+CompatKernels& compat_kernels(Device& device) {
+    CompatKernels* kernels = device.compat();
+    if (kernels == nullptr)
+        fail(MOEBLAS_UNSUPPORTED, "{} does not have the operations of compat.h", device.info().name);
+    return *kernels;
+}
+
 int64_t checked_stride(int64_t stride, int64_t least, const char* name) {
     require(stride == 0 || (stride >= least && stride <= kMaxBytes), "{} must be 0 or from {} to 2^48, but is {}", name,
             least, stride);
@@ -59,16 +66,12 @@ void Sorter::sort(int64_t tokens, const View& ids, const Parts& parts, Stream st
     plan_->run({tokens, {ids}, parts.offsets, parts.positions}, parts.workspace, stream);
 }
 
-StridedGemmCall Sorter::regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, bool ids_suffice,
+StridedGemmCall Sorter::regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts,
                                 StridedGemmCall call, Stream stream) const {
     steps.run(ReadTable{table, problem_.experts, parts.sorted_rows, parts.ids}, stream);
     call.ids = parts.ids;
     call.table = table;
     call.sorted_rows = parts.sorted_rows;
-    if (ids_suffice) return call;
-    sort(table.tokens, parts.ids, parts, stream);
-    call.offsets = parts.offsets;
-    call.positions = parts.positions;
     return call;
 }
 

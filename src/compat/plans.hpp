@@ -29,22 +29,13 @@ inline View take_floats(WorkspaceAllocator& allocator, int64_t rows, int64_t col
     return allocator.take_rows(rows, columns, Element::kF32, 16);
 }
 
-// A plan whose `Derived::carve(carver, tokens)` both states the workspace and lays it out.
-template <class Derived, class Call>
-class ComposedPlan : public Plan<Call> {
-public:
-    explicit ComposedPlan(Device& device) : steps_(device.compat()) {}
+// Throws if the device has none.
+CompatKernels& compat_kernels(Device& device);
 
-    int64_t workspace_bytes(int64_t tokens) const final {
-        WorkspaceAllocator allocator;
-        static_cast<const Derived*>(this)->lay_out(allocator, tokens);
-        return allocator.used();
-    }
-    void run(const Call& call, Address workspace, Stream stream) const final {
-        WorkspaceAllocator allocator(workspace);
-        const auto* self = static_cast<const Derived*>(this);
-        self->launch(call, self->lay_out(allocator, call.tokens), stream);
-    }
+template <class Derived, class Call>
+class ComposedPlan : public WorkspacePlan<Derived, Call> {
+public:
+    explicit ComposedPlan(Device& device) : steps_(compat_kernels(device)) {}
 
 protected:
     CompatKernels& steps_;
@@ -62,9 +53,9 @@ public:
     };
     Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const;
     void sort(int64_t tokens, const View& ids, const Parts& parts, Stream stream) const;
-    // Returns `call` with the groups that `table` holds. With `ids_suffice`, they are not sorted.
-    StridedGemmCall regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, bool ids_suffice,
-                            StridedGemmCall call, Stream stream) const;
+    // Returns `call` with the ids that `table` holds.
+    StridedGemmCall regroup(const CompatKernels& steps, const RowTable& table, const Parts& parts, StridedGemmCall call,
+                            Stream stream) const;
 
 private:
     SortProblem problem_;

@@ -81,7 +81,7 @@ struct Q8GemmOperation {
                                          .n = std::max<int64_t>(desc.n, 1),
                                          .k = std::max<int64_t>(desc.k, 1),
                                          .storage = storage,
-                                         .dense = true,
+                                         .kind = StridedGemmProblem::kDense,
                                          .precision = desc.auto_precision != 0 ? Precision::kAuto : Precision::kF32,
                                          .codec = checked_format(MOEBLAS_Q8_0, "type").codec};
         return std::make_unique<Q8GemmPlan>(device, problem, desc.transpose_a != 0, desc.packed != 0);

@@ -118,8 +118,7 @@ public:
     }
 
     void launch(const ScaledCall& call, const Parts& parts, Stream stream) const {
-        const bool ids_suffice = strided_ && steps_.takes_ids();
-        StridedGemmCall gemm = sorter_.regroup(steps_, call.table, parts.groups, ids_suffice, call.gemm, stream);
+        StridedGemmCall gemm = sorter_.regroup(steps_, call.table, parts.groups, call.gemm, stream);
         if (stages_.widens) {
             gemm.x = parts.x;
             steps_.run(
@@ -130,11 +129,12 @@ public:
         if (strided_) {
             strided_->run(gemm, parts.workspace, stream);
         } else {
+            sorter_.sort(call.tokens, gemm.ids, parts.groups, stream);
             packed_->run({.tokens = call.tokens,
                           .projection = call.packed,
                           .gate = call.packed_gate,
-                          .offsets = gemm.offsets,
-                          .positions = gemm.positions,
+                          .offsets = parts.groups.offsets,
+                          .positions = parts.groups.positions,
                           .x = gemm.x,
                           .y = gemm.y},
                          parts.workspace, stream);

@@ -99,17 +99,10 @@ bool any_present(const uint8_t* present, int64_t token, int32_t top_k) {
     return std::any_of(present + token * top_k, present + (token + 1) * top_k, [](uint8_t flag) { return flag != 0; });
 }
 
-// `Derived::lay_out` both sizes the workspace and cuts it up.
 template <class Derived, class Call>
-class PassPlan : public Plan<Call> {
+class PassPlan : public WorkspacePlan<Derived, Call> {
 public:
     explicit PassPlan(const Context& context) : isa(*context.set.kernels), threads(context.threads) {}
-
-    int64_t workspace_bytes(int64_t tokens) const override {
-        WorkspaceAllocator allocator;
-        static_cast<const Derived*>(this)->lay_out(tokens, allocator);
-        return allocator.used();
-    }
 
 protected:
     const Kernels& isa;
@@ -123,17 +116,15 @@ public:
 
     std::string kernels() const override { return choice_.text(); }
 
-    Pass lay_out(int64_t tokens, WorkspaceAllocator& allocator) const {
+    Pass lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         Pass pass{.rows = problem_.n};
         choice_.lay_out(pass, tokens, problem_.k, allocator);
         return pass;
     }
 
-    void run(const GemmCall& call, Address workspace, Stream stream) const override {
+    void launch(const GemmCall& call, Pass pass, Stream stream) const {
         const Team team(stream, threads);
         if (call.alpha == 0) return scale_output(isa, call, problem_.n, team);
-        WorkspaceAllocator allocator(workspace);
-        Pass pass = lay_out(call.tokens, allocator);
         const int32_t offsets[] = {0, static_cast<int32_t>(call.tokens)};
         pass.pairs = {1, 1, offsets, nullptr};
         pass.main.projection = call.projection;
@@ -165,7 +156,7 @@ public:
         Combiner combiner;
     };
 
-    Parts lay_out(int64_t tokens, WorkspaceAllocator& allocator) const {
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const int64_t pairs = tokens * problem_.top_k;
         Parts parts{allocator.take<Scheduler::Run>(problem_.experts), allocator.take<uint8_t>(pairs)};
         choice_.lay_out(parts.pass, problem_.input_per_pair ? pairs : tokens, problem_.k, allocator);
@@ -173,11 +164,9 @@ public:
         return parts;
     }
 
-    void run(const MoeGemmCall& call, Address workspace, Stream stream) const override {
+    void launch(const MoeGemmCall& call, Parts parts, Stream stream) const {
         const Team team(stream, threads);
         const int32_t top_k = problem_.top_k;
-        WorkspaceAllocator allocator(workspace);
-        Parts parts = lay_out(call.tokens, allocator);
         Pass& pass = parts.pass;
         pass.pairs = {problem_.experts, top_k, call.offsets.row<const int32_t>(0),
                       call.positions.row<const int32_t>(0)};
@@ -228,7 +217,7 @@ public:
         Pass up, down;
     };
 
-    Parts lay_out(int64_t tokens, WorkspaceAllocator& allocator) const {
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const int64_t pairs = tokens * problem_.top_k;
         Parts parts{allocator.take<Scheduler::Run>(problem_.experts), allocator.take<int32_t>(problem_.experts + 1),
                     allocator.take<int32_t>(pairs), allocator.take<uint8_t>(pairs),
@@ -238,10 +227,8 @@ public:
         return parts;
     }
 
-    void run(const MoeCall& call, Address workspace, Stream stream) const override {
+    void launch(const MoeCall& call, Parts parts, Stream stream) const {
         const Team team(stream, threads);
-        WorkspaceAllocator allocator(workspace);
-        Parts parts = lay_out(call.tokens, allocator);
         Pass& up = parts.up;
         Pass& down = parts.down;
         up.pairs = down.pairs = {problem_.experts, problem_.top_k, parts.offsets, parts.positions};

@@ -59,8 +59,9 @@ void Pages::prefer_node(int64_t offset, int64_t bytes, int node) const {
 int64_t main_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * Pages::page_bytes(); }
 
 void* allocate_buffer(int64_t bytes) {
+    constexpr int64_t kBufferAlignment = 256;  // as on a GPU
     void* buffer = nullptr;
-    const int64_t alignment = bytes >= kHugePage ? kHugePage : WorkspaceAllocator::kAlignment;
+    const int64_t alignment = bytes >= kHugePage ? kHugePage : kBufferAlignment;
     if (posix_memalign(&buffer, alignment, std::max<int64_t>(bytes, 1)) != 0) out_of_memory(bytes);
     ask_for_huge_pages(buffer, bytes);
     return buffer;

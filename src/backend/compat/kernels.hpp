@@ -1,5 +1,5 @@
-// What a back end implements for moeblas/compat.h: one product that reads its weights in place, and five small steps.
-// The interface layer composes every call from these and from sort, gemm and moe_gemm, which serve packed weights.
+// What a back end may implement for moeblas/compat.h: one GEMM that reads strided weights where they lie, and five
+// small steps. src/compat composes every call from these and from sort, gemm and moe_gemm, which serve packed weights.
 #pragma once
 
 #include <memory>
@@ -14,30 +14,36 @@ constexpr int bytes_of_32(Encoding encoding) {
     return encoding == Encoding::kQ8Blocks ? kQ8BlockBytes : 4 * encoding_bits(encoding);
 }
 
-// As moe_gemm without its combine, or with `dense` as gemm:
+// As moe_gemm without its combine, or if dense as gemm:
 // y[position] = activation(alpha * x * weights + bias) + beta * y[position]
 struct StridedGemmProblem {
     int32_t experts, top_k;
     int64_t n, k;  // with a gate, that is the matrix's first n rows, and up the next
     Storage storage;
-    bool dense = false;  // one expert and every token in order. Only then are alpha and beta other than 1 and 0
+    enum Kind : uint8_t {
+        kDense,  // one expert and every token in order. Only here are alpha and beta other than 1 and 0
+        kGrouped,
+        // The input is Q8_1, with no bias, gate or activation, the storage is kNibbleWords, and y is f32.
+        kQ81ByPlanes,  // the weights are the planes of moeblas_q4_0_to_planes
+        kQ81ByPacked,  // the weights are this device's Weights of kUint4Direct
+    };
+    Kind kind = kGrouped;
     bool gated = false;
     bool input_per_pair = false;
-    // The input is Q8_1, with no bias, gate or activation, and the storage is kNibbleWords: the weights are the planes
-    // of moeblas_q4_0_to_planes, or with `packed`, this device's Weights of kUint4Direct. y is f32.
-    bool quantized_input = false;
-    bool packed = false;
     Activation activation;
     Precision precision = Precision::kF32;
     RowCodec codec{};  // of Q8_0, with kQ8Blocks
+
+    bool dense() const { return kind == kDense; }
+    bool quantized_input() const { return kind >= kQ81ByPlanes; }
+    bool packed() const { return kind == kQ81ByPacked; }
 };
 
 struct StridedGemmCall {
     int64_t tokens;
-    StridedMatrix weights;    // its storage is the problem's. At alpha = 0, it and x are left out
-    View bias, gate_bias;     // f32 [E][rows], optional; they may have gaps
-    View offsets, positions;  // as sort writes them; left out if dense
-    View ids;                 // these two stand in their place, where the back end `takes_ids`
+    StridedMatrix weights;  // its storage is the problem's. At alpha = 0, it and x are left out
+    View bias, gate_bias;   // f32 [E][rows], optional; they may have gaps
+    View ids;               // as ReadTable writes them from the table; both are left out if dense
     RowTable table;
     View x, y;
     float alpha = 1, beta = 0;
@@ -53,8 +59,6 @@ class CompatKernels {
 public:
     virtual ~CompatKernels() = default;
     virtual std::unique_ptr<Plan<StridedGemmCall>> plan(const StridedGemmProblem& problem) = 0;
-    // Whether those plans find their tiles from the ids or the table, which saves a sort beforehand.
-    virtual bool takes_ids() const { return false; }
 
     virtual void run(const WriteTable& step, Stream stream) const = 0;
     virtual void run(const ReadTable& step, Stream stream) const = 0;

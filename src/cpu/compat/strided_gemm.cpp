@@ -1,9 +1,10 @@
-// The product on weights in place: the usual pass, over weights that are borrowed for one call.
+// The GEMM on strided weights: the usual pass, over weights that are borrowed for one call.
 #include <algorithm>
 
 #include "cpu/compat/compat.hpp"
 #include "cpu/compat/loaders.hpp"
 #include "cpu/gemm/pass.hpp"
+#include "cpu/moe/routing.hpp"
 
 namespace moeblas::impl::cpu {
 namespace {
@@ -15,39 +16,42 @@ bool is_tensor(const StridedGemmProblem& problem) {
            storage.row_stride % kQ8BlockValues == 0 && problem.k % kQ8BlockValues == 0;
 }
 
-class StridedGemmPlan final : public Plan<StridedGemmCall> {
+class StridedGemmPlan final : public WorkspacePlan<StridedGemmPlan, StridedGemmCall> {
 public:
     StridedGemmPlan(const Context& context, const StridedGemmProblem& problem)
         : context_(context),
           isa_(*context.set.kernels),
           problem_(problem),
           shape_{problem.experts, problem.n, problem.k},
-          layout_(problem.quantized_input ? NibbleLoader::kLayout
-                  : is_tensor(problem)    ? kUint8Direct
-                                          : MatrixLoader::kLayout),
+          layout_(problem.quantized_input() ? NibbleLoader::kLayout
+                  : is_tensor(problem)      ? kUint8Direct
+                                            : MatrixLoader::kLayout),
           // The integer tiles are exact on inputs that come as integers.
           pipeline_(isa_.pipelines[layout_index(layout_)][static_cast<size_t>(
-              problem.quantized_input ? Precision::kAuto : problem.precision)]) {
+              problem.quantized_input() ? Precision::kAuto : problem.precision)]) {
         if (is_tensor(problem)) transpositions_ = find_transpositions(layout_, problem.codec);
     }
 
     std::string kernels() const override {
         return fmt::format("{} {} on weights {}", context_.set.name, pipeline_.input.group != 0 ? "int8" : "f32",
-                           problem_.packed ? "packed" : "in place");
+                           problem_.packed() ? "packed" : "in place");
     }
 
-    int64_t workspace_bytes(int64_t tokens) const override {
-        WorkspaceAllocator allocator;
-        lay_out(tokens, allocator);
-        return allocator.used();
+    struct Parts {
+        Scheduler::Run* runs;
+        int32_t *offsets, *positions;
+        Inputs inputs;
+    };
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return {allocator.take<Scheduler::Run>(problem_.experts), allocator.take<int32_t>(problem_.experts + 1),
+                allocator.take<int32_t>(tokens * problem_.top_k),
+                Inputs(pipeline_.input, input_rows(tokens), shape_.columns, allocator)};
     }
 
-    void run(const StridedGemmCall& call, Address workspace, Stream stream) const override {
+    void launch(const StridedGemmCall& call, const Parts& parts, Stream stream) const {
         const Team team(stream, context_.threads);
         if (call.alpha == 0) return scale_output(isa_, {call.tokens, {}, {}, call.y, 0, call.beta}, shape_.rows, team);
-        WorkspaceAllocator allocator(workspace);
-        const Parts parts = lay_out(call.tokens, allocator);
-        if (problem_.quantized_input) {
+        if (problem_.quantized_input()) {
             const NibbleLoader loader(shape_, call.weights, static_cast<const CpuWeights*>(call.packed));
             team.for_each(input_rows(call.tokens), tokens_per_task(shape_.columns), [&](int64_t position) {
                 const int32_t row = call.sorted_rows.row<const int32_t>(0)[position];
@@ -71,24 +75,12 @@ public:
     }
 
 private:
-    struct Parts {
-        Scheduler::Run* runs;
-        Inputs inputs;
-    };
-
     int64_t input_rows(int64_t tokens) const { return problem_.input_per_pair ? tokens * problem_.top_k : tokens; }
-
-    Parts lay_out(int64_t tokens, WorkspaceAllocator& allocator) const {
-        return {allocator.take<Scheduler::Run>(problem_.experts),
-                Inputs(pipeline_.input, input_rows(tokens), shape_.columns, allocator)};
-    }
 
     void multiply(const StridedGemmCall& call, const Parts& parts, const Team& team, const CpuWeights& weights,
                   const CpuWeights* gate) const {
-        const int32_t all_tokens[] = {0, static_cast<int32_t>(call.tokens)};
-        const Pass pass{.pairs = {problem_.experts, problem_.top_k,
-                                  problem_.dense ? all_tokens : call.offsets.row<const int32_t>(0),
-                                  call.positions.row<const int32_t>(0)},
+        sort_pairs({call.ids}, call.tokens, {problem_.experts, problem_.top_k}, parts.offsets, parts.positions);
+        const Pass pass{.pairs = {problem_.experts, problem_.top_k, parts.offsets, parts.positions},
                         .rows = shape_.rows,
                         .main = {&pipeline_, {&weights, call.bias}, parts.inputs},
                         .gate = {gate != nullptr ? &pipeline_ : nullptr, {gate, call.gate_bias}, parts.inputs},

@@ -63,7 +63,7 @@ public:
         return make_plan(context_, problem);
     }
     std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(context_, problem); }
-    CompatKernels& compat() override { return *compat_; }
+    CompatKernels* compat() override { return compat_.get(); }
 
     Ceilings measure_ceilings() override {
         constexpr int64_t kPieceBytes = 2 << 20;

@@ -39,12 +39,12 @@ Loader best_loader(const StridedGemmProblem& problem) {
     return storage.encoding == Encoding::kE4m3 && aligned ? Loader::kE4m3Blocks : Loader::kAny;
 }
 
-class StridedGemmPlan final : public Plan<StridedGemmCall> {
+class StridedGemmPlan final : public WorkspacePlan<StridedGemmPlan, StridedGemmCall> {
 public:
     StridedGemmPlan(const DeviceContext& device, const StridedGemmProblem& problem)
         : device_(device), problem_(problem) {
-        if (problem.quantized_input) {
-            device.load(q8_1_kernel(problem.packed));
+        if (problem.quantized_input()) {
+            device.load(q8_1_kernel(problem.packed()));
             return;
         }
         for (const bool wide : {false, true}) {
@@ -57,26 +57,32 @@ public:
     }
 
     std::string kernels() const override {
-        if (problem_.quantized_input) return problem_.packed ? "int8 mma on packed q4_0" : "int8 mma on q4_0 planes";
+        if (problem_.quantized_input())
+            return problem_.packed() ? "int8 mma on packed q4_0" : "int8 mma on q4_0 planes";
         return split_tf32() ? "split tf32 mma on weights in place" : "bf16 mma on weights in place";
     }
 
-    int64_t workspace_bytes(int64_t tokens) const override {
-        WorkspaceAllocator allocator;
-        lay_out(allocator, tokens);
-        return allocator.used();
+    struct Parts {
+        TileList list;
+        int32_t* positions;
+        View spare;
+    };
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        const MoeShape shape = shape_of(tokens);
+        return {problem_.dense() ? TileList{} : Sorter::take(allocator, shape),
+                allocator.take<int32_t>(problem_.dense() ? 0 : shape.pairs()),
+                take_rows(allocator, problem_.quantized_input() ? 0 : input_rows(tokens), problem_.k,
+                          operand_element(split_tf32() ? Precision::kF32 : problem_.precision))};
     }
 
-    void run(const StridedGemmCall& call, Address workspace, Stream stream) const override {
+    void launch(const StridedGemmCall& call, const Parts& parts, Stream stream) const {
         const Queue queue(device_, stream);
-        WorkspaceAllocator allocator(workspace);
-        const Parts parts = lay_out(allocator, call.tokens);
-        if (problem_.quantized_input) return run_q8_1(queue, call, parts);
+        if (problem_.quantized_input()) return run_q8_1(queue, call, parts);
 
         const MoeShape shape = shape_of(call.tokens);
         const bool wide = shape.pairs() > int64_t{strided_tile(split_tf32(), false).rows} * shape.experts;
         const StridedTile tile = strided_tile(split_tf32(), wide);
-        GemmParams params = start(queue, call, parts.list, tile.rows, tile.n_tiles, kStridedBlocks);
+        GemmParams params = start(queue, call, parts, tile.rows, tile.n_tiles, kStridedBlocks);
         View in = call.x;
         if (params.size_k > 0 && !is_readable(in, parts.spare.element)) {
             queue.launch(convert_kernel(), row_grid(input_rows(call.tokens), params.size_k),
@@ -100,11 +106,6 @@ public:
     }
 
 private:
-    struct Parts {
-        TileList list;
-        View spare;
-    };
-
     // A gated ReLU² cubes its inputs, and with them rounded to bf16 its largest results would miss the error bar.
     bool split_tf32() const {
         return problem_.precision == Precision::kF32 ||
@@ -113,18 +114,11 @@ private:
     MoeShape shape_of(int64_t tokens) const { return {tokens, problem_.top_k, problem_.experts}; }
     int64_t input_rows(int64_t tokens) const { return problem_.input_per_pair ? tokens * problem_.top_k : tokens; }
 
-    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        return {problem_.dense ? TileList{} : take_tiles(allocator, shape_of(tokens)),
-                take_rows(allocator, problem_.quantized_input ? 0 : input_rows(tokens), problem_.k,
-                          operand_element(split_tf32() ? Precision::kF32 : problem_.precision))};
-    }
-
     // Makes the work list. `blocks` is how many share an SM.
-    GemmParams start(const Queue& queue, const StridedGemmCall& call, TileList list, int rows, int n_tiles,
+    GemmParams start(const Queue& queue, const StridedGemmCall& call, const Parts& parts, int rows, int n_tiles,
                      int blocks) const {
         const MoeShape shape = shape_of(call.tokens);
         const auto size_n = static_cast<int32_t>(problem_.n);
-        list.block_m = rows;
         // Only the gate's presence is read, and it must hold even at alpha = 0, where there are no weights.
         static constexpr uint8_t kPresent = 0;
         GemmParams params{
@@ -134,12 +128,7 @@ private:
             .size_n = size_n,
             .size_k = call.alpha != 0 ? static_cast<int32_t>(problem_.k) : 0,
             .pairs_per_input_row = problem_.input_per_pair ? 1 : shape.top_k,
-            .work = {.source = problem_.dense ? Work::kDense : Work::kListed,
-                     .pairs = static_cast<int32_t>(shape.pairs()),
-                     .experts = shape.experts,
-                     .top_k = shape.top_k,
-                     .positions = call.positions.row<const int32_t>(0),
-                     .list = list},
+            .work = make_work(shape, parts.list, rows),
             .epilogue = {.out = call.y,
                          .bias = call.bias,
                          .gate_bias = call.gate_bias,
@@ -149,23 +138,19 @@ private:
         };
         params.epilogue.common = is_common(params.epilogue, problem_.gated, size_n);
         const int items = ceil_div(params.total_n_tiles(), n_tiles);
-        const int64_t tiles = problem_.dense ? ceil_div(shape.pairs(), rows) : most_tiles(shape, rows);
+        const int64_t tiles = problem_.dense() ? ceil_div(shape.pairs(), rows) : shape.most_tiles(rows);
         params.schedule = {1, items, std::min(tiles * items, int64_t{blocks} * device_.sm_count)};
-        if (!problem_.dense) {
-            queue.launch(list_tiles_kernel(), {dim3(1), kSortThreads},
-                         ListTiles{call.offsets.row<const int32_t>(0), params.work.positions, params.work.pairs,
-                                   shape.experts, list});
-        }
+        if (!problem_.dense()) Sorter::list(params.work, {call.ids}, parts.positions, queue);
         return params;
     }
 
     void run_q8_1(const Queue& queue, const StridedGemmCall& call, const Parts& parts) const {
-        GemmParams params = start(queue, call, parts.list, kQ81BlockM, kQ81NTiles, kQ81Blocks);
-        if (problem_.packed) {
+        GemmParams params = start(queue, call, parts, kQ81BlockM, kQ81NTiles, kQ81Blocks);
+        if (problem_.packed()) {
             params.weights = static_cast<const PackedWeights*>(call.packed)->data();
             params.strip_bytes = Geometry(kUint4Direct).strip_bytes(problem_.k);
         }
-        queue.launch(q8_1_kernel(problem_.packed), {dim3(params.schedule.grid.value()), kQ81Threads},
+        queue.launch(q8_1_kernel(problem_.packed()), {dim3(params.schedule.grid.value()), kQ81Threads},
                      Q81GemmParams{params, reinterpret_cast<const uint16_t*>(call.weights.scales.address.pointer()),
                                    call.quantized, call.sorted_rows.row<const int32_t>(0)});
     }

@@ -75,10 +75,6 @@ int choose_block_m(const KernelSet& kernels, const MoeShape& shape) {
     return static_cast<int>(round_up(ceil_div(shape.tokens, tiles), shape.tokens <= 8 ? 8 : kernels.m_step));
 }
 
-int64_t most_tiles(const MoeShape& shape, int block_m) {
-    return std::min(shape.pairs(), shape.pairs() / block_m + shape.experts);
-}
-
 void configure_pipeline(const DeviceContext& device, const Layout& layout, const MoeShape& shape, Launch& launch) {
     GemmParams& params = launch.params;
     const Geometry geometry(layout);

@@ -6,22 +6,14 @@
 #pragma once
 
 #include "cuda/runtime/context.hpp"
+#include "gpu/steps.hpp"
 
 namespace moeblas::impl::cuda {
 
-// What the host knows of a call's routing.
-struct MoeShape {
-    int64_t tokens;
-    int32_t top_k, experts;
-
-    int64_t pairs() const { return tokens * top_k; }
-};
+using gpu::MoeShape;
 
 // The widest tile of a call; its GEMMs share it, since they share the work list.
 int choose_block_m(const KernelSet& kernels, const MoeShape& shape);
-
-// The most tiles that any routing can make.
-int64_t most_tiles(const MoeShape& shape, int block_m);
 
 struct Launch {
     Kernel<GemmParams> kernel;

@@ -5,14 +5,11 @@
 namespace moeblas::impl::cuda {
 
 ExpertsLauncher::ExpertsLauncher(const DeviceContext& device, const MoeProblem& problem)
-    : device_(device),
-      problem_(problem),
-      up_(device, problem.precision, problem.up, problem.gate, problem.width, problem.hidden, problem.reordered),
-      down_(device, problem.precision, problem.down, {}, problem.hidden, problem.width) {}
+    : problem_(problem), up_(device, gpu::up_of(problem)), down_(device, gpu::down_of(problem)) {}
 
 std::string ExpertsLauncher::kernels() const { return fmt::format("up: {}; down: {}", up_.kernels(), down_.kernels()); }
 
-ExpertsLauncher::Parts ExpertsLauncher::lay_out(WorkspaceAllocator& allocator, int64_t tokens, Element products) const {
+ExpertsLauncher::Parts ExpertsLauncher::lay_out(WorkspaceAllocator& allocator, int64_t tokens, bool wide) const {
     const MoeShape shape = shape_of(tokens);
     const Element operand = operand_element(problem_.precision);
     const auto take_source = [&] {
@@ -20,31 +17,22 @@ ExpertsLauncher::Parts ExpertsLauncher::lay_out(WorkspaceAllocator& allocator, i
         return Source{take_rows(allocator, shape.pairs(), problem_.hidden, operand),
                       up_.take_input(allocator, shape.pairs(), true)};
     };
-    return {take_tiles(allocator, shape),
+    return {Sorter::take(allocator, shape),
             allocator.take<int32_t>(shape.pairs()),
             take_source(),
             problem_.reordered && problem_.gate ? take_source() : Source{},
             up_.take_gate_values(allocator, shape.pairs()),
             take_rows(allocator, shape.pairs(), problem_.width, operand),
             down_.take_input(allocator, shape.pairs(), true),
-            take_rows(allocator, shape.pairs(), problem_.hidden, products)};
+            take_rows(allocator, shape.pairs(), problem_.hidden, wide ? Element::kF32 : operand)};
 }
 
 Work ExpertsLauncher::list(const Queue& queue, const MoeCall& call, const Parts& parts) const {
-    const MoeShape shape = shape_of(call.tokens);
-    const Work::Source source = !call.ids.ids && !call.ids.map ? Work::kDense
-                                : shape.pairs() <= kFewPairs   ? Work::kFew
-                                                               : Work::kListed;
-    Work work = make_work(source, shape, parts.list, block_m(device_, problem_.precision, shape));
+    const bool dense = !call.ids.ids && !call.ids.map;
+    Work work = up_.schedule(shape_of(call.tokens), dense ? TileList{} : parts.list);
     work.ids = call.ids;
-    if (source != Work::kListed) return work;
-    work.positions = parts.positions;
-    launch_sort(queue, {.ids = call.ids,
-                        .pairs = work.pairs,
-                        .experts = work.experts,
-                        .top_k = work.top_k,
-                        .positions = parts.positions,
-                        .list = work.list});
+    if (!dense && work.pairs <= kFewPairs) work.source = Work::kFew;
+    if (work.source == Work::kListed) Sorter::list(work, call.ids, parts.positions, queue);
     return work;
 }
 
@@ -65,21 +53,14 @@ void ExpertsLauncher::multiply(const Queue& queue, const MoeCall& call, Work wor
                                   .gate_values = parts.gate_values,
                                   .activation = problem_.activation,
                                   .alpha = 1};
-    Launch up = up_.start(queue, shape, work, {call.up, call.gate, in, problem_.reordered, activate, gate_in});
+    Launch up = up_.start(queue, work, {call.up, call.gate, in, problem_.reordered, activate, gate_in});
     work.settled = true;
     const Input activated = down_.input_for(parts.activated, parts.spare);
-    const Launch down =
-        down_.start(queue, shape, work, {call.down, {}, activated, true, {.out = parts.products, .alpha = 1}});
+    const Launch down = down_.start(queue, work, {call.down, {}, activated, true, {.out = parts.products, .alpha = 1}});
     up.params.next = look_ahead_to(down.params);
     queue.launch(up);
     down_.prepare_input(queue, parts.activated, parts.spare, shape.pairs());
     queue.launch(down);
-}
-
-Combine ExpertsLauncher::combine(const MoeCall& call, const Parts& parts) const {
-    return {parts.products, call.ids,        problem_.weight_on_input ? View{} : call.routing_weights,
-            call.addend,    call.y,          static_cast<int32_t>(problem_.hidden),
-            problem_.top_k, problem_.experts};
 }
 
 }  // namespace moeblas::impl::cuda

@@ -22,19 +22,21 @@ public:
         Input spare;
         View products;
     };
-    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens, Element products) const;
+    // The products are of the operands' type unless they must be `wide`.
+    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens, bool wide = false) const;
     std::string kernels() const;
 
     // Sorts the pairs, unless they are so few that each block of a GEMM does that for itself.
     Work list(const Queue& queue, const MoeCall& call, const Parts& parts) const;
     // Fills `parts.products`.
     void multiply(const Queue& queue, const MoeCall& call, Work work, const Parts& parts) const;
-    Combine combine(const MoeCall& call, const Parts& parts) const;
+    void run(const MoeCall& call, const Parts& parts, const Queue& queue) const {
+        multiply(queue, call, list(queue, call, parts), parts);
+    }
 
 private:
     MoeShape shape_of(int64_t tokens) const { return {tokens, problem_.top_k, problem_.experts}; }
 
-    const DeviceContext& device_;
     MoeProblem problem_;
     GemmLauncher up_, down_;
 };

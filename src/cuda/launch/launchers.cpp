@@ -15,6 +15,8 @@ bool is_aligned(const View& view, int64_t bytes) {
            view.stride * element_bytes(view.element) % bytes == 0;
 }
 
+MoeShape shape_of(const Work& work) { return {work.pairs / work.top_k.value(), work.top_k.value(), work.experts}; }
+
 Input as_input(const View& view) {
     return {view.address.pointer(), view.stride * element_bytes(view.element), nullptr};
 }
@@ -59,23 +61,11 @@ bool is_readable(const View& x, Element element) {
 
 Element operand_element(Precision precision) { return precision == Precision::kF32 ? Element::kF32 : Element::kBf16; }
 
-View take_rows(WorkspaceAllocator& allocator, int64_t rows, int64_t columns, Element element) {
-    const int64_t stride = round_up(columns, 8);
-    return {{allocator.take<std::byte>(rows * stride * element_bytes(element))}, stride, element};
-}
-
-int block_m(const DeviceContext& device, Precision precision, const MoeShape& shape) {
-    return precision == Precision::kF32 ? kTf32BlockM : choose_block_m(device.kernels, shape);
-}
-
-TileList take_tiles(WorkspaceAllocator& allocator, const MoeShape& shape) {
-    return {allocator.take<MTile>(most_tiles(shape, 8)), allocator.take<int32_t>(1)};
-}
-
-Work make_work(Work::Source source, const MoeShape& shape, TileList list, int rows) {
-    list.block_m = rows;
-    return {.source = source,
-            .settled = source == Work::kDense,
+Work make_work(const MoeShape& shape, TileList list, int block_m) {
+    const bool dense = list.tiles == nullptr;
+    list.block_m = block_m;
+    return {.source = dense ? Work::kDense : Work::kListed,
+            .settled = dense,
             .pairs = static_cast<int32_t>(shape.pairs()),
             .experts = shape.experts,
             .top_k = shape.top_k,
@@ -89,23 +79,67 @@ void launch_sort(const Queue& queue, Sort sort) {
     queue.launch(sort_kernel(), {dim3(slices + 1), kSortThreads}, sort);
 }
 
-void launch_combine(const Queue& queue, int64_t tokens, const Combine& combine) {
-    queue.launch(combine_kernel(), row_grid(tokens, combine.columns), combine);
-}
-
 void launch_reorder(const Queue& queue, int64_t pairs, const Reorder& reorder) {
     queue.launch(reorder_kernel(), row_grid(pairs, reorder.columns), reorder);
 }
 
-GemmLauncher::GemmLauncher(const DeviceContext& device, Precision precision, const Layout& layout,
-                           const std::optional<Layout>& gate, int64_t rows, int64_t columns,
-                           bool gate_may_have_own_input)
+TileList Sorter::take(WorkspaceAllocator& allocator, const MoeShape& shape) {
+    return {allocator.take<MTile>(shape.most_tiles(8)), allocator.take<int32_t>(1)};
+}
+
+void Sorter::list(Work& work, const ExpertIds& ids, int32_t* positions, const Queue& queue) {
+    work.positions = positions;
+    launch_sort(queue, {.ids = ids,
+                        .pairs = work.pairs,
+                        .experts = work.experts,
+                        .top_k = work.top_k,
+                        .positions = positions,
+                        .list = work.list});
+}
+
+void Sorter::list(Work& work, Address offsets, Address positions, Address presence, const Queue& queue) {
+    const auto integers = [](Address at) { return at.base != nullptr ? View{at}.row<int32_t>(0) : nullptr; };
+    work.positions = integers(positions);
+    queue.launch(list_tiles_kernel(), {dim3(1), kSortThreads},
+                 ListTiles{integers(offsets), work.positions, work.pairs, work.experts, work.list, integers(presence)});
+}
+
+void Combiner::run(const gpu::Combination& step, const Queue& queue, const View& shared, const View& shared_weights) {
+    queue.launch(combine_kernel(), row_grid(step.shape.tokens, step.columns),
+                 Combine{step.parts, step.ids, step.weights, step.addend, step.y, static_cast<int32_t>(step.columns),
+                         step.shape.top_k, step.shape.experts, shared, shared_weights});
+}
+
+GemmLauncher::GemmLauncher(const DeviceContext& device, const gpu::ProjectionProblem& problem)
     : device_(device),
-      precision_(reachable(device, precision, layout, gate)),
-      size_n_(static_cast<int32_t>(rows)),
-      size_k_(static_cast<int32_t>(columns)),
-      main_(make_pass(layout)) {
-    if (gate && (*gate != layout || gate_may_have_own_input)) gate_ = make_pass(*gate);
+      precision_(reachable(device, problem.precision, problem.layout, problem.gate)),
+      size_n_(static_cast<int32_t>(problem.n)),
+      size_k_(static_cast<int32_t>(problem.k)),
+      main_(make_pass(problem.layout)) {
+    if (problem.gate && (*problem.gate != problem.layout || problem.reordered)) gate_ = make_pass(*problem.gate);
+}
+
+GemmLauncher::Scratch GemmLauncher::take(WorkspaceAllocator& allocator, const MoeShape& shape,
+                                         bool input_per_pair) const {
+    return {take_input(allocator, input_per_pair ? shape.pairs() : shape.tokens),
+            take_gate_values(allocator, shape.pairs())};
+}
+
+Work GemmLauncher::schedule(const MoeShape& shape, const TileList& list) const {
+    return make_work(shape, list, precision_ == Precision::kF32 ? kTf32BlockM : choose_block_m(device_.kernels, shape));
+}
+
+void GemmLauncher::run(const Work& work, const Rows& rows, const Projection& projection, const Projection& gate,
+                       const Scratch& scratch, const gpu::Output& output, const Queue& queue) const {
+    const int64_t count = rows.per_pair ? work.pairs : shape_of(work).tokens;
+    const Input in = output.reads_operands() ? prepare_input(queue, rows.x, scratch.spare, count) : scratch.spare;
+    const auto [alpha, beta] = output.alpha_and_beta.value_or(std::pair(1.0F, 0.0F));
+    const EpilogueParams epilogue{.out = output.y,
+                                  .gate_values = scratch.gate_values,
+                                  .activation = output.activation,
+                                  .alpha = alpha,
+                                  .beta = beta};
+    queue.launch(start(queue, work, {projection, gate, in, rows.per_pair, epilogue}));
 }
 
 GemmLauncher::Pass GemmLauncher::make_pass(const Layout& layout) const {
@@ -162,22 +196,22 @@ std::string GemmLauncher::kernels() const {
     return fmt::format("{} {} on {}", precision_ == Precision::kFp8 ? "fp8" : "bf16", device_.kernels.name, layouts);
 }
 
-Launch GemmLauncher::start(const Queue& queue, const MoeShape& shape, const Work& work, Operands operands) const {
+Launch GemmLauncher::start(const Queue& queue, const Work& work, Operands operands) const {
     const bool own_input = operands.gate_in.rows != nullptr;
     if (gate_ && (own_input || gate_->layout != main_.layout)) {
         const EpilogueParams store_gate{
             .out = operands.epilogue.gate_values, .input_weights = operands.epilogue.input_weights, .alpha = 1};
         const Input& in = own_input ? operands.gate_in : operands.in;
-        queue.launch(prepare(*gate_, shape, work, {operands.gate, {}, in, operands.input_per_pair, store_gate}));
+        queue.launch(prepare(*gate_, work, {operands.gate, {}, in, operands.input_per_pair, store_gate}));
         operands.gate = {};
     } else {
         operands.epilogue.gate_values = {};
     }
-    return prepare(main_, shape, work, operands);
+    return prepare(main_, work, operands);
 }
 
-Launch GemmLauncher::prepare(const Pass& pass, const MoeShape& shape, const Work& work,
-                             const Operands& operands) const {
+Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands& operands) const {
+    const MoeShape shape = shape_of(work);
     GemmParams params{
         .weights = packed(operands.projection),
         .gate = packed(operands.gate),
@@ -202,7 +236,7 @@ Launch GemmLauncher::prepare(const Pass& pass, const MoeShape& shape, const Work
     params.epilogue.common = is_common(params.epilogue, params.gate != nullptr, size_n_);
     if (precision_ == Precision::kF32) {
         const int quarters = 4 * params.total_n_tiles();
-        const int64_t blocks = std::min(most_tiles(shape, kTf32BlockM) * quarters, int64_t{2} * device_.sm_count);
+        const int64_t blocks = std::min(shape.most_tiles(kTf32BlockM) * quarters, int64_t{2} * device_.sm_count);
         params.schedule = {1, quarters, blocks};
         return {pass.kernel, {dim3(static_cast<unsigned>(blocks)), kTf32Threads}, params};
     }

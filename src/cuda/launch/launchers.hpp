@@ -37,16 +37,32 @@ bool is_readable(const View& x, Element element);
 // The type of rows between kernels: bf16, or f32 for f32 precision.
 Element operand_element(Precision precision);
 
-// Rows in a workspace, padded to 8 values so that each starts on 16 bytes.
-View take_rows(WorkspaceAllocator& allocator, int64_t rows, int64_t columns, Element element);
+// Rows in a workspace are padded, so that each starts on 16 bytes.
+inline constexpr int kRowPadding = 8;
+inline View take_rows(WorkspaceAllocator& allocator, int64_t rows, int64_t columns, Element element) {
+    return allocator.take_rows(rows, columns, element, kRowPadding);
+}
 
-int block_m(const DeviceContext& device, Precision precision, const MoeShape& shape);
-TileList take_tiles(WorkspaceAllocator& allocator, const MoeShape& shape);
-Work make_work(Work::Source source, const MoeShape& shape, TileList list, int rows);
+// Dense unless it has a list.
+Work make_work(const MoeShape& shape, TileList list, int block_m);
 
 void launch_sort(const Queue& queue, Sort sort);
 void launch_reorder(const Queue& queue, int64_t pairs, const Reorder& reorder);
-void launch_combine(const Queue& queue, int64_t tokens, const Combine& combine);
+
+struct Sorter {
+    explicit Sorter(const DeviceContext& /*device*/) {}
+    static TileList take(WorkspaceAllocator& allocator, const MoeShape& shape);
+    // These fill in the work's list: from ids, with room for their positions; or from what a caller's sort wrote.
+    static void list(Work& work, const ExpertIds& ids, int32_t* positions, const Queue& queue);
+    static void list(Work& work, Address offsets, Address positions, Address presence, const Queue& queue);
+};
+
+struct Combiner {
+    explicit Combiner(const DeviceContext& /*device*/) {}
+    // See Combine::shared.
+    static void run(const gpu::Combination& step, const Queue& queue, const View& shared = {},
+                    const View& shared_weights = {});
+};
 
 // Rows as a GEMM reads them.
 struct Input {
@@ -59,10 +75,24 @@ struct Input {
 // in two.
 class GemmLauncher {
 public:
-    GemmLauncher(const DeviceContext& device, Precision precision, const Layout& layout,
-                 const std::optional<Layout>& gate, int64_t rows, int64_t columns,
-                 bool gate_may_have_own_input = false);
+    GemmLauncher(const DeviceContext& device, const gpu::ProjectionProblem& problem);
 
+    // As gpu/plans.hpp uses it.
+    struct Rows {
+        View x;
+        bool per_pair = false;
+    };
+    struct Scratch {
+        Input spare;
+        View gate_values;
+    };
+    std::string kernels() const;
+    Scratch take(WorkspaceAllocator& allocator, const MoeShape& shape, bool input_per_pair) const;
+    Work schedule(const MoeShape& shape, const TileList& list) const;
+    void run(const Work& work, const Rows& rows, const Projection& projection, const Projection& gate,
+             const Scratch& scratch, const gpu::Output& output, const Queue& queue) const;
+
+    // The same in parts, for the experts' two GEMMs.
     // Room to convert an input into. One that is `ready`, from take_rows, needs it only on the way to E4M3.
     Input take_input(WorkspaceAllocator& allocator, int64_t rows, bool ready = false) const;
     // `x` itself if GEMMs can read it, and otherwise `spare`.
@@ -71,7 +101,6 @@ public:
     Input prepare_input(const Queue& queue, const View& x, const Input& spare, int64_t rows) const;
     // Where the gate waits between two passes; left out if there is never a second.
     View take_gate_values(WorkspaceAllocator& allocator, int64_t pairs) const;
-    std::string kernels() const;
 
     struct Operands {
         Projection projection, gate;
@@ -81,7 +110,7 @@ public:
         Input gate_in = {};       // if it has its own
     };
     // Launches the gate's own pass, if it has one, and returns the last pass for the caller to launch.
-    Launch start(const Queue& queue, const MoeShape& shape, const Work& work, Operands operands) const;
+    Launch start(const Queue& queue, const Work& work, Operands operands) const;
 
 private:
     struct Pass {
@@ -91,7 +120,7 @@ private:
         Kernel<GemmParams> kernel, small_m_kernel;
     };
     Pass make_pass(const Layout& layout) const;
-    Launch prepare(const Pass& pass, const MoeShape& shape, const Work& work, const Operands& operands) const;
+    Launch prepare(const Pass& pass, const Work& work, const Operands& operands) const;
 
     const DeviceContext& device_;
     Precision precision_;

@@ -2,151 +2,57 @@
 
 #include "cuda/launch/experts.hpp"
 #include "cuda/launch/router.hpp"
+#include "gpu/plans.hpp"
 
 namespace moeblas::impl::cuda {
 namespace {
 
-// `Derived::carve(arena, tokens)` both states the workspace and lays it out.
-template <class Derived, class Call, class Problem>
-class DevicePlan : public Plan<Call> {
-public:
-    DevicePlan(const DeviceContext& device, const Problem& problem) : device_(device), problem_(problem) {}
-
-    int64_t workspace_bytes(int64_t tokens) const final {
-        WorkspaceAllocator allocator;
-        derived().lay_out(allocator, tokens);
-        return allocator.used();
-    }
-
-    void run(const Call& call, Address workspace, Stream stream) const final {
-        WorkspaceAllocator allocator(workspace);
-        derived().launch(Queue(device_, stream), call, derived().lay_out(allocator, call.tokens));
-    }
-
-    // For plans that need no workspace.
-    struct Nothing {};
-    static Nothing lay_out(WorkspaceAllocator& /*arena*/, int64_t /*tokens*/) { return {}; }
-
-protected:
-    const DeviceContext& device_;
-    Problem problem_;
-
-private:
-    const Derived& derived() const { return static_cast<const Derived&>(*this); }
+struct Launchers {
+    using Context = const DeviceContext;
+    using Gemm = GemmLauncher;
+    using Sorter = cuda::Sorter;
+    using Combiner = cuda::Combiner;
+    using Experts = ExpertsLauncher;
+    static constexpr int kRowMultiple = kRowPadding;
+    static Queue queue(Context& device, Stream stream) { return {device, stream}; }
 };
 
-class GemmPlan final : public DevicePlan<GemmPlan, GemmCall, GemmProblem> {
+class RoutePlan final : public Plan<RouteCall> {
 public:
-    using DevicePlan::DevicePlan;
-    std::string kernels() const override { return launcher_.kernels(); }
-
-    Input lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        return launcher_.take_input(allocator, tokens);
-    }
-
-    void launch(const Queue& queue, const GemmCall& call, const Input& spare) const {
-        const MoeShape shape{call.tokens, 1, 1};
-        const Input in = call.alpha == 0 ? spare : launcher_.prepare_input(queue, call.x, spare, call.tokens);
-        const Work work = make_work(Work::kDense, shape, {}, block_m(device_, problem_.precision, shape));
-        const EpilogueParams epilogue{.out = call.y, .alpha = call.alpha, .beta = call.beta};
-        queue.launch(launcher_.start(queue, shape, work, {call.projection, {}, in, true, epilogue}));
-    }
-
-private:
-    GemmLauncher launcher_{device_, problem_.precision, problem_.layout, {}, problem_.n, problem_.k};
-};
-
-class RoutePlan final : public DevicePlan<RoutePlan, RouteCall, Router> {
-public:
-    RoutePlan(const DeviceContext& device, const Router& router) : DevicePlan(device, router) {
+    RoutePlan(const DeviceContext& device, const Router& router) : device_(device), router_(router) {
         device.load(route_kernel(router.experts), 4 * route_shared_words(router));
     }
+
     std::string kernels() const override { return "a warp a token"; }
-
-    void launch(const Queue& queue, const RouteCall& call, Nothing /*workspace*/) const {
-        launch_route(queue, {problem_, static_cast<int32_t>(call.tokens), call.logits, call.selection_bias,
-                             call.expert_scale, call.ids, call.weights});
+    int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
+    void run(const RouteCall& call, Address /*workspace*/, Stream stream) const override {
+        launch_route({device_, stream}, {router_, static_cast<int32_t>(call.tokens), call.logits, call.selection_bias,
+                                         call.expert_scale, call.ids, call.weights});
     }
+
+private:
+    const DeviceContext& device_;
+    Router router_;
 };
 
-class SortPlan final : public DevicePlan<SortPlan, SortCall, SortProblem> {
+class SortPlan final : public Plan<SortCall> {
 public:
-    using DevicePlan::DevicePlan;
+    SortPlan(const DeviceContext& device, const SortProblem& problem) : device_(device), problem_(problem) {}
+
     std::string kernels() const override { return "counting sort"; }
-
-    void launch(const Queue& queue, const SortCall& call, Nothing /*workspace*/) const {
-        launch_sort(queue, {.ids = call.ids,
-                            .pairs = static_cast<int32_t>(call.tokens * problem_.top_k),
-                            .experts = problem_.experts,
-                            .top_k = problem_.top_k,
-                            .positions = call.positions.row<int32_t>(0),
-                            .offsets = call.offsets.row<int32_t>(0)});
-    }
-};
-
-class MoeGemmPlan final : public DevicePlan<MoeGemmPlan, MoeGemmCall, MoeGemmProblem> {
-public:
-    using DevicePlan::DevicePlan;
-    std::string kernels() const override { return launcher_.kernels(); }
-
-    struct Parts {
-        TileList list;
-        Input spare;
-        View gate_values, products;
-        int32_t* presence;
-    };
-    Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        const MoeShape shape{tokens, problem_.top_k, problem_.experts};
-        const int64_t combined = problem_.combine ? shape.pairs() : 0;
-        return {take_tiles(allocator, shape), launcher_.take_input(allocator, input_rows(shape)),
-                launcher_.take_gate_values(allocator, shape.pairs()),
-                take_rows(allocator, combined, problem_.n, Element::kF32),
-                problem_.combine ? allocator.take<int32_t>(combined) : nullptr};
-    }
-
-    void launch(const Queue& queue, const MoeGemmCall& call, const Parts& parts) const {
-        const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
-        const Input in = launcher_.prepare_input(queue, call.x, parts.spare, input_rows(shape));
-        Work work = make_work(Work::kListed, shape, parts.list, block_m(device_, problem_.precision, shape));
-        work.positions = call.positions.row<const int32_t>(0);
-        queue.launch(list_tiles_kernel(), {dim3(1), kSortThreads},
-                     ListTiles{call.offsets.row<const int32_t>(0), work.positions, work.pairs, work.experts, work.list,
-                               parts.presence});
-        const EpilogueParams epilogue{.out = problem_.combine ? parts.products : call.y,
-                                      .gate_values = parts.gate_values,
-                                      .activation = problem_.activation,
-                                      .alpha = 1};
-        queue.launch(
-            launcher_.start(queue, shape, work, {call.projection, call.gate, in, problem_.input_per_pair, epilogue}));
-        if (!problem_.combine) return;
-        const ExpertIds presence{.ids = {{parts.presence}, shape.top_k, Element::kI32}};
-        launch_combine(queue, call.tokens,
-                       {parts.products, presence, call.routing_weights, call.addend, call.y,
-                        static_cast<int32_t>(problem_.n), shape.top_k, 1});
+    int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
+    void run(const SortCall& call, Address /*workspace*/, Stream stream) const override {
+        launch_sort({device_, stream}, {.ids = call.ids,
+                                        .pairs = static_cast<int32_t>(call.tokens * problem_.top_k),
+                                        .experts = problem_.experts,
+                                        .top_k = problem_.top_k,
+                                        .positions = call.positions.row<int32_t>(0),
+                                        .offsets = call.offsets.row<int32_t>(0)});
     }
 
 private:
-    int64_t input_rows(const MoeShape& shape) const { return problem_.input_per_pair ? shape.pairs() : shape.tokens; }
-
-    GemmLauncher launcher_{device_, problem_.precision, problem_.layout, problem_.gate, problem_.n, problem_.k};
-};
-
-class MoePlan final : public DevicePlan<MoePlan, MoeCall, MoeProblem> {
-public:
-    using DevicePlan::DevicePlan;
-    std::string kernels() const override { return experts_.kernels(); }
-
-    ExpertsLauncher::Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        return experts_.lay_out(allocator, tokens, operand_element(problem_.precision));
-    }
-
-    void launch(const Queue& queue, const MoeCall& call, const ExpertsLauncher::Parts& parts) const {
-        experts_.multiply(queue, call, experts_.list(queue, call, parts), parts);
-        launch_combine(queue, call.tokens, experts_.combine(call, parts));
-    }
-
-private:
-    ExpertsLauncher experts_{device_, problem_};
+    const DeviceContext& device_;
+    SortProblem problem_;
 };
 
 // logits, route, [sort], [shared gate and up, shared down], gate and up, down, combine
@@ -154,10 +60,11 @@ private:
 // The logits' kernel also converts x and computes the shared expert's gate, and one combine serves both kinds of
 // expert. The shared expert runs in between so that the routed ones know their weights early, and stream them while
 // they wait.
-class LayerPlan final : public DevicePlan<LayerPlan, LayerCall, LayerProblem> {
+class LayerPlan final : public WorkspacePlan<LayerPlan, LayerCall> {
 public:
     LayerPlan(const DeviceContext& device, const LayerProblem& problem, const RouterStage& router)
-        : DevicePlan(device, problem),
+        : device_(device),
+          problem_(problem),
           routed_(device, problem.routed.problem),
           router_(device, router, problem.shared_gate) {
         if (problem.shared) shared_.emplace(device, problem.shared->problem);
@@ -173,38 +80,38 @@ public:
         ExpertsLauncher::Parts routed, shared;
     };
     Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        return {router_.lay_out(allocator, tokens), routed_.lay_out(allocator, tokens, operand_element(precision())),
-                shared_ ? shared_->lay_out(allocator, tokens, Element::kF32) : ExpertsLauncher::Parts{}};
+        return {router_.lay_out(allocator, tokens), routed_.lay_out(allocator, tokens),
+                shared_ ? shared_->lay_out(allocator, tokens, /*wide=*/true) : ExpertsLauncher::Parts{}};
     }
 
-    void launch(const Queue& queue, const LayerCall& call, Parts parts) const {
+    void launch(const LayerCall& call, Parts parts, Stream stream) const {
+        const Queue queue(device_, stream);
         MoeCall routed = problem_.routed.with_weights(
             {call.tokens, {}, {}, {}, call.ids, call.x, call.routing_weights, call.addend, call.y});
         if (call.chosen_ids) parts.router.ids = call.chosen_ids;
         if (call.chosen_weights) parts.router.weights = call.chosen_weights;
         if (!call.ids.ids || problem_.shared_gate) {
-            routed.x = router_.run(queue, call.tokens, call.x, precision() == Precision::kAuto, parts.router);
+            routed.x = router_.run(queue, call.tokens, call.x, problem_.routed.problem.precision == Precision::kAuto,
+                                   parts.router);
         }
         if (!call.ids.ids) {
             routed.ids.ids = parts.router.ids;
             routed.routing_weights = parts.router.weights;
         }
         Work work = routed_.list(queue, routed, parts.routed);
-        Combine combine = routed_.combine(routed, parts.routed);
         if (shared_ && problem_.shared) {
             const MoeCall shared = problem_.shared->with_weights({.tokens = call.tokens, .x = routed.x});
-            shared_->multiply(queue, shared, shared_->list(queue, shared, parts.shared), parts.shared);
+            shared_->run(shared, parts.shared, queue);
             work.settled = true;
-            combine.shared = parts.shared.products;
-            combine.shared_weights = parts.router.gate_weights;
         }
         routed_.multiply(queue, routed, work, parts.routed);
-        launch_combine(queue, call.tokens, combine);
+        Combiner::run(gpu::combination_of(problem_.routed.problem, routed, parts.routed.products), queue,
+                      parts.shared.products, parts.router.gate_weights);
     }
 
 private:
-    Precision precision() const { return problem_.routed.problem.precision; }
-
+    const DeviceContext& device_;
+    LayerProblem problem_;
     ExpertsLauncher routed_;
     RouterLauncher router_;
     std::optional<ExpertsLauncher> shared_;
@@ -213,7 +120,7 @@ private:
 }  // namespace
 
 std::unique_ptr<Plan<GemmCall>> make_plan(const DeviceContext& device, const GemmProblem& problem) {
-    return std::make_unique<GemmPlan>(device, problem);
+    return std::make_unique<gpu::GemmPlan<Launchers>>(device, problem);
 }
 
 std::unique_ptr<Plan<RouteCall>> make_plan(const DeviceContext& device, const Router& router) {
@@ -225,11 +132,11 @@ std::unique_ptr<Plan<SortCall>> make_plan(const DeviceContext& device, const Sor
 }
 
 std::unique_ptr<Plan<MoeGemmCall>> make_plan(const DeviceContext& device, const MoeGemmProblem& problem) {
-    return std::make_unique<MoeGemmPlan>(device, problem);
+    return std::make_unique<gpu::MoeGemmPlan<Launchers>>(device, problem);
 }
 
 std::unique_ptr<Plan<MoeCall>> make_plan(const DeviceContext& device, const MoeProblem& problem) {
-    return std::make_unique<MoePlan>(device, problem);
+    return std::make_unique<gpu::MoePlan<Launchers>>(device, problem);
 }
 
 std::unique_ptr<Plan<LayerCall>> make_plan(const DeviceContext& device, const LayerProblem& problem) {

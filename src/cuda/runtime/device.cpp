@@ -50,7 +50,7 @@ public:
     }
     std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(device_, problem); }
     std::unique_ptr<Plan<LayerCall>> fuse(const LayerProblem& problem) override { return make_plan(device_, problem); }
-    CompatKernels& compat() override { return *compat_; }
+    CompatKernels* compat() override { return compat_.get(); }
 
     Ceilings measure_ceilings() override { return find_ceilings(device_); }
     void measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) override {

@@ -61,7 +61,7 @@ void set_operands(Program& program, const char* prefix) {
 }
 
 // The product kernels, with the operands of kernels/compat/strided_operands.inc.
-class StridedPlan final : public Plan<StridedGemmCall> {
+class StridedPlan final : public WorkspacePlan<StridedPlan, StridedGemmCall> {
 public:
     StridedPlan(Context& context, const StridedGemmProblem& problem)
         : problem_(problem),
@@ -73,18 +73,18 @@ public:
         return fmt::format("f32 in place, up to {} rows a tile", gemm_.most_rows());
     }
 
-    int64_t workspace_bytes(int64_t tokens) const override {
-        WorkspaceAllocator allocator;
-        lay_out(allocator, {tokens, problem_.top_k, problem_.experts});
-        return allocator.used();
+    std::pair<Address, Address> lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        const MoeShape shape{tokens, problem_.top_k, problem_.experts};
+        const Address list = problem_.dense() ? Address{} : Sorter::take(allocator, shape);
+        const int64_t rows = problem_.input_per_pair ? shape.pairs() : shape.tokens;
+        return {list, allocator.take(std::max(preparer_.bytes(rows), kWidestWindow))};
     }
 
-    void run(const StridedGemmCall& call, Address workspace, Stream stream) const override {
+    void launch(const StridedGemmCall& call, std::pair<Address, Address> parts, Stream stream) const {
         const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
-        WorkspaceAllocator allocator(workspace);
-        const auto [list, prepared] = lay_out(allocator, shape);
-        const TileSchedule schedule{shape, gemm_.tile_rows(shape.wanted_rows()), list};
-        if (!problem_.dense) sorter_.list(schedule, {call.ids}, stream);
+        const auto [list, prepared] = parts;
+        const TileSchedule schedule{shape, gemm_.tile_rows(wanted_rows(shape)), list};
+        if (!problem_.dense()) sorter_.list(schedule, {call.ids}, stream);
         const bool affine = problem_.activation.function == Activation::kIdentity;
         const bool reads = call.alpha != 0;
         StridedParams params{
@@ -119,12 +119,6 @@ private:
             tiling.program.constants[kWindows] = storage.runs_along_k() && !straddles ? 1 : 0;
         }
         return all;
-    }
-
-    std::pair<Address, Address> lay_out(WorkspaceAllocator& allocator, const MoeShape& shape) const {
-        const Address list = problem_.dense ? Address{} : take_list(allocator, shape);
-        const int64_t rows = problem_.input_per_pair ? shape.pairs() : shape.tokens;
-        return {list, allocator.take(std::max(preparer_.bytes(rows), kWidestWindow))};
     }
 
     StridedGemmProblem problem_;
@@ -163,7 +157,7 @@ public:
                              .count = static_cast<uint32_t>(tiles.count),
                              .strips = INT32_MAX,
                              .y_stride = stride_of(call.y)};
-        if (!problem_.packed) return gemm_.run(tiles, params, stream);
+        if (!problem_.packed()) return gemm_.run(tiles, params, stream);
         for (const PackedWeights::Piece& piece : static_cast<const PackedWeights*>(call.packed)->pieces()) {
             params.weights = {piece.memory.get()};
             params.first_strip = piece.first_strip;
@@ -179,7 +173,7 @@ private:
         Tiling tile = choose_tile(device, std::max(device.arithmetic, Arithmetic::kDot), kUint4Minimum, kTableTileRows);
         set_operands<Q81GemmParams>(tile.program, "q8_1_");
         set_layout(tile.program.constants, unbiased);
-        tile.program.constants[kEncoding] = problem.packed ? 0 : static_cast<uint32_t>(Encoding::kNibbleWords);
+        tile.program.constants[kEncoding] = problem.packed() ? 0 : static_cast<uint32_t>(Encoding::kNibbleWords);
         return tile;
     }
 
@@ -198,11 +192,9 @@ public:
 
     std::unique_ptr<Plan<StridedGemmCall>> plan(const StridedGemmProblem& problem) override {
         check_precision(context_.capabilities(), problem.precision);
-        if (problem.quantized_input) return std::make_unique<Q81GemmPlan>(context_, problem);
+        if (problem.quantized_input()) return std::make_unique<Q81GemmPlan>(context_, problem);
         return std::make_unique<StridedPlan>(context_, problem);
     }
-
-    bool takes_ids() const override { return true; }
 
     void run(const WriteTable& step, Stream stream) const override {
         const int64_t halves = step.clear.base != nullptr ? step.clear_bytes / 2 : 0;

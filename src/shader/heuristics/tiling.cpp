@@ -218,10 +218,12 @@ Tiling choose_tile(const Capabilities& device, Arithmetic arithmetic, const Layo
     return fit(device, arithmetic, layout, shape, 1);
 }
 
-int64_t MoeShape::wanted_rows() const {
+int64_t wanted_rows(const MoeShape& shape) {
+    const int64_t pairs = shape.pairs();
+    const int32_t experts = shape.experts;
     // Row by row, an expert is read once for each of its pairs, but nothing is sorted or staged.
-    if (tokens == 1 || pairs() <= experts + std::min(ceil_div(experts, 2), 8)) return 1;
-    return experts == 1 ? pairs() : std::max<int64_t>(2, 3 * pairs() / (2 * experts));
+    if (shape.tokens == 1 || pairs <= experts + std::min(ceil_div(experts, 2), 8)) return 1;
+    return experts == 1 ? pairs : std::max<int64_t>(2, 3 * pairs / (2 * experts));
 }
 
 }  // namespace moeblas::impl::shader

@@ -8,6 +8,7 @@
 // same bits, so the choice is free. The shapes were tuned on an H100, and shrink until they fit another device.
 #pragma once
 
+#include "gpu/steps.hpp"
 #include "shader/runtime/context.hpp"
 
 namespace moeblas::impl::shader {
@@ -30,15 +31,9 @@ std::vector<Tiling> choose_tilings(const Capabilities& device, Arithmetic arithm
 // One shape of kernels/gemm/gemm.inc, with just so many rows.
 Tiling choose_tile(const Capabilities& device, Arithmetic arithmetic, const Layout& layout, uint32_t rows);
 
-// What a call asks of the experts.
-struct MoeShape {
-    int64_t tokens;
-    int32_t top_k, experts;
+using gpu::MoeShape;
 
-    int64_t pairs() const { return tokens * top_k; }
-    // The rows that a tile should have room for. The host never learns the routing, so this is a guess from the mean.
-    int64_t wanted_rows() const;
-    int64_t most_tiles(int64_t rows) const { return std::min(pairs(), pairs() / rows + experts); }
-};
+// The rows that a tile should have room for. The host never learns the routing, so this is a guess from the mean.
+int64_t wanted_rows(const MoeShape& shape);
 
 }  // namespace moeblas::impl::shader

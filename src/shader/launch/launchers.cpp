@@ -152,10 +152,11 @@ void GemmLauncher::Pass::run(const TileSchedule& schedule, GemmParams params, co
 }
 
 // Gate and up may each have an order of their own, and then need inputs of their own.
-GemmLauncher::GemmLauncher(Context& context, const Problem& problem)
+GemmLauncher::GemmLauncher(Context& context, const Problem& problem, bool prepares)
     : problem_(problem),
+      prepares_(prepares),
       together_(problem.gate == problem.layout && !problem.reordered),
-      main_(context, problem, problem.layout, together_ ? 2 : 1, problem.prepares) {
+      main_(context, problem, problem.layout, together_ ? 2 : 1, prepares) {
     if (problem.gate && !together_) gate_.emplace(context, problem, *problem.gate, 1, false);
 }
 
@@ -181,10 +182,10 @@ GemmLauncher::Scratch GemmLauncher::take(WorkspaceAllocator& allocator, const Mo
             allocator.take(gate_ ? 4 * shape.pairs() * problem_.n : 0)};
 }
 
-GemmParams GemmLauncher::params(const Projection& projection, const Projection& gate, const Epilogue& epilogue) const {
+GemmParams GemmLauncher::params(const Projection& projection, const Projection& gate, const gpu::Output& output) const {
     const auto [first, second] =
-        epilogue.alpha_and_beta.value_or(std::pair(epilogue.activation.limit, epilogue.activation.alpha));
-    return {.y = epilogue.y.address,
+        output.alpha_and_beta.value_or(std::pair(output.activation.limit, output.activation.alpha));
+    return {.y = output.y.address,
             .bias = projection.bias.address,
             .gate_bias = gate.bias.address,
             .scales = projection.scales.address,
@@ -192,19 +193,19 @@ GemmParams GemmLauncher::params(const Projection& projection, const Projection& 
             .n = static_cast<uint32_t>(problem_.n),
             .blocks = static_cast<uint32_t>(ceil_div(problem_.k, kBlockValues)),
             .divisor = 1,
-            .y_stride = stride_of(epilogue.y),
+            .y_stride = stride_of(output.y),
             .bias_stride = stride_of(projection.bias),
             .gate_bias_stride = stride_of(gate.bias),
-            .mode = static_cast<uint32_t>(epilogue.y.element) |
-                    uint32_t{epilogue.activation.function} << kActivationShift |
-                    (epilogue.alpha_and_beta ? kAffine : 0),
+            .mode = static_cast<uint32_t>(output.y.element) | uint32_t{output.activation.function} << kActivationShift |
+                    (output.alpha_and_beta ? kAffine : 0),
             .first = first,
             .second = second};
 }
 
 void GemmLauncher::run(const TileSchedule& schedule, const Input& input, const Projection& projection,
-                       const Projection& gate, const Scratch& scratch, const Epilogue& epilogue, Stream stream) const {
-    GemmParams main = params(projection, together_ ? gate : Projection{}, epilogue);
+                       const Projection& gate, const Scratch& scratch, const gpu::Output& output, Stream stream) const {
+    if (!output.reads_operands()) return multiply(schedule, scratch.prepared, projection, output, stream);
+    GemmParams main = params(projection, together_ ? gate : Projection{}, output);
     main.prepared = scratch.prepared;
     bool is_prepared = false;
     if (gate_) {
@@ -220,10 +221,10 @@ void GemmLauncher::run(const TileSchedule& schedule, const Input& input, const P
 }
 
 void GemmLauncher::multiply(const TileSchedule& schedule, Address prepared, const Projection& projection,
-                            const Epilogue& epilogue, bool skip, Stream stream) const {
-    GemmParams main = params(projection, {}, epilogue);
+                            const gpu::Output& output, Stream stream) const {
+    GemmParams main = params(projection, {}, output);
     main.prepared = prepared;
-    if (skip) main.blocks = 0;
+    if (!output.reads_operands()) main.blocks = 0;
     main_.run(schedule, main, projection.weights, nullptr, stream);
 }
 
@@ -231,8 +232,8 @@ Combiner::Combiner(Context& context)
     : kernel_(context.kernel(
           {"combine", kPointersOf<CombineParams>, Arithmetic::kFloat, group_constants(kStreamingThreads, 0, 0, 0)})) {}
 
-void Combiner::run(const MoeShape& shape, const View& parts, int64_t columns, const ExpertIds& ids, const View& weights,
-                   const View& addend, const View& y, Stream stream) const {
+void Combiner::run(const gpu::Combination& step, Stream stream) const {
+    const auto& [shape, parts, columns, ids, weights, addend, y] = step;
     CombineParams params{.parts = parts.address,
                          .weights = weights.address,
                          .addend = addend.address,

@@ -8,16 +8,8 @@
 
 namespace moeblas::impl::shader {
 
-// Rows of f32 that start at multiples of 16 bytes.
-inline View take_quads(WorkspaceAllocator& allocator, int64_t rows, int64_t columns) {
-    return allocator.take_rows(rows, columns, Element::kF32, 4);
-}
-
-// Room for a list of kernels/moe/tile_list.inc, with tiles of any size.
-inline Address take_list(WorkspaceAllocator& allocator, const MoeShape& shape) {
-    allocator.take(16 * shape.pairs());
-    return allocator.take(4 * shape.pairs());
-}
+// Rows of f32 that are combined start at multiples of 16 bytes.
+inline constexpr int kRowPadding = 4;
 
 // The rows that a product is to compute.
 struct TileSchedule {
@@ -31,6 +23,11 @@ struct TileSchedule {
 class Sorter {
 public:
     explicit Sorter(Context& context);
+    // Room for a list of kernels/moe/tile_list.inc, with tiles of any size.
+    static Address take(WorkspaceAllocator& allocator, const MoeShape& shape) {
+        allocator.take(16 * shape.pairs());
+        return allocator.take(4 * shape.pairs());
+    }
     void sort(const MoeShape& shape, const ExpertIds& ids, Address offsets, Address positions, Stream stream) const;
     // These fill in `schedule.list`: from ids, or from what `sort` wrote. `presence` is optional.
     void list(const TileSchedule& schedule, const ExpertIds& ids, Stream stream) const;
@@ -111,40 +108,30 @@ private:
     std::vector<const Kernel*> kernels_;
 };
 
-// Where a product's results go, and what is done to them first.
-struct Epilogue {
-    View y;
-    Activation activation;
-    std::optional<std::pair<float, float>> alpha_and_beta;  // in the place of an activation
-};
-
 // A projection, with its gate if it has one. They run together if they can, and otherwise the gate goes first.
 class GemmLauncher {
 public:
-    struct Problem {
-        Precision precision;
-        Layout layout;
-        std::optional<Layout> gate;
-        int64_t n, k;
-        bool reordered = false;
-        bool prepares = false;  // tiles of one row write prepared int8 rows, for the next product
-    };
+    using Problem = gpu::ProjectionProblem;
     struct Scratch {
         Address prepared, gate_values;
     };
 
-    GemmLauncher(Context& context, const Problem& problem);
+    // With `prepares`, tiles of one row write prepared int8 rows, for the next product.
+    GemmLauncher(Context& context, const Problem& problem, bool prepares = false);
 
     std::string kernels() const;
-    bool prepares() const { return problem_.prepares; }
+    bool prepares() const { return prepares_; }
     int64_t tile_rows(int64_t wanted) const;
+    TileSchedule schedule(const MoeShape& shape, Address list) const {
+        return {shape, tile_rows(wanted_rows(shape)), list};
+    }
     Scratch take(WorkspaceAllocator& allocator, const MoeShape& shape, bool prepared_per_pair) const;
 
     void run(const TileSchedule& schedule, const Input& input, const Projection& projection, const Projection& gate,
-             const Scratch& scratch, const Epilogue& epilogue, Stream stream) const;
-    // For an input that is prepared already, with a row for each pair. With `skip`, the sums are 0 and nothing is read.
+             const Scratch& scratch, const gpu::Output& output, Stream stream) const;
+    // For an input that is prepared already, with a row for each pair.
     void multiply(const TileSchedule& schedule, Address prepared, const Projection& projection,
-                  const Epilogue& epilogue, bool skip, Stream stream) const;
+                  const gpu::Output& output, Stream stream) const;
 
 private:
     struct Pass {
@@ -158,10 +145,10 @@ private:
         GemmKernels gemm;
     };
 
-    GemmParams params(const Projection& projection, const Projection& gate, const Epilogue& epilogue) const;
+    GemmParams params(const Projection& projection, const Projection& gate, const gpu::Output& output) const;
 
     Problem problem_;
-    bool together_;
+    bool prepares_, together_;
     Pass main_;
     std::optional<Pass> gate_;
 };
@@ -169,9 +156,7 @@ private:
 class Combiner {
 public:
     explicit Combiner(Context& context);
-    // `parts` is from take_quads.
-    void run(const MoeShape& shape, const View& parts, int64_t columns, const ExpertIds& ids, const View& weights,
-             const View& addend, const View& y, Stream stream) const;
+    void run(const gpu::Combination& step, Stream stream) const;
 
 private:
     const Kernel& kernel_;

@@ -3,44 +3,11 @@
 #include <algorithm>
 #include <bit>
 
+#include "gpu/plans.hpp"
 #include "shader/launch/launchers.hpp"
 
 namespace moeblas::impl::shader {
 namespace {
-
-// What a plan's `lay_out`, which lays out its workspace, takes in all.
-template <class AnyPlan>
-int64_t carved_bytes(const AnyPlan& plan, int64_t tokens) {
-    WorkspaceAllocator allocator;
-    plan.lay_out(allocator, tokens);
-    return allocator.used();
-}
-
-class GemmPlan final : public Plan<GemmCall> {
-public:
-    GemmPlan(Context& context, const GemmProblem& problem)
-        : launcher_(context, {problem.precision, problem.layout, {}, problem.n, problem.k}) {}
-
-    std::string kernels() const override { return launcher_.kernels(); }
-    int64_t workspace_bytes(int64_t tokens) const override { return carved_bytes(*this, tokens); }
-    GemmLauncher::Scratch lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        return launcher_.take(allocator, {tokens, 1, 1}, false);
-    }
-
-    void run(const GemmCall& call, Address workspace, Stream stream) const override {
-        WorkspaceAllocator allocator(workspace);
-        const GemmLauncher::Scratch scratch = lay_out(allocator, call.tokens);
-        const MoeShape shape{call.tokens, 1, 1};
-        const TileSchedule schedule{shape, launcher_.tile_rows(shape.wanted_rows())};
-        const Epilogue epilogue{.y = call.y, .alpha_and_beta = std::pair(call.alpha, call.beta)};
-        if (call.alpha == 0)
-            return launcher_.multiply(schedule, scratch.prepared, call.projection, epilogue, true, stream);
-        launcher_.run(schedule, {call.x}, call.projection, {}, scratch, epilogue, stream);
-    }
-
-private:
-    GemmLauncher launcher_;
-};
 
 class RoutePlan final : public Plan<RouteCall> {
 public:
@@ -100,63 +67,15 @@ private:
     Sorter sorter_;
 };
 
-class MoeGemmPlan final : public Plan<MoeGemmCall> {
+class ExpertsLauncher {
 public:
-    MoeGemmPlan(Context& context, const MoeGemmProblem& problem)
+    ExpertsLauncher(Context& context, const MoeProblem& problem)
         : problem_(problem),
-          launcher_(context, {problem.precision, problem.layout, problem.gate, problem.n, problem.k}),
-          sorter_(context),
-          combiner_(context) {}
+          up_(context, gpu::up_of(problem), is_int8(context.capabilities(), problem)),
+          down_(context, gpu::down_of(problem)),
+          sorter_(context) {}
 
-    std::string kernels() const override { return launcher_.kernels(); }
-    int64_t workspace_bytes(int64_t tokens) const override { return carved_bytes(*this, tokens); }
-
-    struct Workspace {
-        Address list;
-        GemmLauncher::Scratch scratch;
-        View products;
-        Address presence;
-    };
-    Workspace lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        const MoeShape shape{tokens, problem_.top_k, problem_.experts};
-        const int64_t combined = problem_.combine ? shape.pairs() : 0;
-        return {take_list(allocator, shape), launcher_.take(allocator, shape, problem_.input_per_pair),
-                take_quads(allocator, combined, problem_.n),
-                problem_.combine ? allocator.take(4 * combined) : Address{}};
-    }
-
-    void run(const MoeGemmCall& call, Address workspace, Stream stream) const override {
-        WorkspaceAllocator allocator(workspace);
-        const Workspace at = lay_out(allocator, call.tokens);
-        const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
-        const TileSchedule schedule{shape, launcher_.tile_rows(shape.wanted_rows()), at.list};
-        sorter_.list(schedule, call.offsets.address, call.positions.address, at.presence, stream);
-        launcher_.run(schedule, {call.x, problem_.input_per_pair}, call.projection, call.gate, at.scratch,
-                      {problem_.combine ? at.products : call.y, problem_.activation}, stream);
-        if (!problem_.combine) return;
-        const ExpertIds presence{.ids = {at.presence, shape.top_k, Element::kI32}};
-        combiner_.run(shape, at.products, problem_.n, presence, call.routing_weights, call.addend, call.y, stream);
-    }
-
-private:
-    MoeGemmProblem problem_;
-    GemmLauncher launcher_;
-    Sorter sorter_;
-    Combiner combiner_;
-};
-
-class MoePlan final : public Plan<MoeCall> {
-public:
-    MoePlan(Context& context, const MoeProblem& problem)
-        : problem_(problem),
-          up_(context, {problem.precision, problem.up, problem.gate, problem.width, problem.hidden, problem.reordered,
-                        is_int8(context.capabilities(), problem)}),
-          down_(context, {problem.precision, problem.down, {}, problem.hidden, problem.width}),
-          sorter_(context),
-          combiner_(context) {}
-
-    std::string kernels() const override { return fmt::format("up: {}; down: {}", up_.kernels(), down_.kernels()); }
-    int64_t workspace_bytes(int64_t tokens) const override { return carved_bytes(*this, tokens); }
+    std::string kernels() const { return fmt::format("up: {}; down: {}", up_.kernels(), down_.kernels()); }
 
     struct Workspace {
         Address list;
@@ -165,20 +84,20 @@ public:
     };
     Workspace lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const MoeShape shape{tokens, problem_.top_k, problem_.experts};
-        Workspace at{take_list(allocator, shape), up_.take(allocator, shape, problem_.weight_on_input),
+        Workspace at{Sorter::take(allocator, shape), up_.take(allocator, shape, problem_.weight_on_input),
                      down_.take(allocator, shape, true)};
-        const Address rows = take_quads(allocator, shape.pairs(), std::max(problem_.hidden, problem_.width)).address;
-        at.activated = {rows, round_up(problem_.width, 4)};
-        at.products = {rows, round_up(problem_.hidden, 4)};
+        const Address rows =
+            allocator.take_rows(shape.pairs(), std::max(problem_.hidden, problem_.width), Element::kF32, kRowPadding)
+                .address;
+        at.activated = {rows, round_up(problem_.width, kRowPadding)};
+        at.products = {rows, round_up(problem_.hidden, kRowPadding)};
         return at;
     }
 
-    void run(const MoeCall& call, Address workspace, Stream stream) const override {
-        WorkspaceAllocator allocator(workspace);
-        const Workspace at = lay_out(allocator, call.tokens);
+    void run(const MoeCall& call, const Workspace& at, Stream stream) const {
         const MoeShape shape{call.tokens, problem_.top_k, problem_.experts};
         const bool listed = call.ids.ids || call.ids.map;
-        const int64_t wanted = shape.wanted_rows();
+        const int64_t wanted = wanted_rows(shape);
         const TileSchedule schedule{shape, std::min(up_.tile_rows(wanted), down_.tile_rows(wanted)),
                                     listed ? at.list : Address{}};
         const bool is_gemv = schedule.tile_rows == 1;
@@ -191,13 +110,11 @@ public:
         if (is_gemv && up_.prepares()) {
             up_.run(schedule, input, call.up, call.gate, at.up,
                     {.y = {at.down.prepared}, .activation = problem_.activation}, stream);
-            down_.multiply(schedule, at.down.prepared, call.down, {at.products}, false, stream);
+            down_.multiply(schedule, at.down.prepared, call.down, {at.products}, stream);
         } else {
             up_.run(schedule, input, call.up, call.gate, at.up, {at.activated, problem_.activation}, stream);
             down_.run(schedule, {at.activated, true}, call.down, {}, at.down, {at.products}, stream);
         }
-        combiner_.run(shape, at.products, problem_.hidden, call.ids,
-                      problem_.weight_on_input ? View{} : call.routing_weights, call.addend, call.y, stream);
     }
 
 private:
@@ -209,13 +126,22 @@ private:
     MoeProblem problem_;
     GemmLauncher up_, down_;
     Sorter sorter_;
-    Combiner combiner_;
+};
+
+struct Launchers {
+    using Context = shader::Context;
+    using Gemm = GemmLauncher;
+    using Sorter = shader::Sorter;
+    using Combiner = shader::Combiner;
+    using Experts = ExpertsLauncher;
+    static constexpr int kRowMultiple = kRowPadding;
+    static Stream queue(Context& /*context*/, Stream stream) { return stream; }
 };
 
 }  // namespace
 
 std::unique_ptr<Plan<GemmCall>> make_plan(Context& context, const GemmProblem& problem) {
-    return std::make_unique<GemmPlan>(context, problem);
+    return std::make_unique<gpu::GemmPlan<Launchers>>(context, problem);
 }
 
 std::unique_ptr<Plan<RouteCall>> make_plan(Context& context, const Router& router) {
@@ -227,11 +153,11 @@ std::unique_ptr<Plan<SortCall>> make_plan(Context& context, const SortProblem& p
 }
 
 std::unique_ptr<Plan<MoeGemmCall>> make_plan(Context& context, const MoeGemmProblem& problem) {
-    return std::make_unique<MoeGemmPlan>(context, problem);
+    return std::make_unique<gpu::MoeGemmPlan<Launchers>>(context, problem);
 }
 
 std::unique_ptr<Plan<MoeCall>> make_plan(Context& context, const MoeProblem& problem) {
-    return std::make_unique<MoePlan>(context, problem);
+    return std::make_unique<gpu::MoePlan<Launchers>>(context, problem);
 }
 
 }  // namespace moeblas::impl::shader

@@ -34,10 +34,10 @@ public:
     }
     std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(context_, problem); }
 
-    CompatKernels& compat() override {
+    CompatKernels* compat() override {
         const std::scoped_lock lock(mutex_);
         if (!compat_) compat_ = make_compat(context_);
-        return *compat_;
+        return compat_.get();
     }
 
     void measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) override {
