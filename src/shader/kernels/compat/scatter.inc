@@ -1,4 +1,4 @@
-// The step Deliver.
+// The step Scatter.
 //
 // Tile: a thread takes an element of y.
 // Bound: by memory.
