@@ -38,7 +38,7 @@ TEST_P(SmallStack, HoldsALayerOfEveryType) {
     constexpr int64_t kSize = 256;
     for (const Format& format : formats()) {
         const Matrices matrices(format, {1, kSize, kSize});
-        const auto weights = matrices.pack(GetParam(), {.borrow = true});
+        const std::array both = {matrices.pack(GetParam()), matrices.pack(GetParam(), {.borrow = true})};
         for (const auto& [tokens, precision] :
              {std::pair{1, Precision::kAuto}, {13, Precision::kAuto}, {1, Precision::kF32}}) {
             const MoeProblem problem{
@@ -46,9 +46,9 @@ TEST_P(SmallStack, HoldsALayerOfEveryType) {
             const auto plan = make_plan({GetParam(), 1}, problem);
             const Workspace workspace(plan->workspace_bytes(tokens));
             const std::vector<float> x = gaussian(tokens * kSize);
-            const auto run = [&, tokens = tokens](std::vector<float>& y) {
+            const auto run = [&, tokens = tokens](const Weights* weights, std::vector<float>& y) {
                 y.resize(x.size());
-                const Projection projection{weights.get()};
+                const Projection projection{weights};
                 plan->run({tokens,
                            projection,
                            projection,
@@ -61,9 +61,11 @@ TEST_P(SmallStack, HoldsALayerOfEveryType) {
                           workspace.address(), nullptr);
             };
             std::vector<float> expected, actual;
-            run(expected);
-            on_a_small_stack([&] { run(actual); });
-            EXPECT_EQ(actual, expected) << format.name;
+            run(both[0].get(), expected);
+            for (const auto& weights : both) {
+                on_a_small_stack([&] { run(weights.get(), actual); });
+                EXPECT_EQ(actual, expected) << format.name;
+            }
         }
     }
 }

@@ -50,14 +50,16 @@ ReadPath choose_path(const GemmParams& params) {
 
 class MacroKernel {
 public:
-    MacroKernel(const GemmParams& params, float* sums)
+    // `borrowed` has room for a chunk, if the weights are borrowed.
+    MacroKernel(const GemmParams& params, float* sums, std::byte* borrowed)
         : params_(params),
           weights_(*params.first.weights),
           path_(choose_path(params)),
           direct_(params.batch.tokens <= path_.reader.direct_tokens),
           kernels_(direct_ ? path_.reader.direct : params.pipeline.staged),
           tiling_(kernels_, params.batch.tokens),
-          sums_(sums) {}
+          sums_(sums),
+          borrowed_(borrowed) {}
 
     void run() {
         const int64_t chunks = weights_.chunks();
@@ -171,9 +173,19 @@ private:
     const TileKernels& kernels_;
     Tiling tiling_;
     float* sums_;
+    std::byte* borrowed_;
     alignas(kCacheLine) std::byte stage_[kStageBytes];
-    alignas(kCacheLine) std::byte borrowed_[kMaxChunkBytes];
 };
+
+[[gnu::noinline]] void run_macro_kernel(const GemmParams& params, float* sums, std::byte* borrowed) {
+    MacroKernel(params, sums, borrowed).run();
+}
+
+// Out of line, so that packed weights do not pay for this stack.
+[[gnu::noinline]] void run_on_borrowed(const GemmParams& params, float* sums) {
+    alignas(kCacheLine) std::byte chunk[kMaxChunkBytes];
+    run_macro_kernel(params, sums, chunk);
+}
 
 }  // namespace
 
@@ -193,7 +205,8 @@ void multiply(const GemmParams& params, float* sums) {
     for (int token = 0; token < params.batch.tokens; ++token) {
         std::memset(sums + token * kSumsStride, 0, params.panels * kPanelRows * sizeof(float));
     }
-    MacroKernel(params, sums).run();
+    if (params.first.weights->borrowed()) return run_on_borrowed(params, sums);
+    run_macro_kernel(params, sums, nullptr);
 }
 
 }  // namespace moeblas::impl::cpu

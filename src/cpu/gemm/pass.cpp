@@ -9,8 +9,10 @@
 namespace moeblas::impl::cpu {
 namespace {
 
-// What one thread needs for its items. It lives on that thread's stack, so that no workspace depends on the threads.
-// With a Multiplier and a loader below it, it must fit the 128 KiB that musl gives a thread.
+// What one thread needs for its items. It lives on that thread's stack, so that no workspace depends on the threads,
+// and with the MacroKernel below it, it must fit the 128 KiB that musl gives a thread. Borrowed weights and grids need
+// room there to be decoded, so with them a gate has no sums of its own, and takes half of the others.
+template <bool kGateHasOwnSums>
 class Worker {
 public:
     Worker(const Kernels& kernels, const Pass& pass) : kernels_(kernels), pass_(pass) {}
@@ -31,10 +33,9 @@ public:
         batch_.assign(pass_.main.inputs, std::span(rows, item.pairs));
         if (gated) gate_batch_.assign(pass_.gate.inputs, std::span(rows, item.pairs));
 
-        // A gate takes half of the sums: the later tokens' if the item has few, and otherwise the later panels'.
         const bool few = item.pairs <= kBatchTokens / 2;
-        const int batch_panels = gated && !few ? kBatchPanels / 2 : kBatchPanels;
-        gate_sums_ = sums_ + (few ? kBatchTokens / 2 * kSumsStride : kBatchPanels / 2 * kPanelRows);
+        const int batch_panels = kGateHasOwnSums || !gated || few ? kBatchPanels : kBatchPanels / 2;
+        gate_sums_ = sums_ + (kGateHasOwnSums ? kSums : few ? kSums / 2 : batch_panels * kPanelRows);
 
         const int64_t end = item.first_panel + item.panels;
         for (int64_t panel = item.first_panel; panel < end; panel += batch_panels) {
@@ -58,6 +59,8 @@ public:
     }
 
 private:
+    static constexpr int kSums = kBatchTokens * kSumsStride;
+
     static PanelRef at(const Operand& operand, int32_t expert, int64_t panel) {
         return {static_cast<const CpuWeights*>(operand.projection.weights), expert, panel};
     }
@@ -114,27 +117,40 @@ private:
     TokenBatch batch_, gate_batch_;
     std::byte* outputs_[kBatchTokens];
     float* gate_sums_;
-    alignas(kCacheLine) float sums_[kBatchTokens * kSumsStride];
+    alignas(kCacheLine) float sums_[kGateHasOwnSums ? 2 * kSums : kSums];
 };
+
+// A line of its own: every thread writes this, and reads its neighbours on the stack.
+struct alignas(kCacheLine) Counter {
+    std::atomic<int64_t> next = 0;
+    int64_t take() { return next.fetch_add(1, std::memory_order_relaxed); }
+};
+
+// Out of line, so that only one kind of Worker is on the stack.
+template <bool kGateHasOwnSums>
+[[gnu::noinline]] void take_tiles(const Kernels& kernels, const Pass& pass, const Scheduler& scheduler,
+                                  Counter& counter) {
+    Worker<kGateHasOwnSums> worker(kernels, pass);
+    for (int64_t index = counter.take(); index < scheduler.size();) {
+        const int64_t next = scheduler.may_look_ahead(index) ? counter.take() : -1;
+        worker.run(scheduler[index], next >= 0 ? scheduler[next] : WorkTile{});
+        index = next >= 0 ? next : counter.take();
+    }
+}
+
+bool spares_stack(const Operand& operand) {
+    const auto* weights = static_cast<const CpuWeights*>(operand.projection.weights);
+    return operand.pipeline != nullptr && !weights->borrowed() && weights->layout().codes != Codes::kGrid;
+}
 
 }  // namespace
 
 void run_pass(const Kernels& kernels, const Pass& pass, const Team& team, Scheduler::Run* room) {
     const Scheduler scheduler(pass.pairs.offsets, pass.pairs.experts, ceil_div(pass.rows, kPanelRows),
                               pass.combiner != nullptr, team.size(), room);
-    // A line of its own: every thread writes this, and reads its neighbours on the stack.
-    struct alignas(kCacheLine) {
-        std::atomic<int64_t> next = 0;
-        int64_t take() { return next.fetch_add(1, std::memory_order_relaxed); }
-    } counter;
-    team.run(scheduler.size(), [&] {
-        Worker worker(kernels, pass);
-        for (int64_t index = counter.take(); index < scheduler.size();) {
-            const int64_t next = scheduler.may_look_ahead(index) ? counter.take() : -1;
-            worker.run(scheduler[index], next >= 0 ? scheduler[next] : WorkTile{});
-            index = next >= 0 ? next : counter.take();
-        }
-    });
+    const auto work = spares_stack(pass.main) && spares_stack(pass.gate) ? take_tiles<true> : take_tiles<false>;
+    Counter counter;
+    team.run(scheduler.size(), [&] { work(kernels, pass, scheduler, counter); });
 }
 
 }  // namespace moeblas::impl::cpu

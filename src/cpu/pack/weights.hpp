@@ -35,6 +35,7 @@ public:
     void unpack(const MutableHostTensor& to) const override;
     void dequantize(int64_t first, int64_t count, const View& to, Stream stream) const override;
 
+    const Layout& layout() const { return tensor_.layout; }
     bool borrowed() const { return !pages_; }
     int64_t panels() const { return panels_; }
     int64_t chunks() const { return chunks_; }
