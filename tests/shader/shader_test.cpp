@@ -130,7 +130,7 @@ TEST_F(Shader, GroupsShrinkToWhatEachKernelAllows) {
     CrampedDriver::Launch last{};
     for (const auto& [limit, threads] : {std::pair{64U, 64U}, {96, 64}, {192, 128}}) {
         Context context(std::make_unique<CrampedDriver>(limit, last), 1);
-        Combiner(context).run({1000, 1, 1}, {}, 4 * 128, {}, {}, {}, {}, nullptr);
+        Combiner(context).run({.shape = {1000}, .columns = 4 * 128}, nullptr);
         EXPECT_EQ(last.threads, threads);
         EXPECT_EQ(last.groups * threads, 1000 * 128);
         Sorter(context).sort({1000, 1, 1}, {}, {}, {}, nullptr);
