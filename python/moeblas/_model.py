@@ -72,14 +72,15 @@ class Model:
 
         "NAME.weight" is the linear layer NAME, however a quantized checkpoint stores it, with its scales applied.
         """
+        key = _encoded(name)
         stored = self.shapes.get(name)
         is_linear = name.endswith(".weight") and (stored is None or len(stored) == 2)
         if shape is None and is_linear and self.format == "safetensors":
-            shape = self._native.matrix_shape(_encoded(name))
+            shape = self._native.matrix_shape(key)
         if shape is None and stored is None:
             raise ValueError(f"the model has no tensor named {name!r}")
         values = np.empty(self.shapes[name] if shape is None else shape, np.float32)
-        self._native.values(_encoded(name), values.reshape(-1))
+        self._native.values(key, values.reshape(-1))
         return values
 
     def setting(self, key: str, default: Any = None) -> Any:
