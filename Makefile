@@ -28,6 +28,7 @@ test: deps
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $$(nproc)
 	$(PYTHON) -m pytest
 	PYTHONPATH=$(CURDIR)/build/python $(PACKAGE_PYTHON) -m pytest tests/package tests/manual
+	$(PACKAGE_PYTHON) -m pytest tests/python/test_writers.py
 
 test-arm:
 	@tools/deps.sh cross

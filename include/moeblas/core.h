@@ -145,8 +145,8 @@ MOEBLAS_API void moeblas_device_close(moeblas_device* device);
 MOEBLAS_API moeblas_status moeblas_device_describe(const moeblas_device* device, moeblas_device_info* info);
 
 /* Where a hot call runs: a cudaStream_t on CUDA, a pointer to a moeblas_threads on the CPU. NULL is CUDA's default
- * stream, or the library's own threads, as many as the device has. interop.h has Vulkan's and OpenCL's streams and
- * buffers. */
+ * stream, or as many threads as the device has: OpenMP's if the program links it, otherwise the library's own.
+ * interop.h has Vulkan's and OpenCL's streams and buffers. */
 typedef void* moeblas_stream;
 
 /* The caller's own thread pool. */
