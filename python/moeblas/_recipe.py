@@ -157,7 +157,7 @@ def _small_array(name: str, value: Array) -> Array:
 
 
 def _rounded(stack: Quantized, type: str) -> Quantized:
-    if stack.type == type:
+    if stack.type == type_info(type).name:
         return stack
     blocks = np.empty((*stack.shape[:-1], type_info(type).row_bytes(stack.columns)), np.uint8)
     for source, target in zip(stack.blocks, blocks, strict=True):

@@ -31,9 +31,9 @@ def types() -> dict[str, TypeInfo]:
 
 @functools.cache
 def type_info(name: str) -> TypeInfo:
-    if name not in (known := types()):
-        raise ValueError(f"the type must be one of {', '.join(known)}, but is {name!r}")
-    return known[name]
+    if (found := types().get(str(name).lower())) is None:
+        raise ValueError(f"the type must be one of {', '.join(types())}, but is {name!r}")
+    return found
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,6 +59,7 @@ class Quantized:
                 f"a row of {columns} {self.type} values must have {info.row_bytes(columns)} bytes, but has {shape[-1]}"
             )
         object.__setattr__(self, "columns", columns)
+        object.__setattr__(self, "type", info.name)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -257,6 +257,12 @@ def test_every_type_packs_and_unpacks(type):
     assert error(weights.expand(np.empty((1, 5, columns), np.float32), 1), moeblas.dequantize(stored)[1:]) < 1e-6
 
 
+def test_a_type_is_named_in_any_case():
+    stored = moeblas.quantize(normal(2, 64, 64), "Q4_0")
+    assert stored.type == moeblas.Quantized("Q4_0", stored.blocks).type == "q4_0"
+    assert moeblas.Experts(up=stored, down=stored).quantize("Q4_0").up is stored
+
+
 def test_quantize_agrees_with_the_gguf_package():
     stored = moeblas.quantize(normal(3, 128, 64)[:, ::2], "q8_0")
     assert stored.shape == (3, 64, 64)
