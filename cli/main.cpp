@@ -14,6 +14,8 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kBadUsage = 2;
+constexpr const char* kHowToChat =
+    ". This command runs one MoE layer on saved hidden states. To chat, use `moeblas exec llama-cli -m MODEL.gguf`";
 
 struct CommandLine {
     CLI::App app{"Quantized matrix products and mixture-of-experts layers, on the CPU and on GPUs.", "moeblas"};
@@ -191,7 +193,9 @@ int run_command_line(int argc, char** argv) {
         return app.exit(request);
     } catch (const CLI::ParseError& error) {
         const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";
-        complain(fmt::format("{} (see `moeblas {}--help`)", error.what(), command));
+        // In other tools, `run MODEL` starts a chat.
+        const bool wants_chat = command == "run " && line.run.input.empty() && line.run.output.empty();
+        complain(fmt::format("{} (see `moeblas {}--help`){}", error.what(), command, wants_chat ? kHowToChat : ""));
         return kBadUsage;
     }
     if (app.get_subcommands().empty()) {

@@ -33,6 +33,8 @@ def test_help_and_version():
     assert moeblas("--version").count(".") == 2
     assert attempt().returncode == 2
     assert "frobnicate" in refusal("frobnicate")
+    assert "To chat, use `moeblas exec" in refusal("run", "model.gguf")
+    assert "To chat" not in refusal("run", "model.gguf", "--input", "x.npy")
 
 
 @pytest.mark.parametrize("activations", ["auto", "f32"])
