@@ -82,6 +82,16 @@ def test_quantizing_as_it_loads(device, model_type, tmp_path):
     check(from_pretrained(tmp_path, device, type="q4_0", dtype=torch.float32, precision="f32"), stock)
 
 
+def test_names_of_types_and_dtypes(tmp_path):
+    random_model("olmoe").bfloat16().save_pretrained(tmp_path)
+    for dtype, expected in ((None, torch.float32), ("auto", torch.bfloat16), ("float16", torch.float16)):
+        model = from_pretrained(tmp_path, type="Q8_0", dtype=dtype)
+        assert model(TOKENS).logits.dtype == expected
+        assert "model.layers.0.mlp.experts.experts.up.q8_0" in model.state_dict()
+    with pytest.raises(ValueError, match="dtype must be auto, float32, float16 or bfloat16, but is 'fp16'"):
+        from_pretrained(tmp_path, dtype="fp16")
+
+
 def to_fp8(weight):
     scale = weight.abs().max() / 448
     codes = (weight / scale).to(torch.float8_e4m3fn)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -13,10 +12,12 @@ from torch import nn
 from .._arrays import Array
 from .._model import FilePath, Model
 from .._recipe import Recipe
+from .._weights import type_info
 from ..torch import MoELayer, SplitLayer
 from ..torch._layer import torch_device
 from ._adapters import refuse_adapters_on_experts
 from ._gguf import GgufSource
+from ._hub import local_path
 from ._llama4 import Llama4Block
 from ._safetensors import SafetensorsSource
 from ._weights import load_weights
@@ -29,21 +30,30 @@ def from_pretrained(
     device: Any = "cpu",
     *,
     type: str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     precision: str = "auto",
     on_device: Array = None,
     attn_implementation: str | None = None,
+    gguf_file: str | None = None,
+    revision: str | None = None,
+    cache_dir: FilePath | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
 ) -> transformers.PreTrainedModel:
-    """The causal language model in a GGUF file or a safetensors folder, in evaluation mode.
+    """The causal language model in a GGUF file, a safetensors folder or a hub repository, in evaluation mode.
 
     Its routed experts stay as they are stored, or with `type` are quantized as they load. All other weights become
     ordinary parameters of `dtype`: by default float32 on the CPU and bfloat16 on CUDA. `on_device` is a boolean map,
-    (layers, experts), for a model that does not fit the card: the other experts run on the CPU.
+    (layers, experts), for a model that does not fit the card: the other experts run on the CPU. `gguf_file` and the
+    arguments after it mean what they do in transformers.
     """
-    device, files = torch_device(device), Model(path)
-    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    device, type = torch_device(device), None if type is None else type_info(type).name
+    path = local_path(
+        path, gguf_file, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
+    )
+    files, folder = Model(path), path if path.is_dir() else path.parent
     source = GgufSource(files) if files.format == "gguf" else SafetensorsSource(files, folder)
-    dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+    dtype = _chosen_dtype(dtype, source.config) or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     with torch.device("meta"):
         model = _auto_class(source.config).from_config(
             source.config, dtype=dtype, attn_implementation=attn_implementation
@@ -77,6 +87,15 @@ def from_pretrained(
     model.save_pretrained = _refuse_to_save
     refuse_adapters_on_experts(model, replaced)
     return model.eval()
+
+
+def _chosen_dtype(dtype: torch.dtype | str | None, config: transformers.PreTrainedConfig) -> torch.dtype | None:
+    if dtype == "auto":
+        dtype = config.dtype or config.get_text_config().dtype
+    chosen = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if chosen not in (None, torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"dtype must be auto, float32, float16 or bfloat16, but is {dtype!r}")
+    return chosen
 
 
 def _auto_class(config: transformers.PreTrainedConfig) -> Any:
