@@ -30,8 +30,14 @@ ATTENTION = {
     "deepseek_v3": LATENT,
     "deepseek_v32": INDEXED,
     "deepseek_v4": dict(q_lora_rank=32, o_lora_rank=32, o_groups=2, num_key_value_heads=1, index_n_heads=2),
+    "flex_olmo": dict(head_dim=64),
     "glm4_moe_lite": LATENT,
     "glm_moe_dsa": INDEXED,
+    "glm4v_moe_text": dict(rope_parameters=ROPE | dict(mrope_section=[2, 3, 3], partial_rotary_factor=0.5)),
+    "kimi_linear": dict(kv_lora_rank=32, qk_rope_head_dim=32, qk_nope_head_dim=16, v_head_dim=16, linear_num_heads=2),
+    "minicpm5_moe": LATENT,
+    "mimo_v2_flash": dict(num_key_value_heads=1, head_dim=48),
+    "mistral4": LATENT | dict(head_dim=48),
     "olmoe": dict(head_dim=64),
     "qwen3_5_moe_text": LINEAR,
     "qwen3_next": LINEAR,
@@ -44,18 +50,24 @@ LLAMA_TOWER = TOWER | dict(vision_output_dim=32, projector_input_dim=32, project
 # By the model_type of a multimodal model: that of its language model, and its vision_config.
 MULTIMODAL = {
     "gemma4": ("gemma4_text", None),
+    "glm4v_moe": ("glm4v_moe_text", QWEN_TOWER),
     "llama4": ("llama4_text", LLAMA_TOWER),
+    "mistral3": ("mistral4", TOWER | dict(model_type="pixtral")),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN_TOWER | dict(deepstack_visual_indexes=[0])),
     "step3p7": ("step3p5", TOWER),
 }
-ONLY_WITHIN_ANOTHER = ("qwen3_vl_moe_text", "step3p5")
+ONLY_WITHIN_ANOTHER = ("glm4v_moe_text", "mistral4", "qwen3_vl_moe_text", "step3p5")
 WHOLE_MODELS = [name for name in ARCHITECTURES if name not in ONLY_WITHIN_ANOTHER] + [*MULTIMODAL]
 
 
 def settings_of(model_type):
     settings = SMALL | HEADS | ARCHITECTURES[model_type] | ATTENTION.get(model_type, {})
-    counts = {key: 16 for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in settings}
+    counts = {
+        key: 16
+        for key in ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+        if key in settings
+    }
     return settings | counts
 
 
@@ -73,7 +85,8 @@ def save_model(model_type, folder):
     """Returns transformers' class for loading it."""
     if model_type in MULTIMODAL:
         text, vision = MULTIMODAL[model_type]
-        config = transformers.AutoConfig.for_model(model_type, text_config=settings_of(text), vision_config=vision)
+        language = settings_of(text) | {"model_type": text}
+        config = transformers.AutoConfig.for_model(model_type, text_config=language, vision_config=vision)
         writer = transformers.AutoModelForImageTextToText
     else:
         config = transformers.AutoConfig.for_model(model_type, **settings_of(model_type))
@@ -116,13 +129,17 @@ def test_a_language_model_that_transformers_cannot_run_alone(tmp_path):
 UNUSUAL = dict(num_experts_per_tok=5, top_k_experts=7, moe_top_k=9, experts_per_token=1, n_group=2, topk_group=1)
 UNUSUAL |= dict(routed_scaling_factor=0.7, moe_router_scaling_factor=1.3, scoring_func="sigmoid", swiglu_limit=0.5)
 UNUSUAL |= dict(hidden_activation="relu", mlp_hidden_act="gelu", swiglu_alpha=1.1, norm_expert_weight=False)
+UNUSUAL |= dict(route_scale=1.7, router_scaling_factor=0.4, moe_k=4, moe_topk=6, use_expert_bias=False)
+UNUSUAL |= dict(num_experts_per_token=4, num_expert_group=1, moe_renormalize=True)
 
 
 def variants(model_type):
     settings = settings_of(model_type)
     # These have no default.
-    needed = {"deepseek_v2": ["num_experts_per_tok"], "gemma4_text": ["top_k_experts"]}.get(model_type, [])
-    yield {key: value for key, value in settings.items() if key in needed or key not in [*UNUSUAL, "norm_topk_prob"]}
+    needed = dict.fromkeys(("deepseek_v2", "dots1"), "num_experts_per_tok") | {"gemma4_text": "top_k_experts"}
+    defaulted = {*UNUSUAL, "norm_topk_prob"} - {needed.get(model_type)}
+    yield {key: value for key, value in settings.items() if key not in defaulted}
+    yield settings
     other = {"hidden_act": "silu" if model_type == "deepseek_v4" else "gelu_new"}
     sizes = dict(moe_intermediate_size=32, moe_num_experts=16, n_shared_experts=1, shared_intermediate_size=32)
     for renormalize in True, False:

@@ -9,10 +9,15 @@ DEEPSEEK = SIZES | {"n_routed_experts": 8, "first_k_dense_replace": 1}
 GROUPS = DEEPSEEK | {"n_group": 4, "topk_group": 2}
 SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
 ARCHITECTURES = {
+    "afmoe": SIZES | {"num_experts": 8, "route_scale": 2.0},
     "deepseek_v2": DEEPSEEK | {"routed_scaling_factor": 2.0},
     "deepseek_v3": GROUPS,
     "deepseek_v32": GROUPS | SPARSE,
     "deepseek_v4": SIZES | {"n_routed_experts": 8, "swiglu_limit": 1.0, "mlp_layer_types": ["hash_moe", "moe"]},
+    "dots1": GROUPS | {"n_shared_experts": 2},
+    "ernie4_5_moe": {"moe_intermediate_size": 96, "moe_num_experts": 8, "moe_k": 3},
+    "exaone_moe": SIZES | SPARSE | {"num_experts": 8, "n_group": 4, "topk_group": 2},
+    "flex_olmo": {"num_experts": 8, "num_experts_per_tok": 3},
     "gemma4_text": {
         "enable_moe_block": True,
         "num_experts": 8,
@@ -22,13 +27,34 @@ ARCHITECTURES = {
     },
     "glm4_moe": GROUPS,
     "glm4_moe_lite": DEEPSEEK | SPARSE,
+    "glm4v_moe_text": GROUPS,
     "glm_moe_dsa": DEEPSEEK | SPARSE,
     "gpt_oss": LOCAL | {"swiglu_limit": 1.0},
     "granitemoe": LOCAL,
+    "granitemoe_swa": LOCAL | {"shared_intermediate_size": 96},
     "granitemoehybrid": LOCAL | {"shared_intermediate_size": 96, "layer_types": ["attention"] * 2, "mamba_n_heads": 4},
     "granitemoeshared": LOCAL | {"shared_intermediate_size": 96},
+    "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": [2, 3]},
+    "hy_v3": SIZES | SPARSE | {"num_experts": 8},
+    "jamba": {"num_experts": 8, "num_experts_per_tok": 3, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": SPARSE
+    | {
+        "moe_intermediate_size": 96,
+        "num_experts": 8,
+        "num_experts_per_token": 3,
+        "num_expert_group": 4,
+        "topk_group": 2,
+        "moe_renormalize": False,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "lfm2_moe": SIZES | {"num_experts": 8, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
     "llama4_text": {"num_local_experts": 8, "intermediate_size_mlp": 64},
+    "mellum": SIZES | {"num_experts": 8},
+    "mimo_v2_flash": GROUPS | {"routed_scaling_factor": None},
+    "minicpm5_moe": DEEPSEEK | SPARSE,
+    "minimax": LOCAL,
     "minimax_m2": LOCAL,
+    "mistral4": GROUPS,
     "mixtral": LOCAL,
     "nemotron_h": SIZES
     | {
@@ -43,6 +69,7 @@ ARCHITECTURES = {
     "qwen3_moe": SIZES | {"num_experts": 8, "norm_topk_prob": True},
     "qwen3_next": QWEN,
     "qwen3_vl_moe_text": SIZES | {"num_experts": 8},
+    "solar_open": GROUPS,
     "step3p5": SIZES
     | SPARSE
     | {

@@ -22,7 +22,7 @@ constexpr ConfigKeys::Names kRoutedExperts{"num_local_experts", "n_routed_expert
 // clang-format off
 constexpr ConfigKeys mixtral_keys(int32_t top_k, ConfigKeys::Names experts_key = kEitherExperts, int32_t shared = 0) {
     return {.top_k = top_k, .shared = shared, .experts_key = experts_key, .width_key = {"intermediate_size"},
-            .shared_key = "shared_intermediate_size"};
+            .shared_key = {"shared_intermediate_size"}};
 }
 
 constexpr Architecture like_qwen2(std::string_view model_type, std::string_view gguf, bool renormalize,
@@ -39,8 +39,16 @@ constexpr Architecture like_deepseek(std::string_view model_type, std::string_vi
                        .groups_used = groups_used, .shared = 1, .experts_key = kRoutedExperts}};
 }
 
+// A sigmoid with a selection bias, and a shared expert.
+constexpr Architecture biased_sigmoid(std::string_view model_type, ConfigKeys config) {
+    return {.model_type = model_type, .scoring = MOEBLAS_SIGMOID, .renormalize = true, .selection_bias = kAlways,
+            .shared = kOptional, .config = config};
+}
+
 // For a multimodal model, model_type is that of its text_config.
 constexpr auto kArchitectures = std::to_array<Architecture>({
+    biased_sigmoid("afmoe", {.top_k = 6, .scale = 1, .shared = 2, .experts_key = kExperts, .scale_key = "route_scale",
+                             .shared_key = {"num_shared_experts"}}),
     // One name in GGUF stands for DeepSeek V2 and V3, Kimi K2 and GLM-4.7-Flash.
     {.gguf = "deepseek2", .selection_bias = kOptional, .shared = kOptional, .gguf_keys = kAllKeys},
     {.model_type = "deepseek_v2", .shared = kOptional,
@@ -53,25 +61,59 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
      .gguf_keys = kAllKeys,
      .config = {.top_k = 6, .scale = 1.5F, .experts_key = kRoutedExperts,
                 .width_key = {"intermediate_size", "moe_intermediate_size"}, .scoring_key = "scoring_func"}},
+    biased_sigmoid("dots1", {.renormalize = false, .scale = 1, .groups = 1, .groups_used = 1, .shared = 1,
+                             .experts_key = kRoutedExperts}),
+    {.model_type = "ernie4_5_moe", .renormalize = true, .selection_bias = kAlways, .shared = kOptional,
+     .config = {.top_k = 6, .shared = 2, .experts_key = {"num_experts", "moe_num_experts"},
+                .top_k_key = {"num_experts_per_tok", "moe_k"}, .shared_key = {"moe_num_shared_experts"}}},
+    biased_sigmoid("exaone_moe", {.top_k = 8, .renormalize = true, .scale = 2.5F, .groups = 1, .groups_used = 1,
+                                  .shared = 1, .experts_key = kExperts, .shared_key = {"num_shared_experts"}}),
+    {.model_type = "flex_olmo", .config = {.top_k = 5, .renormalize = false, .width_key = {"intermediate_size"}}},
     {.model_type = "gemma4_text", .gguf = "gemma4", .renormalize = true, .activation = MOEBLAS_GELU_TANH,
      .own_norms = true,
      .config = {.experts_key = kExperts, .top_k_key = {"top_k_experts"}, .activation_key = "hidden_activation"}},
     like_deepseek("glm4_moe", "glm4moe", 8, 1),
     like_deepseek("glm4_moe_lite", "", 4, 1.8F),
+    like_deepseek("glm4v_moe_text", "", 8, 1),
     like_deepseek("glm_moe_dsa", "glm-dsa", 8, 2.5F),
     // A softmax over the chosen logits is a softmax over all of them, renormalized.
     {.model_type = "gpt_oss", .gguf = "gpt-oss", .renormalize = true, .biases = true, .activation = MOEBLAS_SWIGLU_OAI,
      .config = {.top_k = 4, .width_key = {"intermediate_size"}, .activation_key = ""}},
     {.model_type = "granitemoe", .renormalize = true, .config = mixtral_keys(2, kLocalExperts)},
+    {.model_type = "granitemoe_swa", .renormalize = true, .shared = kOptional,
+     .config = mixtral_keys(2, kLocalExperts)},
     {.model_type = "granitemoehybrid", .gguf = "granitehybrid", .renormalize = true, .shared = kOptional,
      .config = mixtral_keys(2, kLocalExperts, 1024)},
     {.model_type = "granitemoeshared", .gguf = "granitemoe", .renormalize = true, .shared = kOptional,
      .config = mixtral_keys(2, kLocalExperts)},
+    {.model_type = "hunyuan_v1_moe", .renormalize = true, .shared = kAlways,
+     .config = {.top_k = 1, .lists_by_layer = true, .top_k_key = {"num_experts_per_tok", "moe_topk"},
+                .width_key = {"intermediate_size"}}},
+    biased_sigmoid("hy_v3", {.top_k = 8, .scale = 2.826F, .shared = 1, .scale_key = "router_scaling_factor",
+                             .shared_key = {"num_shared_experts"}}),
+    {.model_type = "jamba", .config = mixtral_keys(2)},
     like_deepseek("kimi_k2", "", 8, 2.5F, 8, 4),
+    biased_sigmoid("kimi_linear", {.top_k = 8, .renormalize = true, .scale = 2.446F, .groups = 1, .groups_used = 1,
+                                   .shared = 1, .top_k_key = {"num_experts_per_token", "num_experts_per_tok"},
+                                   .renormalize_key = {"moe_renormalize", "norm_topk_prob"},
+                                   .groups_key = {"num_expert_group", "n_group"},
+                                   .shared_key = {"num_shared_experts", "n_shared_experts"}}),
+    {.model_type = "lfm2_moe", .scoring = MOEBLAS_SIGMOID, .selection_bias = kAlways,
+     .config = {.top_k = 4, .renormalize = true, .scale = 1, .experts_key = kExperts, .activation_key = "",
+                .selection_bias_key = "use_expert_bias"}},
     {.model_type = "llama4_text", .gguf = "llama4", .scoring = MOEBLAS_SIGMOID, .weight_on_input = true,
      .shared = kAlways, .config = mixtral_keys(1, kLocalExperts)},
+    {.model_type = "mellum", .config = {.top_k = 8, .renormalize = true}},
+    {.model_type = "mimo_v2_flash", .scoring = MOEBLAS_SIGMOID, .selection_bias = kAlways,
+     .config = {.top_k = 8, .renormalize = true, .scale = 1, .groups = 1, .groups_used = 1,
+                .null_scale_is_default = true, .experts_key = kRoutedExperts}},
+    like_deepseek("minicpm5_moe", "", 16, 3.66F),
+    {.model_type = "minimax", .renormalize = true, .config = mixtral_keys(2)},
     {.model_type = "minimax_m2", .gguf = "minimax-m2", .scoring = MOEBLAS_SIGMOID, .renormalize = true,
      .selection_bias = kAlways, .gguf_keys = {.scoring = true}, .config = mixtral_keys(8)},
+    {.model_type = "mistral4", .shared = kOptional,
+     .config = {.top_k = 4, .renormalize = true, .scale = 1, .groups = 1, .groups_used = 1, .shared = 1,
+                .experts_key = kRoutedExperts}},
     {.model_type = "mixtral", .gguf = "llama", .renormalize = true, .config = mixtral_keys(2)},
     {.model_type = "nemotron_h", .gguf = "nemotron_h_moe", .scoring = MOEBLAS_SIGMOID, .selection_bias = kAlways,
      .activation = MOEBLAS_RELU_SQUARED, .gated = false, .shared = kAlways, .gguf_keys = {.weights = true},
@@ -84,6 +126,7 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     {.model_type = "qwen3_moe", .gguf = "qwen3moe", .renormalize = true, .config = {.top_k = 8, .renormalize = false}},
     like_qwen2("qwen3_next", "qwen3next", true, 10, true),
     {.model_type = "qwen3_vl_moe_text", .gguf = "qwen3vlmoe", .renormalize = true, .config = {.top_k = 4}},
+    like_deepseek("solar_open", "", 8, 1),
     {.model_type = "step3p5", .gguf = "step35", .scoring = MOEBLAS_SIGMOID, .renormalize = true,
      .selection_bias = kOptional, .activation = MOEBLAS_SILU_CLAMP_AFTER, .shared = kAlways, .gguf_keys = kAllKeys,
      .config = {.top_k = 8, .scale = 1, .experts_key = {"moe_num_experts", "n_routed_experts"},

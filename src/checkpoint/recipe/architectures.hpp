@@ -35,19 +35,24 @@ struct ConfigKeys {
     using Names = std::array<std::string_view, 2>;  // where both are given, the first counts
 
     int32_t top_k = 0;
-    std::optional<bool> renormalize{};  // norm_topk_prob
+    std::optional<bool> renormalize{};
     std::optional<float> scale{};
-    int32_t groups = 0, groups_used = 0;  // n_group and topk_group
-    int32_t shared = 0;                   // an optional shared expert is there unless this is 0
+    int32_t groups = 0, groups_used = 0;
+    int32_t shared = 0;  // an optional shared expert is there unless this is 0
+    bool null_scale_is_default = false;
+    bool lists_by_layer = false;  // a count may be a list, with an entry for each layer
 
     // An empty name is not read.
     Names experts_key{"num_experts", "num_local_experts"};
     Names top_k_key{"num_experts_per_tok"};
     Names width_key{"moe_intermediate_size"};
+    Names renormalize_key{"norm_topk_prob"};
+    Names groups_key{"n_group"};
     std::string_view scale_key = "routed_scaling_factor";
-    std::string_view shared_key = "n_shared_experts";
+    Names shared_key{"n_shared_experts"};
     std::string_view activation_key = "hidden_act";
     std::string_view scoring_key{}, method_key{};
+    std::string_view selection_bias_key{};  // turns the bias off if it is false
 };
 
 struct Architecture {

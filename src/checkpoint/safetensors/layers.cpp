@@ -42,8 +42,8 @@ public:
 
     MoeBlock read() {
         MoeBlock block{.weight_on_input = architecture_.weight_on_input};
-        const LinearWeight router =
-            read_linear(module({"gate", "router", "router.layer", "router.proj"}), quantization_);
+        const LinearWeight router = read_linear(
+            module({"gate", "router", "router.layer", "router.proj", "router.gate", "gate.wg"}), quantization_);
         const int64_t experts = router.rows;
         const int64_t hidden = router.columns;
         config_.require_agreement(key(keys_.experts_key), experts);
@@ -84,6 +84,8 @@ private:
                 std::string full = digits == 0
                                        ? key_prefix_ + std::string(name)
                                        : fmt::format("{}per_layer_config.{:0{}}.{}", key_prefix_, index_, digits, name);
+                if (std::string entry = fmt::format("{}.{}", full, index_); keys_.lists_by_layer && config_.find(entry))
+                    return entry;
                 if (config_.find(full)) return full;
             }
         }
@@ -99,8 +101,8 @@ private:
     }
 
     // To transformers, null is not the default. It is false in a condition, and an error anywhere else.
-    int64_t or_zero(std::string_view name, int64_t if_missing) const {
-        return config_.find(key({name})) ? config_.integer(key({name})).value_or(0) : if_missing;
+    int64_t or_zero(const ConfigKeys::Names& names, int64_t if_missing) const {
+        return config_.find(key(names)) ? config_.integer(key(names)).value_or(0) : if_missing;
     }
     std::string not_null(const ConfigKeys::Names& names) const {
         const std::optional<Keys::Value> value = config_.find(key(names));
@@ -117,11 +119,14 @@ private:
             named(keys_.scoring_key,
                   {{"softmax", MOEBLAS_SOFTMAX}, {"sigmoid", MOEBLAS_SIGMOID}, {"sqrtsoftplus", MOEBLAS_SQRT_SOFTPLUS}},
                   architecture_.scoring);
-        if (keys_.renormalize) routing.renormalize = or_zero("norm_topk_prob", *keys_.renormalize) != 0;
+        if (keys_.renormalize) routing.renormalize = or_zero(keys_.renormalize_key, *keys_.renormalize) != 0;
         // In a moeblas_route_desc, a scale of 0 would mean 1.
-        if (keys_.scale) routing.scale = positive(not_null({keys_.scale_key}), *keys_.scale);
+        if (keys_.scale) {
+            const ConfigKeys::Names scale_key{keys_.scale_key};
+            routing.scale = positive(keys_.null_scale_is_default ? key(scale_key) : not_null(scale_key), *keys_.scale);
+        }
         RoutingKeys names{not_null(keys_.top_k_key), "(none)", "(none)"};
-        if (keys_.groups != 0) names = {names.top_k, not_null({"n_group"}), not_null({"topk_group"})};
+        if (keys_.groups != 0) names = {names.top_k, not_null(keys_.groups_key), not_null({"topk_group"})};
         read_top_k(config_, names, experts, routing);
         return routing;
     }
@@ -151,9 +156,11 @@ private:
             return;
         block.router = router;
         if (architecture_.biases) block.router_bias = tensors_.take_floats("router.bias", {experts});
-        if (architecture_.selection_bias != kNever) {
-            const std::string name =
-                start({"gate.e_score_correction_bias", "e_score_correction_bias", "router_bias", "gate.bias"});
+        const bool bias_is_off = !keys_.selection_bias_key.empty() && or_zero({keys_.selection_bias_key}, 1) == 0;
+        if (architecture_.selection_bias != kNever && !bias_is_off) {
+            const std::string name = start({"gate.e_score_correction_bias", "e_score_correction_bias", "router_bias",
+                                            "gate.bias", "expert_bias", "moe_statics.e_score_correction_bias",
+                                            "gate.moe_statics.e_score_correction_bias"});
             block.selection_bias = tensors_.take_floats(name, {experts});
         }
         if (architecture_.own_norms) {
