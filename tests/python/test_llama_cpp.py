@@ -34,6 +34,16 @@ OUTPUT_NODES = {
     "minimax-m2": "ffn_moe_out",
     "qwen3next": "ffn_out",
     "qwen3vlmoe": "ffn_moe_out",
+    "afmoe": "ffn_moe_out+ffn_shexp",
+    "bailingmoe": "ffn_out",
+    "bailingmoe2": "ffn_out",
+    "dots1": "ffn_out",
+    "ernie4_5-moe": "ffn_out",
+    "exaone-moe": "ffn_out",
+    "hunyuan-moe": "ffn_out",
+    "lfm2moe": "ffn_moe_out",
+    "mimo2": "ffn_moe_out",
+    "mistral4": "ffn_out",
 }
 # Elsewhere, the block's input is the router's.
 INPUT_NODES = {"gemma4": "ffn_norm_2"}

@@ -31,24 +31,27 @@ constexpr Architecture like_qwen2(std::string_view model_type, std::string_view 
             .config = {.top_k = top_k, .renormalize = norm_topk_prob, .experts_key = kExperts}};
 }
 
-constexpr Architecture like_deepseek(std::string_view model_type, std::string_view gguf, int32_t top_k, float scale,
-                                     int32_t groups = 1, int32_t groups_used = 1) {
-    return {.model_type = model_type, .gguf = gguf, .scoring = MOEBLAS_SIGMOID, .selection_bias = kAlways,
-            .shared = kOptional, .gguf_keys = kAllKeys,
-            .config = {.top_k = top_k, .renormalize = true, .scale = scale, .groups = groups,
-                       .groups_used = groups_used, .shared = 1, .experts_key = kRoutedExperts}};
+// A sigmoid with a selection bias, and a shared expert.
+constexpr Architecture biased_sigmoid(std::string_view model_type, std::string_view gguf, Presence selection_bias,
+                                      ConfigKeys config = {}) {
+    return {.model_type = model_type, .gguf = gguf, .scoring = MOEBLAS_SIGMOID, .renormalize = true,
+            .selection_bias = selection_bias, .shared = kOptional, .gguf_keys = kAllKeys, .config = config};
 }
 
-// A sigmoid with a selection bias, and a shared expert.
-constexpr Architecture biased_sigmoid(std::string_view model_type, ConfigKeys config) {
-    return {.model_type = model_type, .scoring = MOEBLAS_SIGMOID, .renormalize = true, .selection_bias = kAlways,
-            .shared = kOptional, .config = config};
+constexpr Architecture like_deepseek(std::string_view model_type, std::string_view gguf, int32_t top_k, float scale,
+                                     int32_t groups = 1, int32_t groups_used = 1) {
+    return biased_sigmoid(model_type, gguf, kAlways,
+                          {.top_k = top_k, .renormalize = true, .scale = scale, .groups = groups,
+                           .groups_used = groups_used, .shared = 1, .experts_key = kRoutedExperts});
 }
 
 // For a multimodal model, model_type is that of its text_config.
 constexpr auto kArchitectures = std::to_array<Architecture>({
-    biased_sigmoid("afmoe", {.top_k = 6, .scale = 1, .shared = 2, .experts_key = kExperts, .scale_key = "route_scale",
-                             .shared_key = {"num_shared_experts"}}),
+    biased_sigmoid("afmoe", "afmoe", kAlways,
+                   {.top_k = 6, .scale = 1, .shared = 2, .experts_key = kExperts, .scale_key = "route_scale",
+                    .shared_key = {"num_shared_experts"}}),
+    {.gguf = "bailingmoe", .shared = kAlways, .gguf_keys = {.weights = true}},
+    biased_sigmoid("", "bailingmoe2", kOptional),
     // One name in GGUF stands for DeepSeek V2 and V3, Kimi K2 and GLM-4.7-Flash.
     {.gguf = "deepseek2", .selection_bias = kOptional, .shared = kOptional, .gguf_keys = kAllKeys},
     {.model_type = "deepseek_v2", .shared = kOptional,
@@ -61,13 +64,16 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
      .gguf_keys = kAllKeys,
      .config = {.top_k = 6, .scale = 1.5F, .experts_key = kRoutedExperts,
                 .width_key = {"intermediate_size", "moe_intermediate_size"}, .scoring_key = "scoring_func"}},
-    biased_sigmoid("dots1", {.renormalize = false, .scale = 1, .groups = 1, .groups_used = 1, .shared = 1,
-                             .experts_key = kRoutedExperts}),
-    {.model_type = "ernie4_5_moe", .renormalize = true, .selection_bias = kAlways, .shared = kOptional,
+    biased_sigmoid("dots1", "dots1", kOptional,
+                   {.renormalize = false, .scale = 1, .groups = 1, .groups_used = 1, .shared = 1,
+                    .experts_key = kRoutedExperts}),
+    {.model_type = "ernie4_5_moe", .gguf = "ernie4_5-moe", .renormalize = true, .selection_bias = kOptional,
+     .shared = kOptional,
      .config = {.top_k = 6, .shared = 2, .experts_key = {"num_experts", "moe_num_experts"},
                 .top_k_key = {"num_experts_per_tok", "moe_k"}, .shared_key = {"moe_num_shared_experts"}}},
-    biased_sigmoid("exaone_moe", {.top_k = 8, .renormalize = true, .scale = 2.5F, .groups = 1, .groups_used = 1,
-                                  .shared = 1, .experts_key = kExperts, .shared_key = {"num_shared_experts"}}),
+    biased_sigmoid("exaone_moe", "exaone-moe", kOptional,
+                   {.top_k = 8, .renormalize = true, .scale = 2.5F, .groups = 1, .groups_used = 1, .shared = 1,
+                    .experts_key = kExperts, .shared_key = {"num_shared_experts"}}),
     {.model_type = "flex_olmo", .config = {.top_k = 5, .renormalize = false, .width_key = {"intermediate_size"}}},
     {.model_type = "gemma4_text", .gguf = "gemma4", .renormalize = true, .activation = MOEBLAS_GELU_TANH,
      .own_norms = true,
@@ -86,31 +92,36 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
      .config = mixtral_keys(2, kLocalExperts, 1024)},
     {.model_type = "granitemoeshared", .gguf = "granitemoe", .renormalize = true, .shared = kOptional,
      .config = mixtral_keys(2, kLocalExperts)},
-    {.model_type = "hunyuan_v1_moe", .renormalize = true, .shared = kAlways,
+    {.model_type = "hunyuan_v1_moe", .gguf = "hunyuan-moe", .renormalize = true, .shared = kAlways,
      .config = {.top_k = 1, .lists_by_layer = true, .top_k_key = {"num_experts_per_tok", "moe_topk"},
                 .width_key = {"intermediate_size"}}},
-    biased_sigmoid("hy_v3", {.top_k = 8, .scale = 2.826F, .shared = 1, .scale_key = "router_scaling_factor",
-                             .shared_key = {"num_shared_experts"}}),
+    biased_sigmoid("hy_v3", "", kAlways,
+                   {.top_k = 8, .scale = 2.826F, .shared = 1, .scale_key = "router_scaling_factor",
+                    .shared_key = {"num_shared_experts"}}),
     {.model_type = "jamba", .config = mixtral_keys(2)},
     like_deepseek("kimi_k2", "", 8, 2.5F, 8, 4),
-    biased_sigmoid("kimi_linear", {.top_k = 8, .renormalize = true, .scale = 2.446F, .groups = 1, .groups_used = 1,
-                                   .shared = 1, .top_k_key = {"num_experts_per_token", "num_experts_per_tok"},
-                                   .renormalize_key = {"moe_renormalize", "norm_topk_prob"},
-                                   .groups_key = {"num_expert_group", "n_group"},
-                                   .shared_key = {"num_shared_experts", "n_shared_experts"}}),
-    {.model_type = "lfm2_moe", .scoring = MOEBLAS_SIGMOID, .selection_bias = kAlways,
+    biased_sigmoid("kimi_linear", "", kAlways,
+                   {.top_k = 8, .renormalize = true, .scale = 2.446F, .groups = 1, .groups_used = 1, .shared = 1,
+                    .top_k_key = {"num_experts_per_token", "num_experts_per_tok"},
+                    .renormalize_key = {"moe_renormalize", "norm_topk_prob"},
+                    .groups_key = {"num_expert_group", "n_group"},
+                    .shared_key = {"num_shared_experts", "n_shared_experts"}}),
+    {.model_type = "lfm2_moe", .gguf = "lfm2moe", .scoring = MOEBLAS_SIGMOID, .renormalize = true,
+     .selection_bias = kAlways, .gguf_keys = {.scoring = true},
      .config = {.top_k = 4, .renormalize = true, .scale = 1, .experts_key = kExperts, .activation_key = "",
                 .selection_bias_key = "use_expert_bias"}},
     {.model_type = "llama4_text", .gguf = "llama4", .scoring = MOEBLAS_SIGMOID, .weight_on_input = true,
      .shared = kAlways, .config = mixtral_keys(1, kLocalExperts)},
     {.model_type = "mellum", .config = {.top_k = 8, .renormalize = true}},
-    {.model_type = "mimo_v2_flash", .scoring = MOEBLAS_SIGMOID, .selection_bias = kAlways,
+    {.model_type = "mimo_v2_flash", .gguf = "mimo2", .scoring = MOEBLAS_SIGMOID, .renormalize = true,
+     .selection_bias = kOptional,
      .config = {.top_k = 8, .renormalize = true, .scale = 1, .groups = 1, .groups_used = 1,
                 .null_scale_is_default = true, .experts_key = kRoutedExperts}},
     like_deepseek("minicpm5_moe", "", 16, 3.66F),
     {.model_type = "minimax", .renormalize = true, .config = mixtral_keys(2)},
     {.model_type = "minimax_m2", .gguf = "minimax-m2", .scoring = MOEBLAS_SIGMOID, .renormalize = true,
      .selection_bias = kAlways, .gguf_keys = {.scoring = true}, .config = mixtral_keys(8)},
+    {.gguf = "mistral4", .selection_bias = kOptional, .shared = kOptional, .gguf_keys = kAllKeys},
     {.model_type = "mistral4", .shared = kOptional,
      .config = {.top_k = 4, .renormalize = true, .scale = 1, .groups = 1, .groups_used = 1, .shared = 1,
                 .experts_key = kRoutedExperts}},
