@@ -97,6 +97,15 @@ def packed_int4(group, symmetric=True, act_order=False, dtype=bfloat16, size=1, 
     return pack, {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 
 
+def plain_int8(group, zero_points=False):
+    def pack(random, n, k):
+        codes, scales, zeros, _, exact = int4(random, n, k, group, True, False, bfloat16, 1, 8)
+        tensors = {"weight": (codes - 128).astype(np.int8), "weight_scale": scales}
+        return tensors | ({"weight_zero_point": (zeros - 128).astype(np.int8)} if zero_points else {}), exact
+
+    return pack, packed_int4(group, bits=8)[1] | {"format": "int-quantized"}
+
+
 def mxfp4(codes_name="weight_packed", scales_name="weight_scale"):
     def pack(random, n, k):
         codes, scales = random.integers(0, 16, (n, k)), random.integers(120, 123, (n, k // 32), np.uint8)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
 
-from checkpoints import BLOCK, Checkpoint, awq, floats, fp8, gptq, mxfp4, nvfp4, packed_int4
+from checkpoints import BLOCK, Checkpoint, awq, floats, fp8, gptq, mxfp4, nvfp4, packed_int4, plain_int8
 from library import Model, Refused, block, decode, dequantize, quantize
 from support import Contents, moeblas, normal, refusal, row_errors
 
@@ -34,6 +34,8 @@ DIALECTS = {
     "gptq 3 bits symmetric": (gptq(64, symmetric=True, bits=3), "q4_0"),
     "gptq 8 bits": (gptq(128, symmetric=True, act_order=True, bits=8), "q8_0"),
     "packed 8 bits": (packed_int4(-1, bits=8), "q8_0"),
+    "w8a8": (plain_int8(-1), "q8_0"),
+    "w8a8 groups and zero points of 0": (plain_int8(64, zero_points=True), "q8_0"),
     "awq": (awq(128), "int4_g128"),
     "awq 64": (awq(64), "int4_g32"),
     "packed": (packed_int4(32), "q4_0"),
@@ -497,6 +499,7 @@ def first_set_to(value):
         (packed_int4(32), "weight_shape", lambda shape: shape // [1, 2], "says 320 by 96"),
         (packed_int4(32), "weight_scale", lambda scales: scales.astype(np.float32) / 3, "finer than the f16"),
         (packed_int4(32, symmetric=False), "weight_zero_point", None, "is missing"),
+        (plain_int8(-1, zero_points=True), "weight_zero_point", first_set_to(3), "must be symmetric"),
         (mxfp4(), "weight_scale", first_set_to(255), "NaN or negative in row 0, group 0"),
         (nvfp4("modelopt"), "weight_scale", first_set_to(float8_e4m3fn(-1)), "NaN or negative"),
         (nvfp4("modelopt"), "weight_scale_2", None, "is missing"),

@@ -72,7 +72,8 @@ def test_a_router_that_ours_cannot_follow(run, tmp_path, model_type, changes, la
 
 
 @pytest.mark.parametrize(
-    "preset", ["W4A16", "W4A16_ASYM", "W8A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"]
+    "preset",
+    ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"],
 )
 def test_compressed_tensors(tmp_path, preset):
     package = pytest.importorskip("compressed_tensors")
@@ -87,7 +88,7 @@ def test_compressed_tensors(tmp_path, preset):
     groups = linear.weight.reshape(rows, 256 // rows, columns, -1)
     whole = generate_gparam(groups.min(), groups.max()) if hasattr(linear, "weight_global_scale") else None
     scales, zeros = calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), args, whole)
-    if preset == "W8A16":  # as a bf16 model has them; finer ones are refused
+    if preset in ("W8A16", "W8A8", "W4A8"):  # as a bf16 model has them; finer ones are refused
         scales = scales.bfloat16()
     for name, value in {"weight_scale": scales, "weight_zero_point": zeros, "weight_global_scale": whole}.items():
         if hasattr(linear, name):

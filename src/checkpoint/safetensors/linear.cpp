@@ -162,8 +162,8 @@ LinearWeight read_nibble_pairs(const LinearModule& module, const TensorView& cod
         return read_fp4(codes, scales, MOEBLAS_MXFP4, [] { return 1.0F; });
     if (scales.type() != "f8_e4m3") {
         codes.refuse(MOEBLAS_UNSUPPORTED,
-                     "is {} with {} scales: 8-bit integers are not supported, and FP4 has 8-bit scales", codes.type(),
-                     scales.type());
+                     "is {} with {} scales: 8-bit integers are not supported in this dialect, and FP4 has 8-bit scales",
+                     codes.type(), scales.type());
     }
     const bool divides = module.has("weight_packed");
     const TensorView whole = module.take(divides ? "weight_global_scale" : "weight_scale_2").of_shape({}).of_floats();
@@ -264,6 +264,8 @@ LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& q
         weight.refuse(MOEBLAS_UNSUPPORTED, "is quantized in a way that is not supported: {}",
                       quantization.why_unsupported);
     if (weight.type() == "f8_e4m3") return read_fp8(weight, take_scales(module), quantization, transposed);
+    if (role == "weight" && weight.type() == "i8" && quantization.method == "compressed-tensors")
+        return read_int_quantized(weight, module, quantization);
     if (role != "qweight" && (weight.type() == "u8" || weight.type() == "i8")) return read_nibble_pairs(module, weight);
     if (weight.type() != "i32" || role == "weight")
         weight.refuse(MOEBLAS_UNSUPPORTED, "has type {}, which is not supported", weight.type());

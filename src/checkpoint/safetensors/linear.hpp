@@ -52,10 +52,12 @@ private:
 // Without its bias. Only floats and FP8 may be `transposed`, as [K][N].
 LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& quantization, bool transposed = false);
 
-// In packed_ints.cpp. The codes are i32, and have two axes.
+// In packed_ints.cpp. The codes have two axes, and are i32 for all but the last.
 LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization);
 LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization);
 LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& module,
                                  const QuantizationConfig& quantization);
+LinearWeight read_int_quantized(const TensorView& codes, const LinearModule& module,
+                                const QuantizationConfig& quantization);
 
 }  // namespace moeblas::impl::safetensors

@@ -7,7 +7,7 @@
 //     compressed-tensors   word [n][k / 8]    k+0 k+1 k+2 k+3 k+4 k+5 k+6 k+7
 //
 // Other widths are packed alike, and codes of 3 bits run on from one word into the next. Those of 2 and 3 bits become
-// 4-bit ones, and symmetric ones of 8 bits become Q8_0.
+// 4-bit ones, and symmetric ones of 8 bits become Q8_0. So do the plain signed bytes of W8A8.
 //
 // So a dialect only says how to get a row's codes and zero points. IntLinear puts those into planes, and the target
 // format's own codec joins the planes into blocks. No weight is rounded on the way.
@@ -284,6 +284,28 @@ LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& mo
             zeros.refuse(MOEBLAS_BAD_FILE, "has the zero point {}, which needs more than 4 bits", point - 8);
         return point;
     };
+    return source.matrix();
+}
+
+// weight is signed bytes, [N][K], whatever the width of its values. Older files keep zero points that are all 0.
+LinearWeight read_int_quantized(const TensorView& codes, const LinearModule& module,
+                                const QuantizationConfig& quantization) {
+    const int64_t columns = codes.shape()[1];
+    IntLinear source{codes, module.take("weight_scale"), codes.shape()[0], columns, true, 8};
+    source.group_index = module.take_if_there("weight_g_idx");
+    if (quantization.act_order) source.group_index = module.take("weight_g_idx");
+    source.choose_group(quantization.groups);
+    source.read_codes = [=](int64_t row, uint8_t* to) {
+        for (int64_t k = 0; k < columns; ++k) to[k] = codes.at<uint8_t>(row * columns + k) ^ 0x80;
+    };
+    if (quantization.asymmetric || module.has("weight_zero_point")) {
+        const TensorView zeros =
+            module.take("weight_zero_point").of_type({"i8"}).of_shape({source.rows, source.groups});
+        source.zeros = zeros;
+        source.zero = [=, groups = source.groups](int64_t row, int64_t group) {
+            return zeros.at<int8_t>(row * groups + group) + 128;
+        };
+    }
     return source.matrix();
 }
 
