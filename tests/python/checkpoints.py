@@ -97,6 +97,13 @@ def packed_int4(group, symmetric=True, act_order=False, dtype=bfloat16, size=1, 
     return pack, {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 
 
+def auto_round(dialect, packing):
+    """The same tensors under AutoRound's labels."""
+    pack, settings = dialect
+    kept = {key: settings[key] for key in ("bits", "group_size", "sym") if key in settings}
+    return pack, kept | {"quant_method": "auto-round", "data_type": "int", "packing_format": packing}
+
+
 def plain_int8(group, zero_points=False):
     def pack(random, n, k):
         codes, scales, zeros, _, exact = int4(random, n, k, group, True, False, bfloat16, 1, 8)

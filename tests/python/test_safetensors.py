@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
 
-from checkpoints import BLOCK, Checkpoint, awq, floats, fp8, gptq, mxfp4, nvfp4, packed_int4, plain_int8
+from checkpoints import BLOCK, Checkpoint, auto_round, awq, floats, fp8, gptq, mxfp4, nvfp4, packed_int4, plain_int8
 from library import Model, Refused, block, decode, dequantize, quantize
 from support import Contents, moeblas, normal, refusal, row_errors
 
@@ -34,6 +34,9 @@ DIALECTS = {
     "gptq 3 bits symmetric": (gptq(64, symmetric=True, bits=3), "q4_0"),
     "gptq 8 bits": (gptq(128, symmetric=True, act_order=True, bits=8), "q8_0"),
     "packed 8 bits": (packed_int4(-1, bits=8), "q8_0"),
+    "auto-round as gptq": (auto_round(gptq(64, symmetric=True), "auto_round:auto_gptq"), "q4_0"),
+    "auto-round as gptq v2": (auto_round(gptq(128, version="gptq_v2"), "auto_round"), "int4_g128"),
+    "auto-round as awq": (auto_round(awq(128), "auto_round:auto_awq"), "int4_g128"),
     "w8a8": (plain_int8(-1), "q8_0"),
     "w8a8 groups and zero points of 0": (plain_int8(64, zero_points=True), "q8_0"),
     "awq": (awq(128), "int4_g128"),
@@ -520,12 +523,14 @@ def test_a_bad_tensor_is_named(refused, tmp_path, dialect, role, change, words):
     [
         (gptq(32), {"bits": 5}, "has 5 bits a weight"),
         (gptq(32, symmetric=True), {"bits": 8}, "has shape"),
+        (auto_round(gptq(32), "mlx"), {}, 'packing_format is "mlx"'),
+        (auto_round(gptq(32), "auto_round"), {"data_type": "mx_fp"}, 'data_type is "mx_fp"'),
         (gptq(32, bits=8), {}, "only if they are symmetric"),
         (gptq(32, bits=8), {"sym": None}, "must be symmetric"),
         (awq(32), {"bits": 8}, "has 8 bits a weight"),
         (gptq(128), {"dynamic": {"+:.*up.*": {"group_size": 96}}}, "fits groups of both"),
         (gptq(32), {"checkpoint_format": "marlin"}, '"marlin"'),
-        (gptq(32), {"quant_method": "auto-round"}, '"auto-round"'),
+        (gptq(32), {"quant_method": "hqq"}, '"hqq"'),
         (gptq(32), {"quant_method": None}, "does not say how"),
         (gptq(32), {"quant_method": "awq"}, "has shape"),
         (gptq(32), {"bits": "four"}, "must be a number"),
@@ -579,6 +584,7 @@ def test_a_bad_routing_scale(plain, refused, tmp_path, value):
         (None, {"transform_config": {"config_groups": {"v": {"type": "random-matrix"}}}}, "transform_config"),
         (None, {"quant_method": "fp_quant", "hadamard_group_size": 32}, "hadamard_group_size"),
         (None, {"quant_method": "gptq", "rotation": "random"}, "rotation"),
+        (None, {"quant_method": "auto-round", "spinquant_config": {"r1": True}}, "spinquant_config"),
     ],
 )
 def test_an_announced_transform_is_never_ignored(plain, refused, tmp_path, file, settings, words):

@@ -144,6 +144,19 @@ def test_auto_gptq(tmp_path, monkeypatch, act_order, bits):
     np.testing.assert_array_equal(read_back(tmp_path, packed.state_dict(), settings), linear.weight)
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize(("packing", "module"), [("auto_round:auto_gptq", "_zp"), ("auto_round", "")])
+def test_auto_round(tmp_path, packing, module, bits):
+    packer = pytest.importorskip(f"auto_round_extension.torch.qlinear_torch{module}").QuantLinear
+    packed = packer(bits, 128, 384, 256, False)
+    packed.device = "cpu"  # as its exporter sets it
+    linear, scales, zeros = on_a_grid(torch.arange(384) // 128, bits)
+    packed.pack(linear, scales, zeros, device="cpu")
+    settings = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 32, "sym": True}
+    settings["extra_config"] = {"linear": {"bits": bits, "group_size": 128, "sym": False}, "head": {"bits": 16}}
+    np.testing.assert_array_equal(read_back(tmp_path, packed.state_dict(), settings), linear.weight)
+
+
 def test_autoawq(tmp_path, monkeypatch):
     packer = import_alone("awq.modules.linear.gemm", monkeypatch).WQLinear_GEMM
     linear, scales, zeros = on_a_grid(torch.arange(384) // 128)

@@ -22,15 +22,32 @@ void add_choice(std::vector<int64_t>& choices, int64_t value) {
         fail(MOEBLAS_UNSUPPORTED, "it has over {} group sizes or widths", kMaxGroupSizes);
 }
 
-// GPTQModel's settings for the modules that match a pattern.
-void read_dynamic(const Config& config, const std::string& prefix, QuantizationConfig& to) {
-    for (const std::string_view key : config.under(prefix + "dynamic.")) {
+// GPTQModel's and AutoRound's settings for the modules that match a pattern.
+void read_overrides(const Config& config, const std::string& section, QuantizationConfig& to) {
+    for (const std::string_view key : config.under(section)) {
         if (key.ends_with(".bits")) add_choice(to.bits, *config.integer(key));
         if (key.ends_with(".group_size")) add_choice(to.groups, *config.integer(key));
         if (key.ends_with(".group_size") && config.integer(key) < 0) to.act_order = false;
         if (key.ends_with(".desc_act") && config.integer(key) == 0) to.act_order = false;
         if (key.ends_with(".sym")) (config.integer(key) == 0 ? to.symmetric : to.asymmetric) = false;
     }
+}
+
+// AutoRound writes the tensors of GPTQ, in either format, or those of AWQ.
+void read_auto_round(const Config& config, const std::string& prefix, QuantizationConfig& to) {
+    const std::string type = lower_case(config.text(prefix + "data_type").value_or("int"));
+    if (type != "int") fail(MOEBLAS_UNSUPPORTED, "its data_type is {:?}, not int", type);
+    const std::string packing = lower_case(config.text(prefix + "packing_format").value_or("auto_round:auto_gptq"));
+    to.zeros_less_one = packing == "auto_round:auto_gptq" || packing == "auto_round:gptq";
+    if (packing == "auto_round:auto_awq" || packing == "auto_round:awq") {
+        to.method = "awq";
+    } else if (to.zeros_less_one || packing == "auto_round" || packing == "auto_round:gptqmodel") {
+        to.method = "gptq";
+    } else {
+        fail(MOEBLAS_UNSUPPORTED, "its packing_format is {:?}, which is neither GPTQ's nor AWQ's", packing);
+    }
+    to.symmetric = to.method == "gptq" && config.integer(prefix + "sym").value_or(0) != 0;
+    read_overrides(config, prefix + "extra_config.", to);
 }
 
 // compressed-tensors may treat groups of layers differently.
@@ -198,7 +215,7 @@ void QuantizationConfig::read(const Config& config) {
     method = text("quant_method", "");
     block_rows = integer("weight_block_size.0", block_rows);
     block_columns = integer("weight_block_size.1", block_columns);
-    if (method == "gptq" || method == "awq") {
+    if (method == "gptq" || method == "awq" || method == "auto-round") {
         bits = {integer("bits", integer("w_bit", 4))};
         groups = {integer("group_size", integer("q_group_size", 128))};
     }
@@ -211,18 +228,20 @@ void QuantizationConfig::read(const Config& config) {
         asymmetric = integer("sym", 1) == 0;
         act_order = integer("desc_act", 0) != 0 && integer("static_groups", 0) == 0 && groups[0] > 0;
         zeros_less_one = format == "gptq";
-        read_dynamic(config, prefix, *this);
+        read_overrides(config, prefix + "dynamic.", *this);
         for (const std::string_view key : config.under(prefix + "meta.quantizer"))
             zeros_borrow = zeros_borrow || config.text(key).value_or("").starts_with("gptqmodel");
     } else if (method == "awq") {
         const std::string version = text("version", text("format", "gemm"));
         if (version != "gemm") why_unsupported = fmt::format("its version is {:?}, not gemm", version);
+    } else if (method == "auto-round") {
+        read_auto_round(config, prefix, *this);
     } else if (method == "compressed-tensors") {
         read_config_groups(config, prefix, *this);
     } else if (!method.empty() && !method.starts_with("modelopt") && method != "fp8" && method != "fbgemm_fp8" &&
                method != "mxfp4") {
-        why_unsupported =
-            fmt::format("its quant_method is {:?}, not fp8, gptq, awq, compressed-tensors, mxfp4 or modelopt", method);
+        why_unsupported = fmt::format(
+            "its quant_method is {:?}, not fp8, gptq, awq, auto-round, compressed-tensors, mxfp4 or modelopt", method);
     }
     if (block_rows < 1 || block_columns < 1)
         why_unsupported = fmt::format("its blocks are {} by {}", block_rows, block_columns);

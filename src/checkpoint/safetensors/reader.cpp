@@ -234,7 +234,7 @@ void find_transforms(const fs::path& folder, const Config& config, Model& model)
         const auto has = [&](const char* word) { return key.find(word) != std::string_view::npos; };
         const Keys::Value value = *config.find(key);
         const bool off = std::holds_alternative<double>(value) && std::get<double>(value) == 0;
-        if (!off && (has(".transform_config.") || has("hadamard") || has("rotation")))
+        if (!off && (has(".transform_config.") || has("hadamard") || has("rotation") || has("spinquant")))
             return model.refuse_weights(fmt::format("key {:?} says that it rotates weights or activations", key));
     }
 }
