@@ -42,6 +42,7 @@ ATTENTION = {
     "qwen3_5_moe_text": LINEAR,
     "qwen3_next": LINEAR,
     "qwen3_vl_moe_text": dict(rope_parameters=ROPE),
+    "qwen4_moe_text": LINEAR | dict(hc_lowrank=16, indexer_head_dim=32, layer_types=None, output_gate_type="sigmoid"),
     "step3p5": dict(sliding_window=8),
 }
 TOWER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
@@ -55,6 +56,7 @@ MULTIMODAL = {
     "mistral3": ("mistral4", TOWER | dict(model_type="pixtral")),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN_TOWER | dict(deepstack_visual_indexes=[0])),
+    "qwen4_moe": ("qwen4_moe_text", QWEN_TOWER),
     "step3p7": ("step3p5", TOWER),
 }
 ONLY_WITHIN_ANOTHER = ("glm4v_moe_text", "mistral4", "qwen3_vl_moe_text", "step3p5")

@@ -69,6 +69,7 @@ ARCHITECTURES = {
     "qwen3_moe": SIZES | {"num_experts": 8, "norm_topk_prob": True},
     "qwen3_next": QWEN,
     "qwen3_vl_moe_text": SIZES | {"num_experts": 8},
+    "qwen4_moe_text": QWEN,
     "solar_open": GROUPS,
     "step3p5": SIZES
     | SPARSE

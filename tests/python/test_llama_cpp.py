@@ -41,6 +41,7 @@ OUTPUT_NODES = {
     "ernie4_5-moe": "ffn_out",
     "exaone-moe": "ffn_out",
     "hunyuan-moe": "ffn_out",
+    "kimi-linear": "ffn_out",
     "lfm2moe": "ffn_moe_out",
     "mimo2": "ffn_moe_out",
     "mistral4": "ffn_out",

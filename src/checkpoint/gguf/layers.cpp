@@ -186,8 +186,8 @@ private:
     moeblas_route_desc read_routing(int64_t experts) const {
         moeblas_route_desc routing{.scoring = architecture_.scoring, .renormalize = architecture_.renormalize};
         if (architecture_.gguf_keys.scoring) read_scoring(routing);
-        if (architecture_.gguf_keys.weights) {
-            routing.renormalize = integer("expert_weights_norm", 0) != 0;
+        if (architecture_.gguf_keys.renormalize) routing.renormalize = integer("expert_weights_norm", 0) != 0;
+        if (architecture_.gguf_keys.scale) {
             const std::string scale = key("expert_weights_scale");
             routing.scale =
                 finite_number(scale, metadata_.number(scale).value_or(0), std::numeric_limits<float>::lowest());

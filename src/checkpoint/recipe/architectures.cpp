@@ -13,7 +13,8 @@ namespace {
 
 using enum Presence;
 
-constexpr GgufKeys kAllKeys{.scoring = true, .weights = true};
+constexpr GgufKeys kAllKeys{.scoring = true, .renormalize = true, .scale = true};
+constexpr GgufKeys kWeightKeys{.renormalize = true, .scale = true};
 constexpr ConfigKeys::Names kExperts{"num_experts"}, kLocalExperts{"num_local_experts"};
 constexpr ConfigKeys::Names kEitherExperts = ConfigKeys{}.experts_key;
 constexpr ConfigKeys::Names kRoutedExperts{"num_local_experts", "n_routed_experts"};
@@ -50,7 +51,7 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     biased_sigmoid("afmoe", "afmoe", kAlways,
                    {.top_k = 6, .scale = 1, .shared = 2, .experts_key = kExperts, .scale_key = "route_scale",
                     .shared_key = {"num_shared_experts"}}),
-    {.gguf = "bailingmoe", .shared = kAlways, .gguf_keys = {.weights = true}},
+    {.gguf = "bailingmoe", .shared = kAlways, .gguf_keys = kWeightKeys},
     biased_sigmoid("", "bailingmoe2", kOptional),
     // One name in GGUF stands for DeepSeek V2 and V3, Kimi K2 and GLM-4.7-Flash.
     {.gguf = "deepseek2", .selection_bias = kOptional, .shared = kOptional, .gguf_keys = kAllKeys},
@@ -100,6 +101,8 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
                     .shared_key = {"num_shared_experts"}}),
     {.model_type = "jamba", .config = mixtral_keys(2)},
     like_deepseek("kimi_k2", "", 8, 2.5F, 8, 4),
+    {.gguf = "kimi-linear", .scoring = MOEBLAS_SIGMOID, .renormalize = true, .selection_bias = kAlways,
+     .shared = kAlways, .gguf_keys = {.scoring = true, .scale = true}},
     biased_sigmoid("kimi_linear", "", kAlways,
                    {.top_k = 8, .renormalize = true, .scale = 2.446F, .groups = 1, .groups_used = 1, .shared = 1,
                     .top_k_key = {"num_experts_per_token", "num_experts_per_tok"},
@@ -127,7 +130,7 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
                 .experts_key = kRoutedExperts}},
     {.model_type = "mixtral", .gguf = "llama", .renormalize = true, .config = mixtral_keys(2)},
     {.model_type = "nemotron_h", .gguf = "nemotron_h_moe", .scoring = MOEBLAS_SIGMOID, .selection_bias = kAlways,
-     .activation = MOEBLAS_RELU_SQUARED, .gated = false, .shared = kAlways, .gguf_keys = {.weights = true},
+     .activation = MOEBLAS_RELU_SQUARED, .gated = false, .shared = kAlways, .gguf_keys = kWeightKeys,
      .config = {.top_k = 2, .renormalize = true, .scale = 1, .groups = 1, .groups_used = 1,
                 .experts_key = kRoutedExperts, .activation_key = "mlp_hidden_act"}},
     {.model_type = "olmoe", .gguf = "olmoe",
@@ -137,6 +140,7 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     {.model_type = "qwen3_moe", .gguf = "qwen3moe", .renormalize = true, .config = {.top_k = 8, .renormalize = false}},
     like_qwen2("qwen3_next", "qwen3next", true, 10, true),
     {.model_type = "qwen3_vl_moe_text", .gguf = "qwen3vlmoe", .renormalize = true, .config = {.top_k = 4}},
+    like_qwen2("qwen4_moe_text", "", true, 10, true),
     like_deepseek("solar_open", "", 8, 1),
     {.model_type = "step3p5", .gguf = "step35", .scoring = MOEBLAS_SIGMOID, .renormalize = true,
      .selection_bias = kOptional, .activation = MOEBLAS_SILU_CLAMP_AFTER, .shared = kAlways, .gguf_keys = kAllKeys,

@@ -26,8 +26,9 @@ inline bool wanted(Presence need, bool present) {
 
 // The routing keys that llama.cpp reads. Without them, it neither renormalizes nor scales.
 struct GgufKeys {
-    bool scoring = false;  // expert_gating_func
-    bool weights = false;  // expert_weights_norm and expert_weights_scale
+    bool scoring = false;      // expert_gating_func
+    bool renormalize = false;  // expert_weights_norm
+    bool scale = false;        // expert_weights_scale
 };
 
 // The keys that transformers reads. Those with a value here are read, and that value is their default.
