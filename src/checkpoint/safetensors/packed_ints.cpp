@@ -187,6 +187,16 @@ struct IntLinear {
     }
 };
 
+// compressed-tensors stores scales and groups alike, whether or not it packs the codes.
+IntLinear compressed_linear(const TensorView& codes, int64_t columns, int64_t bits, const LinearModule& module,
+                            const QuantizationConfig& quantization) {
+    IntLinear source{codes, module.take("weight_scale"), codes.shape()[0], columns, true, bits};
+    source.group_index = module.take_if_there("weight_g_idx");
+    if (quantization.act_order) source.group_index = module.take("weight_g_idx");
+    source.choose_group(quantization.groups);
+    return source;
+}
+
 }  // namespace
 
 // With 4 bits, qweight is [K/8][N], and qzeros [groups][N/8].
@@ -266,10 +276,7 @@ LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& mo
         shape->refuse(MOEBLAS_BAD_FILE, "says {} by {}, but with {} bits a weight there are {} by {}", axis(0), axis(1),
                       bits, rows, words * 32 / bits);
     }
-    IntLinear source{codes, module.take("weight_scale"), rows, shape ? axis(1) : words * 32 / bits, true, bits};
-    source.group_index = module.take_if_there("weight_g_idx");
-    if (quantization.act_order) source.group_index = module.take("weight_g_idx");
-    source.choose_group(quantization.groups);
+    IntLinear source = compressed_linear(codes, shape ? axis(1) : words * 32 / bits, bits, module, quantization);
     source.read_codes = [=](int64_t row, uint8_t* to) { unpack_words(codes, row * words, 1, words, bits, to); };
     source.symmetric = !quantization.asymmetric && !module.has("weight_zero_point");
     if (source.symmetric) return source.matrix();
@@ -291,10 +298,7 @@ LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& mo
 LinearWeight read_int_quantized(const TensorView& codes, const LinearModule& module,
                                 const QuantizationConfig& quantization) {
     const int64_t columns = codes.shape()[1];
-    IntLinear source{codes, module.take("weight_scale"), codes.shape()[0], columns, true, 8};
-    source.group_index = module.take_if_there("weight_g_idx");
-    if (quantization.act_order) source.group_index = module.take("weight_g_idx");
-    source.choose_group(quantization.groups);
+    IntLinear source = compressed_linear(codes, columns, 8, module, quantization);
     source.read_codes = [=](int64_t row, uint8_t* to) {
         for (int64_t k = 0; k < columns; ++k) to[k] = codes.at<uint8_t>(row * columns + k) ^ 0x80;
     };
