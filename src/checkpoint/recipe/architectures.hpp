@@ -6,8 +6,8 @@
 // transformers. The two read different keys and have different defaults, and a key that they do not read for an
 // architecture must change nothing here either.
 //
-// To add an architecture, add its row. Then prove the row: a builder in tools/make_moe_gguf.py has it compared with
-// llama.cpp, and settings in tests/python/model_types.py have it compared with transformers.
+// To add an architecture, add its row. Then prove the row: a builder in tools/gguf_architectures.py has it compared
+// with llama.cpp, and settings in tests/python/model_types.py have it compared with transformers.
 #pragma once
 
 #include <array>
