@@ -93,10 +93,13 @@ def test_a_repository_without_safetensors(hub):
         from_pretrained("maker/model")
 
 
-def test_local_paths_never_reach_the_hub(hub, tmp_path):
+def test_local_paths_never_reach_the_hub(hub, tmp_path, monkeypatch):
     for name in ("models/absent.gguf", "./maker", "absent", "maker/model/", "a/b/c", tmp_path / "absent"):
         with pytest.raises(FileNotFoundError):
             from_pretrained(name)
     random_model("olmoe").save_pretrained("maker/model")
     assert from_pretrained("maker/model").config.model_type == "olmoe"
+    monkeypatch.chdir("maker/model")
+    with pytest.raises(FileNotFoundError):
+        from_pretrained("")
     assert not hub.calls

@@ -22,6 +22,7 @@ def local_path(path: FilePath, gguf_file: str | None, **hub_options: Any) -> Pat
     """As in transformers, a name that exists here wins over a repository."""
     names_file = gguf_file is None and str(path).endswith((".gguf", ".safetensors", ".json"))
     if not isinstance(path, str) or names_file or os.path.lexists(path) or not _REPOSITORY.fullmatch(path):
+        os.stat(path)  # or an empty name would mean the current folder
         return Path(os.fsdecode(path), gguf_file or "")
     download = functools.partial(huggingface_hub.snapshot_download, path, **hub_options)
     try:
