@@ -49,8 +49,8 @@ if(MOEBLAS_CLI)
     moeblas_copy_package_license(CLI11 libcli11-dev "cli11*")
 endif()
 if(TARGET moeblas_cuda)
-    file(REAL_PATH ${CMAKE_CUDA_COMPILER} toolkit)
-    cmake_path(SET toolkit NORMALIZE ${toolkit}/../..)
+    # The compiler itself says where that is: the nvcc on the path may be a script that lies elsewhere.
+    get_directory_property(toolkit DIRECTORY src/cuda DEFINITION CMAKE_CUDA_COMPILER_TOOLKIT_ROOT)
     moeblas_copy_license(cuda ${MOEBLAS_LICENSES} ${toolkit}/EULA.txt ${toolkit}/*/nvidia_cuda_runtime*/licenses/License.txt
                          /usr/share/doc/cuda-cudart*/copyright /usr/share/doc/nvidia-cuda-dev/copyright)
 endif()
