@@ -113,7 +113,8 @@ install_llama1() {
         CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_CCACHE=OFF
         -DCMAKE_PROJECT_llama.cpp_INCLUDE=$PWD/$work/trim.cmake
         -DCMAKE_C_COMPILER_LAUNCHER=$launcher -DCMAKE_CXX_COMPILER_LAUNCHER=$launcher" \
-        $pip install --target .deps/llama1/python -C cmake.build-type=None -C build-dir=build --no-deps $work/source
+        $pip install --target .deps/llama1/python --config-settings cmake.build-type=None \
+        --config-settings build-dir=build --no-deps $work/source
     $pip install --target .deps/llama1/python --no-deps diskcache==5.6.4 jinja2==3.1.6 markupsafe==3.0.4 \
         typing-extensions==4.16.0
     rm -rf $work
