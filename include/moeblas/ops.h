@@ -47,7 +47,10 @@ MOEBLAS_API moeblas_status moeblas_plan_workspace(const moeblas_plan* plan, int6
 /* The kernels that the plan chose, for people to read. Lives as long as the plan. */
 MOEBLAS_API const char* moeblas_plan_kernels(const moeblas_plan* plan);
 
-/* ---- gemm: y = alpha * x * transpose(weights) + bias + beta * y */
+/* ---- gemm: y = alpha * x * transpose(weights) + bias + beta * y
+ *
+ * A `transposed` plan gives the backward pass on the same packed weights: y = alpha * x * weights + beta * y, where x
+ * is [T][N] and y is [T][K]. It takes no bias. A device that has no such kernel returns MOEBLAS_UNSUPPORTED. */
 
 typedef struct moeblas_gemm_desc {
     size_t struct_size;
@@ -56,6 +59,7 @@ typedef struct moeblas_gemm_desc {
     int64_t rows;    /* N */
     int64_t columns; /* K */
     int64_t max_tokens;
+    int64_t transposed;
 } moeblas_gemm_desc;
 
 typedef struct moeblas_gemm_args {
@@ -160,6 +164,7 @@ typedef struct moeblas_moe_gemm_desc {
     int32_t input_per_pair; /* nonzero: x has a row for each pair, not for each token */
     int32_t combine;        /* nonzero: y has a row for each token, not for each pair */
     moeblas_precision precision;
+    int64_t transposed; /* nonzero: as in gemm, x has N columns and y has K. It takes no gate, activation or bias */
 } moeblas_moe_gemm_desc;
 
 typedef struct moeblas_moe_gemm_args {

@@ -18,6 +18,7 @@ typedef struct moeblas_reference_gemm_args {
     const float* x;                /* [T][K] */
     const float* bias;             /* [N], optional */
     double* y;                     /* [T][N] */
+    int64_t transposed;            /* nonzero: y = x * weights, with x [T][N], y [T][K] and no bias */
 } moeblas_reference_gemm_args;
 
 MOEBLAS_API moeblas_status moeblas_reference_gemm(const moeblas_reference_gemm_args* args);

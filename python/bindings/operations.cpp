@@ -30,20 +30,26 @@ std::shared_ptr<const SortPlan> sort_plan(OpenDevice& device, int32_t experts, i
                              top_k);
 }
 
+// The columns of a product's input and of its output.
+std::pair<int64_t, int64_t> widths(const moeblas_tensor& tensor, bool transposed) {
+    return transposed ? std::pair(tensor.rows, tensor.columns) : std::pair(tensor.columns, tensor.rows);
+}
+
 nb::object gemm(const PackedWeights& weights, nb::handle input, nb::handle bias, moeblas_precision precision,
-                nb::handle out) {
+                bool transposed, nb::handle out) {
     const moeblas_tensor& tensor = weights.tensor;
-    const moeblas_gemm_desc desc{0, tensor.type, precision, tensor.rows, tensor.columns};
-    const auto plan =
-        planned<GemmPlan>(*weights.device, Operation::kGemm, desc, desc.type, precision, desc.rows, desc.columns);
+    const auto [inputs, outputs] = widths(tensor, transposed);
+    const moeblas_gemm_desc desc{0, tensor.type, precision, tensor.rows, tensor.columns, 0, transposed};
+    const auto plan = planned<GemmPlan>(*weights.device, Operation::kGemm, desc, desc.type, precision, desc.rows,
+                                        desc.columns, transposed);
     const Array x(input, "x");
-    const Shape tokens = x.leading(tensor.columns);
+    const Shape tokens = x.leading(inputs);
     Call call(*weights.device, x);
     moeblas_gemm_args args{.tokens = count(tokens),
                            .weights = weights.handle.get(),
                            .x = call.floats(x),
                            .bias = call.optional(bias, "bias", {tensor.rows})};
-    const Result y = call.result(out, with_axis(tokens, tensor.rows), x.float_element());
+    const Result y = call.result(out, with_axis(tokens, outputs), x.float_element());
     args.y = y.view;
     call.run_in_pieces(args.tokens, {{&args.y}, {&args.x}}, plan->workspace(call.piece_tokens(args.tokens)),
                        [&](int64_t piece, moeblas_buffer workspace, moeblas_stream stream) {
@@ -94,11 +100,12 @@ nb::tuple sort(OpenDevice& device, nb::handle input, int32_t experts) {
 nb::object moe_gemm(const PackedWeights& weights, const PackedWeights* gate, nb::handle input, nb::handle chosen,
                     nb::handle bias, nb::handle gate_bias, nb::handle scales, nb::handle gate_scales,
                     nb::handle routing_weights, moeblas_activation activation, float limit, float alpha,
-                    moeblas_precision precision, nb::handle out) {
+                    moeblas_precision precision, bool transposed, nb::handle out) {
     OpenDevice& device = *weights.device;
     const moeblas_tensor& tensor = weights.tensor;
     const Array x(input, "x");
     const Array ids(chosen, "ids");
+    const auto [x_columns, y_columns] = widths(tensor, transposed);
     const moeblas_moe_gemm_desc desc{.experts = narrowed(tensor.experts),
                                      .top_k = narrowed(ids.columns()),
                                      .rows = tensor.rows,
@@ -111,13 +118,14 @@ nb::object moe_gemm(const PackedWeights& weights, const PackedWeights* gate, nb:
                                      .alpha = alpha,
                                      .input_per_pair = x.shape().size() > ids.shape().size(),
                                      .combine = !routing_weights.is_none(),
-                                     .precision = precision};
+                                     .precision = precision,
+                                     .transposed = transposed};
     const auto sorter = sort_plan(device, desc.experts, desc.top_k);
     const auto plan = planned<MoeGemmPlan>(device, Operation::kMoeGemm, desc, desc.experts, desc.top_k, desc.rows,
                                            desc.columns, desc.type, desc.gated, desc.gate_type, activation, limit,
-                                           alpha, desc.input_per_pair, desc.combine, precision);
+                                           alpha, desc.input_per_pair, desc.combine, precision, transposed);
     const Shape tokens = ids.leading(desc.top_k);
-    x.expect_shape(with_axis(desc.input_per_pair != 0 ? ids.shape() : tokens, tensor.columns));
+    x.expect_shape(with_axis(desc.input_per_pair != 0 ? ids.shape() : tokens, x_columns));
 
     Call call(device, x);
     const int64_t most = call.piece_tokens(count(tokens));
@@ -132,8 +140,8 @@ nb::object moe_gemm(const PackedWeights& weights, const PackedWeights* gate, nb:
                                .routing_weights = call.optional(routing_weights, "routing_weights", ids.shape()),
                                .scales = call.optional(scales, "scales", {tensor.experts}),
                                .gate_scales = call.optional(gate_scales, "gate_scales", {tensor.experts})};
-    const Result y = call.result(out, with_axis(desc.combine != 0 ? tokens : ids.shape(), tensor.rows),
-                                 x.float_element(), desc.combine != 0 ? Fills::kAll : Fills::kPart);
+    const Result y = call.result(out, with_axis(desc.combine != 0 ? tokens : ids.shape(), y_columns), x.float_element(),
+                                 desc.combine != 0 ? Fills::kAll : Fills::kPart);
     args.y = y.view;
 
     // The tables lead the workspace, each on a boundary that any device's bindings accept.
@@ -170,11 +178,11 @@ moeblas_route_desc route_desc(nb::handle routing, int32_t experts) {
 
 void bind_operations(nb::module_& module) {
     const auto any = nb::arg().none();
-    module.def("gemm", gemm, nb::arg(), any, any, nb::arg(), any);
+    module.def("gemm", gemm, nb::arg(), any, any, nb::arg(), nb::arg(), any);
     module.def("route", route, nb::arg(), any, nb::arg(), any, any);
     module.def("sort", sort, nb::arg(), any, nb::arg());
     module.def("moe_gemm", moe_gemm, nb::arg(), any, any, any, any, any, any, any, any, nb::arg(), nb::arg(), nb::arg(),
-               nb::arg(), any);
+               nb::arg(), nb::arg(), any);
 }
 
 }  // namespace moeblas::python

@@ -12,10 +12,21 @@ from ._recipe import Routing
 from ._weights import Weights
 
 
-def gemm(x: Array, weights: Weights, bias: Array = None, *, precision: str = "auto", out: Array = None) -> Array:
-    """`x @ weights.T + bias`, for `x` of shape (..., columns) and a float32 `bias`."""
+def gemm(
+    x: Array,
+    weights: Weights,
+    bias: Array = None,
+    *,
+    precision: str = "auto",
+    transposed: bool = False,
+    out: Array = None,
+) -> Array:
+    """`x @ weights.T + bias`, for `x` of shape (..., columns) and a float32 `bias`.
+
+    With `transposed`, it is the backward pass: `x @ weights`, for `x` of shape (..., rows), with no bias.
+    """
     native = instance(weights, Weights, "weights")._native
-    return _core.gemm(native, x, bias, number_of(precision, PRECISIONS, "precision"), out)
+    return _core.gemm(native, x, bias, number_of(precision, PRECISIONS, "precision"), bool(transposed), out)
 
 
 def route(
@@ -52,13 +63,15 @@ def moe_gemm(
     alpha: float = 0.0,
     routing_weights: Array = None,
     precision: str = "auto",
+    transposed: bool = False,
     out: Array = None,
 ) -> Array:
     """One product for each entry of `ids`, (..., top_k), with that expert's matrix.
 
     `x` is (..., columns), or (..., top_k, columns) for a row to each entry. The result is (..., top_k, rows); with
     `routing_weights`, it is their weighted sum, (..., rows). The row of an id that names no expert is 0, or is left as
-    it was in `out`.
+    it was in `out`. With `transposed`, rows and columns change places as in `gemm`, and there is no gate, activation or
+    bias.
     """
     return _core.moe_gemm(
         instance(weights, Weights, "weights")._native,
@@ -74,5 +87,6 @@ def moe_gemm(
         float(limit),
         float(alpha),
         number_of(precision, PRECISIONS, "precision"),
+        bool(transposed),
         out,
     )

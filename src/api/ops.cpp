@@ -17,23 +17,47 @@ ExpertIds mapped_ids(AddressSpace memory, const View& ids, const moeblas_view& m
     return {ids, memory.view(map, kI32, 1, map_size, "expert_map"), map_size};
 }
 
+// Which way a product goes through its weights.
+struct Direction {
+    Direction(int64_t flag, int64_t rows, int64_t columns)
+        : transposed(flag != 0), inputs(transposed ? rows : columns), outputs(transposed ? columns : rows) {}
+
+    template <class Problem>
+    auto plan(Device& backend, const Problem& problem) const {
+        auto plan = transposed ? backend.plan_transposed(problem) : backend.plan(problem);
+        if (plan == nullptr) fail(MOEBLAS_UNSUPPORTED, "{} has no transposed product", backend.info().name);
+        return plan;
+    }
+
+    void check_bias(const moeblas_view& bias) const {
+        require(!transposed || bias.data == nullptr, "bias must be left out: the plan is transposed");
+    }
+
+    bool transposed;
+    int64_t inputs, outputs;  // the columns of x and of y
+};
+
 struct GemmOperation {
     using Call = GemmCall;
     static constexpr const char* kName = "gemm";
     int32_t top_k = 1;
     WeightsSlot weights;
+    Direction direction;
     GemmProblem problem;
 
-    explicit GemmOperation(const moeblas_gemm_desc& desc) {
+    explicit GemmOperation(const moeblas_gemm_desc& desc) : direction(desc.transposed, desc.rows, desc.columns) {
         check_range(desc.rows, 1, kMaxWidth, "rows");
         check_range(desc.columns, 1, kMaxWidth, "columns");
         weights = {desc.type, {1, desc.rows, desc.columns}, "type"};
         problem = {weights.format->layout, desc.rows, desc.columns, checked_precision(desc.precision)};
     }
 
+    auto compose(Device& backend) const { return direction.plan(backend, problem); }
+
     Call call(const OpenDevice& device, const moeblas_gemm_args& args) const {
-        const Operand x = device.memory.view(args.x, kAnyFloat, args.tokens, problem.k, "x");
-        const Operand y = device.memory.view(args.y, kAnyFloat, args.tokens, problem.n, "y");
+        direction.check_bias(args.bias);
+        const Operand x = device.memory.view(args.x, kAnyFloat, args.tokens, direction.inputs, "x");
+        const Operand y = device.memory.view(args.y, kAnyFloat, args.tokens, direction.outputs, "y");
         check_apart(y, {x});
         return {args.tokens,
                 weights.fill(device, args.weights, "weights", {args.bias, "bias"}),
@@ -93,9 +117,13 @@ struct MoeGemmOperation {
     static constexpr const char* kName = "moe_gemm";
     int32_t top_k;
     WeightsSlot weights, gate;
+    Direction direction;
     MoeGemmProblem problem;
 
-    explicit MoeGemmOperation(const moeblas_moe_gemm_desc& desc) : top_k(desc.top_k) {
+    explicit MoeGemmOperation(const moeblas_moe_gemm_desc& desc)
+        : top_k(desc.top_k), direction(desc.transposed, desc.rows, desc.columns) {
+        require(!direction.transposed || (desc.gated == 0 && desc.activation == MOEBLAS_IDENTITY),
+                "gated and activation must be 0: the plan is transposed");
         check_pairs(desc.experts, desc.top_k);
         check_range(desc.rows, 1, kMaxWidth, "rows");
         check_range(desc.columns, 1, kMaxWidth, "columns");
@@ -113,7 +141,10 @@ struct MoeGemmOperation {
                    .precision = checked_precision(desc.precision)};
     }
 
+    auto compose(Device& backend) const { return direction.plan(backend, problem); }
+
     Call call(const OpenDevice& device, const moeblas_moe_gemm_args& args) const {
+        direction.check_bias(args.bias);
         const int64_t tokens = args.tokens;
         const int64_t pairs = tokens * top_k;
         require(problem.combine || (args.routing_weights.data == nullptr && args.addend.data == nullptr),
@@ -122,11 +153,12 @@ struct MoeGemmOperation {
             device.memory.view(args.offsets, kI32, tokens > 0 ? 1 : 0, problem.experts + 1, "offsets");
         const Operand positions = device.memory.view(args.positions, kI32, 1, pairs, "positions");
         const Operand x =
-            device.memory.view(args.x, kAnyFloat, problem.input_per_pair ? pairs : tokens, problem.k, "x");
+            device.memory.view(args.x, kAnyFloat, problem.input_per_pair ? pairs : tokens, direction.inputs, "x");
         const Operand routing_weights =
             device.memory.optional_view(args.routing_weights, kF32, tokens, top_k, "routing_weights");
-        const Operand addend = device.memory.optional_view(args.addend, kAnyFloat, tokens, problem.n, "addend");
-        const Operand y = device.memory.view(args.y, kAnyFloat, problem.combine ? tokens : pairs, problem.n, "y");
+        const Operand addend = device.memory.optional_view(args.addend, kAnyFloat, tokens, direction.outputs, "addend");
+        const Operand y =
+            device.memory.view(args.y, kAnyFloat, problem.combine ? tokens : pairs, direction.outputs, "y");
         check_apart(y, {offsets, positions, x, routing_weights});
         check_apart_or_same(y, {addend});
         return {

@@ -26,8 +26,12 @@ moeblas_status moeblas_reference_gemm(const moeblas_reference_gemm_args* args) {
         if (given.tokens == 0) return;
         const float* x = &deref(given.x, "x");
         double* y = &deref(given.y, "y");
-        const std::vector<double> wide(x, x + given.tokens * weights.shape.columns);
-        std::ranges::copy(reference::product(weights, 0, wide, given.bias), y);
+        const bool transposed = given.transposed != 0;
+        require(!transposed || given.bias == nullptr, "bias must be left out: the product is transposed");
+        const std::vector<double> wide(x, x + given.tokens * (transposed ? weights.shape.rows : weights.shape.columns));
+        std::ranges::copy(transposed ? reference::transposed_product(weights, wide)
+                                     : reference::product(weights, 0, wide, given.bias),
+                          y);
     });
 }
 

@@ -81,6 +81,9 @@ public:
     virtual std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) = 0;
     // A whole layer in fewer steps than those above would take. Null leaves it to be composed from them.
     virtual std::unique_ptr<Plan<LayerCall>> fuse(const LayerProblem& /*problem*/) { return nullptr; }
+    // Optional: x * weights, from `n` columns to `k`, with no bias, gate or activation. Null if it cannot.
+    virtual std::unique_ptr<Plan<GemmCall>> plan_transposed(const GemmProblem& /*problem*/) { return nullptr; }
+    virtual std::unique_ptr<Plan<MoeGemmCall>> plan_transposed(const MoeGemmProblem& /*problem*/) { return nullptr; }
     // Optional: see compat/kernels.hpp. Asked for only while planning, by any number of threads; it lives as long as
     // the device.
     virtual CompatKernels* compat() { return nullptr; }

@@ -177,9 +177,9 @@ struct Runs {
 struct Kernels {
     std::array<std::array<Pipeline, 2>, kLayouts.size()> pipelines;  // by layout and Precision
     void (*transpose)(TranspositionJob& job);
-    void (*unstage)(const Chunk& floats, float* rows);  // to rows of kFloatChunkColumns
+    void (*unstage)(const Chunk& floats, float* rows, int64_t stride);
     void (*widen)(const Runs& runs);
-    void (*stage_rows)(const float* rows, int steps, float* floats);     // undoes `unstage`
+    void (*stage_rows)(const float* rows, int steps, float* floats);  // undoes `unstage` of stride kFloatChunkColumns
     void (*scale_cells)(const float* factors, int count, float* cells);  // of f32, with a factor for each row
 
     // Rows. Those given as floats are ours, and have room for a whole number of steps.

@@ -47,4 +47,20 @@ std::vector<double> product(const StoredTensor& tensor, int64_t expert, std::spa
     return y;
 }
 
+std::vector<double> transposed_product(const StoredTensor& tensor, std::span<const double> x) {
+    const int64_t rows = tensor.shape.rows;
+    const int64_t columns = tensor.shape.columns;
+    const int64_t tokens = std::ssize(x) / rows;
+    std::vector<double> y(static_cast<size_t>(tokens * columns));
+    std::vector<float> w(static_cast<size_t>(columns));
+    for (int64_t n = 0; n < rows; ++n) {
+        tensor.format->decode(tensor.row(0, n), columns, w.data());
+        for (int64_t t = 0; t < tokens; ++t) {
+            const double factor = x[t * rows + n];
+            for (int64_t k = 0; k < columns; ++k) y[t * columns + k] += factor * w[k];
+        }
+    }
+    return y;
+}
+
 }  // namespace moeblas::impl::reference

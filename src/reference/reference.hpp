@@ -20,6 +20,9 @@ void dequantize(const StoredTensor& tensor, float* values);
 // Rows of x times one expert's matrix, plus its row of `bias` ([E][N], or null).
 std::vector<double> product(const StoredTensor& tensor, int64_t expert, std::span<const double> x, const float* bias);
 
+// Rows of x, with a value for each row of the matrix, times that matrix as it stands.
+std::vector<double> transposed_product(const StoredTensor& tensor, std::span<const double> x);
+
 // An activation is a function of the gate times a function of up. Defaults are not filled in.
 struct Gating {
     moeblas_activation activation;

@@ -1,5 +1,6 @@
 set(cases compat_test.cpp gemm_test.cpp hazards_test.cpp layer_test.cpp loud_channels_test.cpp moe_gemm_test.cpp
-          moe_test.cpp property_test.cpp residuals_test.cpp reuse_test.cpp route_test.cpp scaled_gemm_test.cpp sort_test.cpp weights_test.cpp)
+          moe_test.cpp property_test.cpp residuals_test.cpp reuse_test.cpp route_test.cpp scaled_gemm_test.cpp sort_test.cpp
+          transposed_test.cpp weights_test.cpp)
 add_executable(moeblas_conformance main.cpp harness.cpp memory.cpp ${cases})
 target_link_libraries(moeblas_conformance PRIVATE moeblas_test_support GTest::gtest)
 # The tests' own time goes into the oracle and the support code.

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "cpu/gemm/transposed.hpp"
 #include "fixtures.hpp"
 #include "moeblas/ops.h"
 
@@ -67,6 +68,25 @@ TEST_P(SmallStack, HoldsALayerOfEveryType) {
                 EXPECT_EQ(actual, expected) << format.name;
             }
         }
+    }
+}
+
+TEST_P(SmallStack, HoldsATransposedProductOfEveryType) {
+    constexpr int64_t kSize = 256;
+    const std::vector<float> x = gaussian(kSize);
+    for (const Format& format : formats()) {
+        const Matrices matrices(format, {1, kSize, kSize});
+        const auto plan =
+            make_transposed_plan({GetParam(), 1}, GemmProblem{format.layout, kSize, kSize, Precision::kAuto});
+        const Workspace workspace(plan->workspace_bytes(1));
+        std::vector<float> y[2];
+        for (const bool borrow : {false, true}) {
+            const auto weights = matrices.pack(GetParam(), {.borrow = borrow});
+            y[borrow].resize(kSize);
+            const GemmCall call{1, {weights.get()}, view(x.data(), kSize), view(y[borrow].data(), kSize), 1, 0};
+            on_a_small_stack([&] { plan->run(call, workspace.address(), nullptr); });
+        }
+        EXPECT_EQ(y[0], y[1]) << format.name;
     }
 }
 

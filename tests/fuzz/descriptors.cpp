@@ -60,12 +60,12 @@ moeblas_route_desc routing(Caller& c, int32_t count) {
 }
 
 void gemm(Caller& c) {
-    moeblas_gemm_desc d{0, c.weight_type(), precision(c), rows(c), c.columns()};
+    moeblas_gemm_desc d{0, c.weight_type(), precision(c), rows(c), c.columns(), 0, c.sometimes()};
     const Planned p = plan(c, moeblas_plan_gemm, d, tokens(c));
     const float alpha = c.real();
     moeblas_gemm_args args{.weights = c.weights(d.type, 1, d.rows, d.columns),
-                           .x = c.view(c.float_type(), p.t, d.columns),
-                           .y = c.view(c.float_type(), p.t, d.rows),
+                           .x = c.view(c.float_type(), p.t, d.transposed != 0 ? d.rows : d.columns),
+                           .y = c.view(c.float_type(), p.t, d.transposed != 0 ? d.columns : d.rows),
                            .bias = c.optional_view(MOEBLAS_F32, 1, d.rows),
                            .alpha = c.sometimes() ? &alpha : nullptr,
                            .beta = c.real()};

@@ -109,7 +109,7 @@ public:
             alignas(kCacheLine) std::byte chunk[kMaxChunkBytes];
             alignas(kCacheLine) float values[kPanelRows][kFloatChunkColumns];
             loader.load(0, first, rows, column, columns, chunk);
-            isa_.unstage({chunk, ceil_div(columns, kStep)}, values[0]);
+            isa_.unstage({chunk, ceil_div(columns, kStep)}, values[0], kFloatChunkColumns);
             for (int row = 0; row < rows; ++row)
                 std::copy_n(values[row], columns, step.to.row<float>(first + row) + column);
         });

@@ -165,7 +165,7 @@ void CpuWeights::dequantize_panel(int64_t expert, int64_t panel, const View& to,
             Staging staging{chunk, step, std::min(kFloatChunkSteps, chunk.steps - step), stage};
             // Packed f32 is its own stage.
             if (decode != nullptr) decode(staging);
-            kernels_.unstage({decode != nullptr ? stage : chunk.data, staging.count}, values[0]);
+            kernels_.unstage({decode != nullptr ? stage : chunk.data, staging.count}, values[0], kFloatChunkColumns);
             const int count = std::min(kFloatChunkColumns, columns(index) - step * kStep);
             const int64_t column = (first_step(index) + step) * kStep;
             for (int row = 0; row < rows(panel); ++row) {

@@ -8,6 +8,7 @@
 #include "backend/registry.hpp"
 #include "base/error.hpp"
 #include "cpu/compat/compat.hpp"
+#include "cpu/gemm/transposed.hpp"
 #include "cpu/pack/weights.hpp"
 #include "cpu/plans.hpp"
 #include "os/processors.hpp"
@@ -63,6 +64,12 @@ public:
         return make_plan(context_, problem);
     }
     std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(context_, problem); }
+    std::unique_ptr<Plan<GemmCall>> plan_transposed(const GemmProblem& problem) override {
+        return make_transposed_plan(context_, problem);
+    }
+    std::unique_ptr<Plan<MoeGemmCall>> plan_transposed(const MoeGemmProblem& problem) override {
+        return make_transposed_plan(context_, problem);
+    }
     CompatKernels* compat() override { return compat_.get(); }
 
     Ceilings measure_ceilings() override {

@@ -233,13 +233,13 @@ private:
 
 static_assert(kFloatChunkColumns * kWordCell <= kStageBytes);
 
-// Always a whole chunk.
 template <class Isa, class Packed>
 void stage_floats(Staging& job) {
     const Packed packed(job.chunk, 0);
     std::byte* __restrict stage = job.stage;
     constexpr int kColumns = Packed::kColumns;
-    for (int run = 0, runs = job.count * kStep / kColumns; run < runs; ++run, stage += kColumns * kWordCell) {
+    const int end = (job.first + job.count) * kStep / kColumns;
+    for (int run = job.first * kStep / kColumns; run < end; ++run, stage += kColumns * kWordCell) {
         if (run % (kStep / kColumns) == 0) prefetch_step(job.prefetch);
         MOEBLAS_UNROLL for (int vector = 0; vector < kPanelRows / Isa::kLanes; ++vector) {
             typename Isa::F weights[kColumns];
@@ -305,7 +305,7 @@ void stage_dequantized(Staging& job) {
 
 // Isa::transpose works both ways: here its rows are columns.
 template <class Isa>
-void unstage(const Chunk& floats, float* rows) {
+void unstage(const Chunk& floats, float* rows, int64_t stride) {
     for (int first = 0; first < floats.steps * kStep; first += Isa::kLanes) {
         const std::byte* columns[Isa::kLanes];
         MOEBLAS_UNROLL for (int lane = 0; lane < Isa::kLanes; ++lane) columns[lane] =
@@ -313,7 +313,7 @@ void unstage(const Chunk& floats, float* rows) {
         for (int row = 0; row < kPanelRows; row += 4) {
             typename Isa::U words[4];
             Isa::transpose(columns, 4 * row, words);
-            MOEBLAS_UNROLL for (int i = 0; i < 4; ++i) store(rows + (row + i) * kFloatChunkColumns + first, words[i]);
+            MOEBLAS_UNROLL for (int i = 0; i < 4; ++i) store(rows + (row + i) * stride + first, words[i]);
         }
     }
 }
