@@ -1,5 +1,5 @@
-/* Running on an application's own Vulkan or OpenCL device, or on its OpenMP team. Handles are passed as void*, so this
- * header needs none of those APIs'.
+/* Running on an application's own Vulkan or OpenCL device, on its OpenMP team, or in its CUDA memory and streams.
+ * Handles are passed as void*, so this header needs none of those APIs'.
  *
  *                                  Vulkan                            OpenCL
  *   `data` of a buffer or a view   a VkBuffer                        a cl_mem
@@ -10,6 +10,7 @@
 #define MOEBLAS_INTEROP_H
 
 #include "moeblas/core.h"
+#include "moeblas/measure.h"
 
 /* The features that a VkDevice was created with. Each tier needs those of the tiers before it too. */
 typedef int32_t moeblas_vulkan_tier;
@@ -56,5 +57,28 @@ MOEBLAS_API moeblas_status moeblas_device_adopt_opencl(void* queue, const moebla
  * for more threads than OpenMP's current count, and while the team is short of cores. */
 MOEBLAS_API moeblas_status moeblas_openmp_threads_create(const char* object, int32_t count, moeblas_threads** threads);
 MOEBLAS_API void moeblas_openmp_threads_destroy(moeblas_threads* threads);
+
+/* ---- CUDA only: weights in the application's memory */
+
+enum { MOEBLAS_WEIGHTS_ALIGNMENT = 128 };
+
+/* The memory that the tensor takes once it is packed. Its `data` is not read, and may be NULL. */
+MOEBLAS_API moeblas_status moeblas_weights_size(moeblas_device* device, const moeblas_tensor* tensor, int64_t* bytes);
+/* As moeblas_weights_create, but packs into `memory`, which has at least that size, is aligned as above, and stays
+ * unchanged for as long as the weights are used. */
+MOEBLAS_API moeblas_status moeblas_weights_create_in(moeblas_device* device, const moeblas_tensor* tensor,
+                                                     moeblas_buffer memory, moeblas_weights** weights);
+
+/* ---- CUDA only: graphs, for a caller that does not link CUDA itself */
+
+typedef struct moeblas_graph moeblas_graph;
+
+/* Records, and does not run, all that `work` puts on `stream`: hot calls, and other libraries' launches too. The work
+ * must not wait for the stream, which must not be NULL. */
+MOEBLAS_API moeblas_status moeblas_graph_capture(moeblas_device* device, moeblas_work work, void* data,
+                                                 moeblas_stream stream, moeblas_graph** graph);
+/* A hot call. The memory that the recorded calls use must still be there. */
+MOEBLAS_API moeblas_status moeblas_graph_launch(const moeblas_graph* graph, moeblas_stream stream);
+MOEBLAS_API void moeblas_graph_destroy(moeblas_graph* graph);
 
 #endif

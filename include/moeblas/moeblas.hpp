@@ -71,6 +71,28 @@ int64_t size_bytes(const Range& range) {
     return static_cast<int64_t>(std::ranges::size(range) * sizeof(std::ranges::range_value_t<Range>));
 }
 
+// Hands `work(stream)` to a C function, and passes on what it throws.
+template <class Work, class Function>
+void pass_work(Work& work, Function function) {
+    struct Context {
+        Work& work;
+        std::exception_ptr thrown;
+    } context{work, nullptr};
+    const moeblas_work call = [](void* data, moeblas_stream stream) -> moeblas_status {
+        auto& self = *static_cast<Context*>(data);
+        try {
+            self.work(stream);
+            return MOEBLAS_OK;
+        } catch (...) {
+            self.thrown = std::current_exception();
+            return MOEBLAS_INTERNAL_ERROR;
+        }
+    };
+    const moeblas_status status = function(call, &context);
+    if (context.thrown) std::rethrow_exception(context.thrown);
+    check(status);
+}
+
 template <auto kDestroy>
 struct Destroy {
     void operator()(auto* object) const { kDestroy(object); }
@@ -128,24 +150,10 @@ public:
     // The seconds that each of `runs` runs of `work(stream)` took.
     template <class Work>
     std::vector<double> measure_time(int32_t runs, Work work) const {
-        struct Context {
-            Work& work;
-            std::exception_ptr thrown;
-        } context{work, nullptr};
-        const moeblas_work call = [](void* data, moeblas_stream stream) -> moeblas_status {
-            auto& self = *static_cast<Context*>(data);
-            try {
-                self.work(stream);
-                return MOEBLAS_OK;
-            } catch (...) {
-                self.thrown = std::current_exception();
-                return MOEBLAS_INTERNAL_ERROR;
-            }
-        };
         std::vector<double> seconds(runs > 0 ? static_cast<size_t>(runs) : 0);
-        const moeblas_status status = moeblas_measure_time(get(), call, &context, runs, seconds.data());
-        if (context.thrown) std::rethrow_exception(context.thrown);
-        check(status);
+        detail::pass_work(work, [&](moeblas_work call, void* data) {
+            return moeblas_measure_time(get(), call, data, runs, seconds.data());
+        });
         return seconds;
     }
 
@@ -227,6 +235,19 @@ public:
         handle_.reset(detail::receive<moeblas_weights*>(moeblas_weights_create, device.get(), &tensor, &options));
     }
 
+    // CUDA only, as interop.h describes them.
+    static int64_t size(const Device& device, moeblas_tensor tensor) {
+        tensor = sized(tensor);
+        return detail::receive<int64_t>(moeblas_weights_size, device.get(), &tensor);
+    }
+    static Weights in(const Device& device, moeblas_tensor tensor, moeblas_buffer memory) {
+        tensor = sized(tensor);
+        Weights weights;
+        weights.handle_.reset(
+            detail::receive<moeblas_weights*>(moeblas_weights_create_in, device.get(), &tensor, memory));
+        return weights;
+    }
+
     const moeblas_weights* get() const { return handle_.get(); }
     int64_t bytes() const { return moeblas_weights_bytes(get()); }
     template <Array Range>
@@ -287,6 +308,23 @@ public:
         create(moeblas_layer_create, device, sized(desc), sized(options));
     }
     const moeblas_weights* weights(moeblas_layer_part part) const { return moeblas_layer_weights(get(), part); }
+};
+
+// CUDA only: what `work(stream)` launches, to be replayed.
+class CapturedGraph {
+public:
+    template <class Work>
+    CapturedGraph(const Device& device, moeblas_stream stream, Work work) {
+        moeblas_graph* graph = nullptr;
+        detail::pass_work(work, [&](moeblas_work call, void* data) {
+            return moeblas_graph_capture(device.get(), call, data, stream, &graph);
+        });
+        handle_.reset(graph);
+    }
+    void launch(moeblas_stream stream) const { check(moeblas_graph_launch(handle_.get(), stream)); }
+
+private:
+    std::unique_ptr<moeblas_graph, detail::Destroy<moeblas_graph_destroy>> handle_;
 };
 
 // ---- Quantizers

@@ -1,4 +1,4 @@
-moeblas_add_layer(api checks.cpp composed_layer.cpp devices.cpp guard.cpp layer.cpp model.cpp operands.cpp ops.cpp
+moeblas_add_layer(api checks.cpp composed_layer.cpp devices.cpp guard.cpp interop.cpp layer.cpp model.cpp operands.cpp ops.cpp
                   reference.cpp weights.cpp)
 set_source_files_properties(guard.cpp PROPERTIES COMPILE_DEFINITIONS MOEBLAS_VERSION="${PROJECT_VERSION}")
 foreach(backend cuda vulkan opencl)

@@ -116,6 +116,14 @@ struct OpenMpThreads : moeblas_threads {
 
 }  // namespace
 
+std::function<void(Stream)> checked_work(moeblas_work work, void* data) {
+    require(work != nullptr, "work must not be NULL");
+    return [=](Stream stream) {
+        const moeblas_status status = work(data, stream);
+        if (status != MOEBLAS_OK) fail(status, "the work failed: {}", moeblas_last_error());
+    };
+}
+
 const DeviceRef& checked_device(const moeblas_device* device) { return deref(device, "device").open; }
 
 CheckedStream::CheckedStream(const OpenDevice& device, moeblas_stream stream) : stream_(stream) {
@@ -254,12 +262,8 @@ moeblas_status moeblas_measure_ceilings(moeblas_device* device, moeblas_ceilings
 moeblas_status moeblas_measure_time(moeblas_device* device, moeblas_work work, void* data, int32_t runs,
                                     double* seconds) {
     return guard(__func__, [&] {
-        require(work != nullptr, "work must not be NULL");
+        const auto run = checked_work(work, data);
         require(runs > 0, "runs must be 1 or more, but is {}", runs);
-        const auto run = [&](Stream stream) {
-            const moeblas_status status = work(data, stream);
-            if (status != MOEBLAS_OK) fail(status, "the work failed: {}", moeblas_last_error());
-        };
         checked_device(device)->backend->measure_time(run, {&deref(seconds, "seconds"), static_cast<size_t>(runs)});
     });
 }

@@ -7,6 +7,7 @@
 #include "api/operands.hpp"
 #include "backend/device.hpp"
 #include "formats/stored.hpp"
+#include "moeblas/measure.h"
 
 namespace moeblas::impl {
 
@@ -26,6 +27,9 @@ const DeviceRef& checked_device(const moeblas_device* device);
 
 std::unique_ptr<Weights> pack_weights(const OpenDevice& device, const StoredTensor& tensor,
                                       const moeblas_weights_options* options);
+
+// Throws whatever the caller's work fails with.
+std::function<void(Stream)> checked_work(moeblas_work work, void* data);
 
 // A caller's stream, with a thread pool's struct brought up to this version.
 class CheckedStream {

@@ -59,6 +59,7 @@ struct Ceilings {
 };
 
 class CompatKernels;
+class Interop;
 
 // Outlives its weights and plans.
 class Device {
@@ -87,6 +88,8 @@ public:
     // Optional: see compat/kernels.hpp. Asked for only while planning, by any number of threads; it lives as long as
     // the device.
     virtual CompatKernels* compat() { return nullptr; }
+    // Optional: see interop.hpp.
+    virtual Interop* interop() { return nullptr; }
 
     // As moeblas/measure.h describes them.
     virtual Ceilings measure_ceilings() = 0;

@@ -128,6 +128,51 @@ TEST_F(Graphs, OneCaptureReplaysWithAnyRouting) {
     }
 }
 
+TEST_F(Graphs, TheLibrarysOwnCaptureRunsNothingUntilItIsLaunched) {
+    const auto stream = new_stream();
+    const Chain chain(*device, *layer, 9);
+    const std::vector<uint16_t> expected = chain.expected(1);
+    const auto fail = [](moeblas_stream) { throw std::logic_error("the stream must be usable after this"); };
+    EXPECT_THROW(CapturedGraph(*device, stream.get(), fail), std::logic_error);
+    chain.start_from(1);
+    const CapturedGraph graph(*device, stream.get(), [&](moeblas_stream) { chain.run(stream.get()); });
+    graph.launch(stream.get());
+    EXPECT_EQ(chain.result(stream.get()), expected);
+}
+
+// Q4_0's tensor takes two batches. Any bits are packed, so some scales are extreme.
+TEST_F(Graphs, WeightsInTheCallersMemoryAreThoseOfTheLibrarysOwn) {
+    constexpr int64_t kGuard = MOEBLAS_WEIGHTS_ALIGNMENT;
+    Random random;
+    for (const moeblas_type_info& type : weight_types()) {
+        SCOPED_TRACE(type.name);
+        const int64_t columns = 512 + type.columns_multiple, rows = type.type == MOEBLAS_Q4_0 ? 120001 : 70;
+        const Tensor tensor = Tensor(type.type, 1, rows, columns).scramble(random);
+        const int64_t bytes = Weights::size(*device, tensor.get());
+        const Buffer memory(*device, std::vector<uint8_t>(bytes + 2 * kGuard, 7));
+        EXPECT_EQ(status_of([&] {
+                      Weights::in(*device, tensor.get(), {memory.get().data, kGuard, bytes - 1});
+                  }),
+                  MOEBLAS_INVALID_ARGUMENT);
+        const Weights placed = Weights::in(*device, tensor.get(), {memory.get().data, kGuard, bytes});
+        std::vector<uint8_t> unpacked(tensor.bytes.size());
+        placed.unpack(unpacked);
+        EXPECT_TRUE(unpacked == tensor.bytes);
+        const std::vector<uint8_t> all = memory.read<uint8_t>();
+        EXPECT_EQ(std::count(all.begin(), all.begin() + kGuard, 7) + std::count(all.end() - kGuard, all.end(), 7),
+                  2 * kGuard);
+
+        const GemmPlan plan(*device, {.type = type.type, .rows = rows, .columns = columns});
+        const Buffer x(*device, gaussian(random, columns)), y(*device, 4 * rows), workspace(*device, plan.workspace(1));
+        const auto product = [&](const Weights& weights) {
+            plan.run({.tokens = 1, .weights = weights.get(), .x = x.view(MOEBLAS_F32), .y = y.view(MOEBLAS_F32)},
+                     workspace);
+            return y.read<uint32_t>();
+        };
+        EXPECT_TRUE(product(placed) == product(Weights(*device, tensor.get())));
+    }
+}
+
 TEST_F(Graphs, TwoStreamsShareALayer) {
     const std::array streams = {new_stream(), new_stream()};
     const std::array<Chain, 2> chains = {Chain(*device, *layer, 3), Chain(*device, *layer, 300)};

@@ -42,6 +42,17 @@ Spoiler<Struct> making(const Struct& good) {
     return {good, [](const Struct& desc) { Object(Device(), desc); }};
 }
 
+TEST(Errors, WhatOnlyCudaHas) {
+    const Device cpu;
+    const Tensor tensor(MOEBLAS_Q4_0, 1, 4, 32);
+    const std::string words = "for CUDA only, but the device is cpu";
+    expect_refused([&] { Weights::size(cpu, {.type = MOEBLAS_Q4_0, .rows = 4, .columns = 32}); }, words,
+                   MOEBLAS_UNSUPPORTED);
+    expect_refused([&] { Weights::in(cpu, tensor.get(), {}); }, words, MOEBLAS_UNSUPPORTED);
+    expect_refused([&] { CapturedGraph(cpu, nullptr, [](moeblas_stream) {}); }, words, MOEBLAS_UNSUPPORTED);
+    expect_refused([&] { check(moeblas_graph_launch(nullptr, nullptr)); }, "graph must not be NULL");
+}
+
 TEST(Errors, Devices) {
     for (const char* name : {"", "gpu", "cpu:x", "cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999"}) {
         expect_refused(

@@ -11,8 +11,6 @@
 namespace moeblas::impl::cuda {
 namespace {
 
-constexpr int64_t kBatchBytes = 32 << 20;
-
 // One thread's planes for a strip. Columns past the matrix's edge are never written, and so stay zero.
 struct Scratch {
     int64_t chunks;
@@ -20,16 +18,6 @@ struct Scratch {
 
     Scratch(const Layout& layout, int64_t columns)
         : chunks(Geometry(layout).chunks(columns)), rows(layout, kStripN, chunks * kChunkK) {}
-};
-
-// The rows of a tensor that one strip holds. What its other channels hold is never stored.
-struct StripRows {
-    int64_t expert, first, count;
-
-    StripRows(const Shape& shape, int64_t strip)
-        : expert(strip / ceil_div(shape.rows, kStripN)),
-          first(strip % ceil_div(shape.rows, kStripN) * kStripN),
-          count(std::min<int64_t>(kStripN, shape.rows - first)) {}
 };
 
 }  // namespace
@@ -44,14 +32,43 @@ void PackedWeights::for_batches(const Body& body) const {
     }
 }
 
-PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads)
+PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads, uint8_t* data)
     : device_(device),
       threads_(threads),
       layout_(built_layout_index(tensor.layout)),
       shape_(tensor.shape),
-      strips_(tensor.shape.experts * ceil_div(tensor.shape.rows, kStripN)),
+      strips_(count_strips(tensor.shape)),
       strip_bytes_(Geometry(tensor.layout).strip_bytes(tensor.shape.columns)),
-      memory_(device.allocate(strips_ * strip_bytes_)) {
+      owned_(data == nullptr ? device.allocate(strips_ * strip_bytes_) : nullptr),
+      data_(data == nullptr ? owned_.get() : data) {}
+
+PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads)
+    : PackedWeights(device, tensor, threads, nullptr) {
+    pack_on_host(tensor);
+    wait_for_upload();
+}
+
+PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads, Packer& packer,
+                             Address memory)
+    : PackedWeights(device, tensor, threads, reinterpret_cast<uint8_t*>(memory.pointer())) {
+    if (!pack_on_device(tensor, packer)) pack_on_host(tensor);
+    wait_for_upload();
+}
+
+bool PackedWeights::pack_on_device(const HostTensor& tensor, Packer& packer) {
+    const bool may_be_extreme = can_be_extreme(tensor.layout) || tensor.layout.codes == Codes::kE4m3;
+    PlaneRows planes(tensor.layout, may_be_extreme ? threads_ : 0, tensor.shape.columns);
+    std::atomic<bool> extreme = false;
+    const bool packed = packer.pack(tensor, data_, [&](const std::byte* row, int thread) {
+        if (!may_be_extreme || extreme) return;
+        tensor.codec.split(row, tensor.shape.columns, planes[thread]);
+        if (is_extreme(tensor.layout, planes[thread], tensor.shape.columns)) extreme = true;
+    });
+    extreme_ = extreme;
+    return packed;
+}
+
+void PackedWeights::pack_on_host(const HostTensor& tensor) {
     std::vector<Scratch> scratches(threads_, Scratch(tensor.layout, tensor.shape.columns));
     for_batches([&](int64_t first, int64_t count, uint8_t* staging) {
         std::atomic<bool> extreme = false;
@@ -65,10 +82,13 @@ PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tens
             pack_strip(tensor.layout, scratch.rows, scratch.chunks, staging + i * strip_bytes_);
         });
         extreme_ = extreme_ || extreme;
-        check(cudaMemcpy(memory_.get() + first * strip_bytes_, staging, count * strip_bytes_, cudaMemcpyHostToDevice),
+        check(cudaMemcpy(data_ + first * strip_bytes_, staging, count * strip_bytes_, cudaMemcpyHostToDevice),
               "uploading weights");
     });
-    // A copy from pageable memory returns once it is staged, and the caller's stream may not wait for ours.
+}
+
+// A copy from pageable memory returns once it is staged, and the caller's stream may not wait for ours.
+void PackedWeights::wait_for_upload() const {
     const DeviceGuard current(device_.index);
     check(cudaStreamSynchronize(nullptr), "uploading weights");
 }
@@ -76,7 +96,7 @@ PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tens
 void PackedWeights::unpack(const MutableHostTensor& to) const {
     std::vector<Scratch> scratches(threads_, Scratch(to.layout, to.shape.columns));
     for_batches([&](int64_t first, int64_t count, uint8_t* staging) {
-        check(cudaMemcpy(staging, memory_.get() + first * strip_bytes_, count * strip_bytes_, cudaMemcpyDeviceToHost),
+        check(cudaMemcpy(staging, data_ + first * strip_bytes_, count * strip_bytes_, cudaMemcpyDeviceToHost),
               "downloading weights");
         for_each_index(count, threads_, [&](int64_t i, int thread) {
             Scratch& scratch = scratches[thread];

@@ -2,21 +2,27 @@
 #pragma once
 
 #include "backend/device.hpp"
-#include "cuda/runtime/context.hpp"
+#include "cuda/pack/packer.hpp"
 
 namespace moeblas::impl::cuda {
 
 class PackedWeights final : public Weights {
 public:
     PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads);
+    // In the caller's memory.
+    PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads, Packer& packer, Address memory);
 
-    int64_t bytes() const override { return strips_ * strip_bytes_; }
+    int64_t bytes() const override { return owned_ ? strips_ * strip_bytes_ : 0; }
     void unpack(const MutableHostTensor& to) const override;
     void dequantize(int64_t first, int64_t count, const View& to, Stream stream) const override;
-    const uint8_t* data() const { return memory_.get(); }
+    const uint8_t* data() const { return data_; }
     bool extreme() const { return extreme_; }
 
 private:
+    PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads, uint8_t* data);
+    void pack_on_host(const HostTensor& tensor);
+    bool pack_on_device(const HostTensor& tensor, Packer& packer);
+    void wait_for_upload() const;
     // Calls body(first strip, strip count, host memory for them) for batches that cover the weights.
     template <class Body>
     void for_batches(const Body& body) const;
@@ -26,7 +32,8 @@ private:
     int32_t layout_;
     Shape shape_;
     int64_t strips_, strip_bytes_;
-    Memory memory_;
+    Memory owned_;
+    uint8_t* data_;
     bool extreme_ = false;
 };
 

@@ -37,6 +37,9 @@ struct FreeMemory {
 };
 using Memory = std::unique_ptr<uint8_t, FreeMemory>;
 
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
 // The instruction set of the pipelined GEMM.
 struct KernelSet {
     const char* name;

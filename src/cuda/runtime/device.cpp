@@ -5,6 +5,7 @@
 #include "cuda/compat/compat.hpp"
 #include "cuda/launch/plans.hpp"
 #include "cuda/pack/weights.hpp"
+#include "cuda/runtime/graph.hpp"
 #include "cuda/runtime/measure.hpp"
 
 namespace moeblas::impl::cuda {
@@ -19,9 +20,10 @@ DeviceInfo describe(const DeviceContext& device, int threads) {
             Addresses::kDevicePointers};
 }
 
-class CudaDevice final : public Device {
+class CudaDevice final : public Device, public Interop {
 public:
-    CudaDevice(int index, const DeviceOptions& options) : device_(index, options.kernels), threads_(options.threads) {
+    CudaDevice(int index, const DeviceOptions& options)
+        : device_(index, options.kernels), threads_(options.threads), packer_(device_, threads_) {
         device_.open();
         compat_ = make_compat_kernels(device_);
     }
@@ -52,6 +54,20 @@ public:
     std::unique_ptr<Plan<LayerCall>> fuse(const LayerProblem& problem) override { return make_plan(device_, problem); }
     CompatKernels* compat() override { return compat_.get(); }
 
+    Interop* interop() override { return this; }
+    int64_t packed_bytes(const Layout& layout, const Shape& shape) const override {
+        built_layout_index(layout);
+        return count_strips(shape) * Geometry(layout).strip_bytes(shape.columns);
+    }
+    std::unique_ptr<Weights> pack_into(const HostTensor& tensor, Address memory) override {
+        return std::make_unique<PackedWeights>(device_, tensor, threads_, packer_, memory);
+    }
+    // Relaxed, because other libraries allocate and load kernels while they launch.
+    std::unique_ptr<Graph> capture(Stream stream, const std::function<void(Stream)>& work) override {
+        return std::make_unique<CapturedGraph>(device_, static_cast<cudaStream_t>(stream), cudaStreamCaptureModeRelaxed,
+                                               work);
+    }
+
     Ceilings measure_ceilings() override { return find_ceilings(device_); }
     void measure_time(const std::function<void(Stream)>& work, std::span<double> seconds) override {
         time_replays(device_, work, seconds);
@@ -66,6 +82,7 @@ private:
 
     DeviceContext device_;
     int threads_;
+    Packer packer_;
     std::unique_ptr<CompatKernels> compat_;
 };
 

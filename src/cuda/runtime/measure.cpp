@@ -4,24 +4,10 @@
 #include <array>
 #include <vector>
 
+#include "cuda/runtime/graph.hpp"
+
 namespace moeblas::impl::cuda {
 namespace {
-
-template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
-
-Owned<cudaGraph_t> capture(cudaStream_t stream, const std::function<void(Stream)>& work) {
-    cudaGraph_t graph = nullptr;
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a capture");
-    try {
-        work(stream);
-    } catch (...) {
-        if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
-        throw;
-    }
-    check(cudaStreamEndCapture(stream, &graph), "ending a capture");
-    return {graph, cudaGraphDestroy};
-}
 
 double median_seconds(const DeviceContext& device, Kernel<Peak> kernel, int blocks, const Peak& peak) {
     std::array<double, 9> seconds{};
@@ -40,9 +26,7 @@ void time_replays(const DeviceContext& device, const std::function<void(Stream)>
     cudaStream_t stream = nullptr;
     check(cudaStreamCreate(&stream), "creating a stream");
     const Owned<cudaStream_t> owned_stream(stream, cudaStreamDestroy);
-    cudaGraphExec_t replay = nullptr;
-    check(cudaGraphInstantiate(&replay, capture(stream, work).get()), "instantiating a graph");
-    const Owned<cudaGraphExec_t> owned_replay(replay, cudaGraphExecDestroy);
+    const CapturedGraph replay(device, stream, cudaStreamCaptureModeThreadLocal, work);
 
     std::vector<Owned<cudaEvent_t>> ends;
     ends.reserve(seconds.size() + 1);
@@ -52,7 +36,7 @@ void time_replays(const DeviceContext& device, const std::function<void(Stream)>
         ends.emplace_back(event, cudaEventDestroy);
     }
     for (const auto& end : ends) {
-        check(cudaGraphLaunch(replay, stream), "launching a graph");
+        replay.launch(stream);
         check(cudaEventRecord(end.get(), stream), "recording an event");
     }
     check(cudaStreamSynchronize(stream), "running a graph");

@@ -1,0 +1,53 @@
+// Packs on the GPU: the host's threads only copy a file's rows into pinned memory, and a kernel puts the bits in order.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "cuda/pack/params.hpp"
+#include "cuda/runtime/context.hpp"
+
+namespace moeblas::impl::cuda {
+
+inline int64_t count_strips(const Shape& shape) { return shape.experts * ceil_div(shape.rows, kStripN); }
+
+// The rows of a tensor that one strip holds. What its other channels hold is never stored.
+struct StripRows {
+    int64_t expert, first, count;
+
+    StripRows(const Shape& shape, int64_t strip)
+        : expert(strip / ceil_div(shape.rows, kStripN)),
+          first(strip % ceil_div(shape.rows, kStripN) * kStripN),
+          count(std::min<int64_t>(kStripN, shape.rows - first)) {}
+};
+
+inline constexpr int64_t kBatchBytes = 32 << 20;
+
+// One for a device. It keeps a batch's memory on each side of the link, and callers take turns.
+class Packer {
+public:
+    Packer(const DeviceContext& device, int threads) : device_(device), threads_(threads) {}
+
+    // False, with nothing done, for a format that has no wiring. `visit` sees each row, on the thread that copies it.
+    bool pack(const HostTensor& tensor, uint8_t* to, const std::function<void(const std::byte*, int thread)>& visit);
+
+private:
+    struct Table {
+        Memory wires;
+        WiringTable wiring;
+    };
+    const Table& table_for(const HostTensor& tensor);
+    void reserve(int64_t bytes);
+
+    const DeviceContext& device_;
+    int threads_;
+    std::mutex mutex_;
+    std::map<decltype(RowCodec::split), Table> tables_;
+    Owned<void*> pinned_{nullptr, cudaFreeHost};
+    Memory uploaded_;
+    int64_t room_ = 0;
+};
+
+}  // namespace moeblas::impl::cuda
