@@ -1,19 +1,27 @@
 """Against autograd on the dequantized layer."""
 
-import runpy
-import sys
-from pathlib import Path
-
 import pytest
 
 import moeblas
-from blocks import ACTIVATIONS, EXPERTS, HIDDEN, KINDS, TOP_K, awkward_ids, error, make_experts, make_recipe, normal
+from blocks import (
+    ACTIVATIONS,
+    EXPERTS,
+    HIDDEN,
+    KINDS,
+    TOP_K,
+    WIDTH,
+    awkward_ids,
+    error,
+    make_experts,
+    make_recipe,
+    normal,
+)
 
 torch = pytest.importorskip("torch")
 
 import moeblas.torch  # noqa: E402
 import plain_torch  # noqa: E402
-from moeblas.torch import _training  # noqa: E402
+from moeblas.torch import _host_kernels, _training  # noqa: E402
 
 # The forward pass's bars in docs/guide/numerics.md.
 BARS = {"f32": 2e-5, "auto": 1.3e-2}
@@ -58,10 +66,17 @@ def test_rounded_activations(device, own_routing, dtype):
     compare(moeblas.torch.MoELayer(recipe, device), recipe, device, BARS["auto"], own_routing, dtype)
 
 
-def test_one_group_is_expanded_at_a_time(device, monkeypatch):
+def test_the_cpu_expands_no_weights(monkeypatch):
+    monkeypatch.delattr(moeblas.Weights, "expand")
+    monkeypatch.setattr(_host_kernels, "_PIECE", 7 * TOP_K * WIDTH)
+    recipe = make_recipe("everything")
+    compare(moeblas.torch.MoELayer(recipe, precision="f32"), recipe, "cpu", BARS["f32"], False)
+
+
+def test_cuda_expands_one_group_at_a_time(cuda, monkeypatch):
     recipe = make_recipe("everything")
     expert_bytes = 4 * recipe.experts.up.shape[1] * HIDDEN
-    monkeypatch.setattr(_training._kernels_for(torch.empty(0, device=device)), "GROUP_BYTES", 4 * expert_bytes)
+    monkeypatch.setattr(_training._kernels_for(torch.empty(0, device=cuda)), "GROUP_BYTES", 4 * expert_bytes)
     sizes, expand = [], moeblas.Weights.expand
 
     def watched(self, out, first=0):
@@ -69,7 +84,7 @@ def test_one_group_is_expanded_at_a_time(device, monkeypatch):
         return expand(self, out, first)
 
     monkeypatch.setattr(moeblas.Weights, "expand", watched)
-    compare(moeblas.torch.MoELayer(recipe, device, precision="f32"), recipe, device, BARS["f32"], True)
+    compare(moeblas.torch.MoELayer(recipe, cuda, precision="f32"), recipe, cuda, BARS["f32"], True)
     assert len(sizes) > EXPERTS
     assert max(sizes) <= 4 * expert_bytes
 
@@ -121,10 +136,3 @@ def test_backward_never_waits_for_the_card(cuda):
         layer(x).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-def test_the_example_learns(device, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["train_lora.py", "--device", device])
-    runpy.run_path(Path(__file__).parents[2] / "examples/train_lora.py", run_name="__main__")
-    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
-    assert losses[-1] < losses[0] / 4

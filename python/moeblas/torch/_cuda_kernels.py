@@ -1,10 +1,12 @@
 """The steps of _host_kernels.py on CUDA. None waits for the device, and none uses atomics.
 
-The grouped product is a persistent kernel. A work item is a tile of one expert's pairs and columns, found from the
-sorted offsets on the device. It gathers its rows as it loads them and scatters them as it stores, so sorting costs no
-pass over memory. Tensor cores bound it; memory bounds the others.
+A transposed product expands a group of experts at a time to floats, for the grouped product, which is a persistent
+kernel. A work item is a tile of one expert's pairs and columns, found from the sorted offsets on the device. It gathers
+its rows as it loads them and scatters them as it stores, so sorting costs no pass over memory. Tensor cores bound it;
+memory bounds the others.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._host_kernels import Activation
+from .._operations import sort
+from ._host_kernels import Activation, Projection, in_natural_order
 
 # Smaller groups leave the card's last wave of tiles too empty.
 GROUP_BYTES = 512 << 20
@@ -86,6 +89,7 @@ def _grouped_product(
 
 
 def grouped_product(rows: Tensor, group: Tensor, offsets: Tensor, positions: Tensor, out: Tensor) -> None:
+    """For each pair of the group's experts, writes the sum over i of `rows[i, pair] @ group[i, expert]` to `out`."""
     card = torch.cuda.get_device_properties(rows.device)
     tiles = LARGE_TILES if rows.dtype == torch.bfloat16 and card.major in (9, 10) else SMALL_TILES
     parts, experts, depth, columns = group.shape
@@ -112,6 +116,39 @@ def grouped_product(rows: Tensor, group: Tensor, offsets: Tensor, positions: Ten
         )
 
 
+class Transposed:
+    def __init__(self, ids: Tensor, experts: int) -> None:
+        self.pairs_shape = ids.shape
+        self.offsets, self.positions = sort(ids, experts)
+
+    def pairs(self, rows: Tensor, projections: list[Projection]) -> Tensor:
+        experts, *matrix = projections[0].weights.shape
+        expert_bytes = len(projections) * math.prod(matrix) * rows.element_size()
+        groups = math.ceil(experts / max(1, GROUP_BYTES // expert_bytes))
+        size = math.ceil(experts / groups)
+        group = rows.new_empty((len(projections), size, *matrix))
+        out = rows.new_empty((*self.pairs_shape, matrix[1]))
+        for first in range(0, experts, size):
+            offsets = self.offsets[first : first + size + 1]
+            for projection, floats in zip(projections, group[:, : len(offsets) - 1], strict=True):
+                projection.weights.expand(floats, first)
+                if projection.order is not None:
+                    floats.copy_(
+                        in_natural_order(floats, projection.order[first : first + size, None].expand_as(floats))
+                    )
+            grouped_product(rows, group, offsets, self.positions, out)
+        return out
+
+    def tokens(self, rows: Tensor, projections: list[Projection], present: Tensor, dtype: torch.dtype) -> Tensor:
+        return sum_slots(self.pairs(rows, projections), present, dtype)
+
+
+@triton.jit
+def _cap(values: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    tanh = 2 * tl.sigmoid(2 * values / limit) - 1
+    return tl.where(limit < float("inf"), limit * tanh, values), 1 - tanh * tanh
+
+
 @triton.jit
 def _value_and_slope(
     g: tl.tensor, limit: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr
@@ -128,6 +165,10 @@ def _value_and_slope(
         value, slope = tl.maximum(g, 0.0), tl.where(g > 0, 1.0, 0.0)
     elif ACTIVATION == "relu_squared":
         value, slope = tl.maximum(g, 0.0) * g, 2 * tl.maximum(g, 0.0)
+    elif ACTIVATION == "situ":
+        capped, cap_slope = _cap(g, limit)
+        share = tl.sigmoid(g)
+        value, slope = capped * share, share * (cap_slope + capped * (1 - share))
     else:
         BEFORE: tl.constexpr = (ACTIVATION == "silu_clamp_before") | (ACTIVATION == "swiglu_oai")
         h = tl.minimum(g, limit) if BEFORE else g
@@ -142,7 +183,11 @@ def _value_and_slope(
 
 
 @triton.jit
-def _factor(up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr, CLAMPS_UP: tl.constexpr) -> tl.tensor:
+def _factor(
+    up: tl.tensor, limit: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr, CLAMPS_UP: tl.constexpr
+) -> tl.tensor:
+    if ACTIVATION == "situ":
+        up, _ = _cap(up, alpha)
     if CLAMPS_UP:
         up = tl.minimum(tl.maximum(up, -limit), limit)
     return up + 1 if ACTIVATION == "swiglu_oai" else up
@@ -169,7 +214,7 @@ def _activate(
         at, inside = pair * WIDTH + columns, columns < WIDTH
         value, _ = _value_and_slope(tl.load(gates + at, inside).to(tl.float32), limit, alpha, ACTIVATION)
         if GATED:
-            value *= _factor(tl.load(ups + at, inside).to(tl.float32), limit, ACTIVATION, CLAMPS_UP)
+            value *= _factor(tl.load(ups + at, inside).to(tl.float32), limit, alpha, ACTIVATION, CLAMPS_UP)
             tl.store(ups + at, 0.0, inside & absent)
         tl.store(gates + at, 0.0, inside & absent)
         tl.store(out + at, value, inside)
@@ -218,8 +263,11 @@ def _through_activation(
         if GATED:
             up = tl.load(ups + at, inside, 0.0).to(tl.float32)
             grad_up = grad * value * up_factor
+            if ACTIVATION == "situ":
+                _, cap_slope = _cap(up, alpha)
+                grad_up *= cap_slope
             tl.store(up_grads + at, tl.where(tl.abs(up) > limit, 0.0, grad_up) if CLAMPS_UP else grad_up, inside)
-            grad *= _factor(up, limit, ACTIVATION, CLAMPS_UP)
+            grad *= _factor(up, limit, alpha, ACTIVATION, CLAMPS_UP)
         tl.store(gate_grads + at, grad * slope * gate_factor, inside)
         dot += grad * value
     tl.store(dots + pair, tl.sum(dot))

@@ -118,8 +118,11 @@ def _(x: Tensor, bias: Tensor | None, weights: int, rows: int, precision: str, w
 
 @torch.library.custom_op("moeblas::gemm_backward", mutates_args=())
 def gemm_backward(grad: Tensor, weights: int, columns: int) -> Tensor:
+    packed = _handles.find(weights, Weights)
+    if not grad.is_cuda:
+        return _operations.gemm(grad.contiguous(), packed, transposed=True)
     with torch.autocast(grad.device.type, enabled=False):
-        return grad @ _handles.find(weights, Weights).expand(grad.new_empty((1, grad.shape[-1], columns)))[0]
+        return grad @ packed.expand(grad.new_empty((1, grad.shape[-1], columns)))[0]
 
 
 @gemm_backward.register_fake

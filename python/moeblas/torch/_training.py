@@ -1,7 +1,7 @@
 """Experts with gradients.
 
-The forward pass runs projection by projection, on packed weights, and keeps gate's and up's products. The kernels
-have no transposed product, so the backward pass expands a group of experts at a time to floats.
+The forward pass runs projection by projection, on packed weights, and keeps gate's and up's products. The backward
+pass takes the same steps in reverse, with transposed products. Each kind of device has a module of those steps.
 """
 
 from __future__ import annotations
@@ -9,25 +9,16 @@ from __future__ import annotations
 import math
 import weakref
 from types import ModuleType
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._layer import MoELayer
-from .._operations import moe_gemm, sort
+from .._operations import moe_gemm
 from .._recipe import Experts, Routing, named_arrays
-from .._weights import Weights
 from . import _host_kernels
-
-
-class _Projection(NamedTuple):
-    weights: Weights
-    bias: Tensor | None
-    scales: Tensor | None
-    order: Tensor | None  # with H for a column that reads 0
-
+from ._host_kernels import Projection
 
 # The small arrays of each layer's experts, on its device.
 _constants: weakref.WeakKeyDictionary[MoELayer, dict[str, Tensor]] = weakref.WeakKeyDictionary()
@@ -58,10 +49,10 @@ def logit_gradients(
     index, wide = ids.long(), logits.float()
     grad = grad * routing.scale if expert_scale is None else grad * routing.scale * expert_scale.float()[index]
     # Each case gives the chosen scores, and the slopes of their logarithms.
-    if routing.scoring == "softmax":
+    if routing.scoring.startswith("softmax"):
         probabilities = wide.softmax(-1)
         scores, slopes = probabilities.gather(-1, index), None
-    elif routing.scoring == "sigmoid":
+    elif routing.scoring.startswith("sigmoid"):
         scores = wide.gather(-1, index).sigmoid()
         slopes = 1 - scores
     else:
@@ -103,7 +94,7 @@ class ExpertPass:
 
         constants = _constants_of(layer)
         *self.inner, self.down = (
-            _Projection(packed, *(constants.get(f"{stack}.{name}_{part}") for part in ("bias", "scales", "order")))
+            Projection(packed, *(constants.get(f"{stack}.{name}_{part}") for part in ("bias", "scales", "order")))
             for name in ("gate", "up", "down")
             if (packed := getattr(self.experts, name)) is not None
         )
@@ -112,7 +103,8 @@ class ExpertPass:
         self.precision, self.dtype, self.kernels = layer.precision, working_dtype(x, layer.precision), _kernels_for(x)
         name = self.experts.activation
         limit = self.experts.limit or (7.0 if name == "swiglu_oai" else math.inf)
-        self.activation = _host_kernels.Activation(name, float(limit), float(self.experts.alpha or 1.702))
+        alpha = self.experts.alpha or (math.inf if name == "situ" else 1.702)
+        self.activation = _host_kernels.Activation(name, float(limit), float(alpha))
 
     def checked(self, tensor: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
         if tensor.device != self.device:
@@ -140,32 +132,6 @@ class ExpertPass:
         moe_gemm(hidden, packed, ids, bias=bias, scales=scales, routing_weights=shares, precision=self.precision, out=y)
         return y, products
 
-    def transposed(self, rows: Tensor, projections: list[_Projection], tables: tuple[Tensor, Tensor]) -> Tensor:
-        """Each pair's sum of `rows[i] @ projections[i]`, without scales, as (T, R, columns).
-
-        `rows` is (parts, T, R, rows), or (parts, T, rows) where a token's pairs share one. `tables` are
-        those of `sort`.
-        """
-        all_offsets, positions = tables
-        experts, *matrix = projections[0].weights.shape
-        expert_bytes = len(projections) * math.prod(matrix) * rows.element_size()
-        groups = math.ceil(experts / max(1, self.kernels.GROUP_BYTES // expert_bytes))
-        size = math.ceil(experts / groups)
-        group = rows.new_empty((len(projections), size, *matrix))
-        out = rows.new_empty((*self.ids.shape, matrix[1]))
-        for first in range(0, experts, size):
-            offsets = all_offsets[first : first + size + 1]
-            if not rows.is_cuda and offsets[0] == offsets[-1]:
-                continue
-            for projection, floats in zip(projections, group[:, : len(offsets) - 1], strict=True):
-                projection.weights.expand(floats, first)
-                if projection.order is not None:
-                    columns = projection.order[first : first + size, None].expand_as(floats)
-                    natural = floats.new_zeros((*floats.shape[:-1], matrix[1] + 1)).scatter_add_(-1, columns, floats)
-                    floats.copy_(natural[..., :-1])
-            self.kernels.grouped_product(rows, group, offsets, positions, out)
-        return out
-
     def backward(self, grad: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of `x` and of the routing weights."""
         x, weights, down = self.x, self.weights, self.down
@@ -173,23 +139,28 @@ class ExpertPass:
         products = self.checked(products, "products", self.products_shape).to(self.dtype)
         if len(x) == 0:
             return torch.empty_like(x), torch.empty_like(weights)
-        tables = sort(self.ids, self.experts.count)
-        grad_hidden = self.transposed(grad.to(self.dtype)[None], [down], tables)
+        transposed = self.kernels.Transposed(self.ids, self.experts.count)
+        grad_hidden = transposed.pairs(grad.to(self.dtype)[None], [down])
 
-        def scaled(values: Tensor, projection: _Projection) -> Tensor:
+        def scaled(values: Tensor, projection: Projection) -> Tensor:
             return values if projection.scales is None else values * projection.scales[self.safe_ids]
 
         outer = scaled(torch.ones_like(weights) if self.on_input else weights, down)
         factors = [scaled(outer, projection) for projection in self.inner]
         grad_products, dots = self.kernels.through_activation(products, grad_hidden, factors, self.activation)
         del grad_hidden
-        grad_pairs = self.transposed(grad_products, self.inner, tables)
 
         if self.on_input:
+            grad_pairs = transposed.pairs(grad_products, self.inner)
             grad_weights = (grad_pairs.float() * x[:, None]).sum(-1)
-            grad_pairs *= weights[..., None]
+            grad_x = self.kernels.sum_slots(grad_pairs.mul_(weights[..., None]), self.present, x.dtype)
         else:
-            grad_weights = scaled(dots, down)
-            if down.bias is not None:
-                grad_weights = grad_weights + (grad.float() @ down.bias.T).gather(-1, self.safe_ids.long())
-        return self.kernels.sum_slots(grad_pairs, self.present, x.dtype), torch.where(self.present, grad_weights, 0)
+            grad_x = transposed.tokens(grad_products, self.inner, self.present, x.dtype)
+            grad_weights = self.with_down_bias(scaled(dots, down), grad)
+        return grad_x, torch.where(self.present, grad_weights, 0)
+
+    def with_down_bias(self, grad_weights: Tensor, grad: Tensor) -> Tensor:
+        """Adds that bias's part to the gradient of the routing weights."""
+        if self.down.bias is None:
+            return grad_weights
+        return grad_weights + (grad.float() @ self.down.bias.T).gather(-1, self.safe_ids.long())
