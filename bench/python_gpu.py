@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times a MoE block from PyTorch on a CUDA card: its backward pass, transformers' own block, and a split."""
+"""Times a MoE block from PyTorch on a CUDA card: its backward pass, training, transformers' own block, and a split."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import statistics
 from collections.abc import Callable
 
 import numpy as np
+import python_training
 import torch
 from shapes import LAYERS
 
 import moeblas
 import moeblas.torch
 
-PARTS = ["backward", "transformers", "split"]
+PARTS = ["backward", "training", "transformers", "split"]
 
 
 def microseconds(work: Callable[[], object], calls: int = 10, rounds: int = 3) -> float:
@@ -44,18 +45,11 @@ def graph_microseconds(work: Callable[[], object]) -> float:
     return microseconds(graph.replay)
 
 
-def random_q4_0(experts: int, rows: int, columns: int) -> moeblas.Quantized:
-    blocks = torch.randint(0, 256, (experts, rows, columns // 32, 18), dtype=torch.uint8, device="cuda")
-    blocks[..., :2] = torch.tensor([0.22 / columns**0.5], dtype=torch.float16).view(torch.uint8)
-    return moeblas.Quantized("q4_0", blocks.flatten(2).cpu())
-
-
 def random_recipe(shape: str) -> moeblas.Recipe:
     experts, top_k, hidden, width = LAYERS[shape]
-    gate, up, down = (random_q4_0(experts, *matrix) for matrix in ((width, hidden), (width, hidden), (hidden, width)))
     router = np.random.default_rng(0).standard_normal((experts, hidden), np.float32) / hidden**0.5
     routing = moeblas.Routing(top_k, renormalize=True)
-    return moeblas.Recipe(moeblas.Experts(gate=gate, up=up, down=down), routing, router)
+    return moeblas.Recipe(python_training.random_experts(experts, hidden, width, "cuda"), routing, router)
 
 
 def time_backward(layer: moeblas.torch.MoELayer, tokens: int, routes: bool) -> str:
@@ -138,6 +132,8 @@ def main() -> None:
         layer = moeblas.torch.MoELayer(recipe, "cuda")
         for routes in (False, True) if "backward" in args.what else ():
             print(f"{shape}, 4096 tokens, {'with' if routes else 'no'} router:", time_backward(layer, 4096, routes))
+        for rank, timer in ((0, graph_microseconds), (16, microseconds)) if "training" in args.what else ():
+            python_training.compare(shape, 4096, rank, "cuda", timer, ["bfloat16"])
         if "transformers" in args.what:
             compare_with_transformers(shape, layer, [1, 8, 64, 512, 4096])
         if "split" in args.what:
