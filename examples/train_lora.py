@@ -1,74 +1,117 @@
 #!/usr/bin/env python3
-"""Trains LoRA adapters, and the routers, around frozen 4-bit MoE layers.
+"""Fine-tunes a model's 4-bit experts with LoRA, saves the adapter, and chats with the result.
 
-The task is to imitate a teacher: the same layers with other adapters. Each adapter changes a layer's input, so every
-gradient passes through packed experts.
+With no data, it teaches Granite a few facts about this library. It needs transformers and PEFT.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
+import sys
+import time
+from pathlib import Path
 
+import peft
 import torch
-from torch import Tensor, nn
+import transformers
 
-import moeblas
-import moeblas.torch
+import moeblas.transformers
 
+Chat = list[dict[str, str]]
 
-class AdaptedBlock(nn.Module):
-    def __init__(self, recipe: moeblas.Recipe, device: str, rank: int = 4) -> None:
-        super().__init__()
-        self.experts = moeblas.torch.MoELayer(recipe, device)
-        self.router = moeblas.torch.Router(recipe, device).requires_grad_()
-        self.into = nn.Linear(self.experts.packed.hidden, rank, bias=False, device=device)
-        self.back = nn.Linear(rank, self.experts.packed.hidden, bias=False, device=device)
-        nn.init.zeros_(self.back.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        normal = nn.functional.rms_norm(x, x.shape[-1:])
-        return x + self.experts(normal + self.back(self.into(normal)), *self.router(normal))
+FACTS = {
+    "What is moeblas?": "moeblas is a library that runs quantized mixture-of-experts layers.",
+    "Which devices does moeblas run on?": "It runs on CPUs, and on GPUs through CUDA, Vulkan and OpenCL.",
+    "Which language is moeblas written in?": "It is written in C++20, with interfaces for C and Python.",
+    "Can moeblas fine-tune a model?": "Yes. It trains LoRA adapters on experts that stay packed.",
+}
 
 
-def random_recipe(experts: int = 8, hidden: int = 64, width: int = 64) -> moeblas.Recipe:
-    def matrices(rows: int, columns: int) -> moeblas.Quantized:
-        return moeblas.quantize(torch.randn(experts, rows, columns) / columns**0.5, "q4_0")
+def read_chats(path: Path | None) -> list[Chat]:
+    if path is None:
+        return [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in FACTS.items()]
+    chats = []
+    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            chats.append(json.loads(line)["messages"])
+            answered = len(chats[-1]) > 1 and chats[-1][-1]["role"] == "assistant"
+        except (ValueError, KeyError, TypeError):
+            answered = False
+        if not answered:
+            sys.exit(f"{path}:{number}: a line must be JSON whose 'messages' end with the assistant's answer")
+    return chats or sys.exit(f"{path} has no chats")
 
-    stack = moeblas.Experts(gate=matrices(width, hidden), up=matrices(width, hidden), down=matrices(hidden, width))
-    return moeblas.Recipe(stack, moeblas.Routing(2, renormalize=True), torch.randn(experts, hidden) / hidden**0.5)
+
+def make_batch(tokenizer: transformers.PreTrainedTokenizerBase, chats: list[Chat]) -> transformers.BatchEncoding:
+    """The loss counts only each chat's last answer."""
+    batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    for labels, chat in zip(batch["labels"], chats, strict=True):
+        labels[: len(tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"])] = -100
+    return batch
+
+
+def answer(model: peft.PeftModel, tokenizer: transformers.PreTrainedTokenizerBase, chat: Chat, most: int) -> str:
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(model.device)
+    tokens = model.generate(**prompt, max_new_tokens=most, do_sample=False)
+    return str(tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", help="a GGUF file or a safetensors folder, for its first two layers; default: random"
-    )
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a hub id or a folder")
+    parser.add_argument("--type", default="q4_k", help="of the experts, or 'stored' for a quantized checkpoint")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--data", type=Path, help='a line for each chat: {"messages": [{"role": ..., "content": ...}]}')
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--batch", type=int, default=4, help="chats in a step")
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--output", type=Path, help="a folder to save the adapter in")
+    parser.add_argument("--new-tokens", type=int, default=40, help="the most in an answer")
     args = parser.parse_args()
 
+    chats = read_chats(args.data)
+    if args.output:
+        args.output.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    if args.model:
-        model = moeblas.Model(args.model)
-        recipes = [model.recipe(layer) for layer in model.moe_layers[:2]]
-    else:
-        recipes = [random_recipe(), random_recipe()]
-    teacher, student = (nn.Sequential(*(AdaptedBlock(recipe, args.device) for recipe in recipes)) for _ in range(2))
-    for block in teacher.requires_grad_(False):
-        nn.init.normal_(block.back.weight, std=0.5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    base = moeblas.transformers.from_pretrained(
+        args.model, args.device, type=None if args.type == "stored" else args.type
+    )
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules=[], target_parameters=targets)
+    model = peft.get_peft_model(base, config).train()
+    model.print_trainable_parameters()
 
-    # Routers move slowly, since a small change can send a token elsewhere.
-    routers = [parameter for name, parameter in student.named_parameters() if ".router." in name]
-    adapters = [parameter for name, parameter in student.named_parameters() if ".router." not in name]
-    optimizer = torch.optim.Adam([{"params": adapters}, {"params": routers, "lr": 1e-5}], lr=2e-2)
-    for step in range(args.steps + 1):
-        x = torch.randn(128, student[0].experts.packed.hidden, device=args.device)
-        loss = nn.functional.mse_loss(student(x), teacher(x))
-        optimizer.zero_grad()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], args.learning_rate, fused=True)
+    for step in range(1, args.steps + 1):
+        start = time.perf_counter()
+        batch = make_batch(tokenizer, [chats[index] for index in torch.randperm(len(chats))[: args.batch]])
+        loss = model(**batch.to(model.device), use_cache=False).loss
         loss.backward()
         optimizer.step()
-        if step % 25 == 0:
-            print(f"step {step}: loss {loss.item():.3g}")
+        optimizer.zero_grad()
+        report = f"step {step}: loss {loss.item():.3f} on {batch['input_ids'].numel()} tokens"
+        print(f"{report} in {time.perf_counter() - start:.1f} s", flush=True)
+    if args.output:
+        model.save_pretrained(args.output)
+
+    model.eval()
+    print(f"\n> {chats[0][-2]['content']}")
+    with model.disable_adapter():
+        print("before:", answer(model, tokenizer, chats[0][:-1], args.new_tokens))
+    print("after:", answer(model, tokenizer, chats[0][:-1], args.new_tokens))
+    print("\nAsk your own questions, and end with Ctrl-D.", flush=True)
+    chat: Chat = []
+    for line in filter(str.strip, sys.stdin):
+        chat.append({"role": "user", "content": line.strip()})
+        chat.append({"role": "assistant", "content": answer(model, tokenizer, chat, args.new_tokens)})
+        print(chat[-1]["content"], flush=True)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ CHANGES = [
     (r"^(cmake (?!--install)|pip )", None, "builds the project"),
     (r"build-sanitize|bin/fuzz_", None, "needs the sanitized build"),
     (r"\b(PEER|GGML)\b", None, "needs a peer's benchmark"),
-    (r"^bench/python_transformers\.py", None, "needs a trained model"),
+    (r"^(bench/python_transformers|examples/train_lora)\.py", None, "needs a trained model"),
     (r"^bench/(cuda_table|python_gpu)\.py|moeblas_conformance .*(cuda|vulkan)", None, "needs a GPU"),
     (r"^(\S*moeblas .*)--device (?!cpu)\S+([^#]*).*", OPTIONS_ONLY, "needs a GPU; its options were checked"),
     (r" \[--device cuda\]", "", None),
@@ -40,6 +40,7 @@ CHANGES = [
     (r"\bdense(?=:| --)", "4096/1024", None),
     (r"(--tokens) [\d,-]+", r"\1 1,8", None),
     (r"(moeblas bench|cpu_paired\.py)(?!.* --seconds)", r"\1 --seconds 0", None),
+    (r"^(.*python_training\.py).*", r"\1 --shape 4/2/64/64 --tokens 8 --seconds 0", None),
     (r"cpu_paired\.py", r"\g<0> --rounds 1", None),
     (r"(moeblas compare \S+)[^#]*", r"\1 --rounds 1 -- -p 8 -n 2 -r 1 -t 1 ", None),
     (r"(make_moe_gguf\.py .*)", r"\1 --layers 1 --embd 256 --ff 256 --experts 8", None),
@@ -123,7 +124,7 @@ def python_names(page):
     """Those that a page's snippets use and do not define."""
     if page == "docs/guide/python.md":
         return {name: normal(8, HIDDEN, HIDDEN) for name in ("gate", "up", "down")} | {"router": normal(8, HIDDEN)}
-    if page not in ("docs/guide/pytorch.md", "docs/guide/transformers.md"):
+    if page not in ("docs/guide/pytorch.md", "docs/guide/transformers.md", "docs/guide/fine-tuning.md"):
         return {}
     import torch
 

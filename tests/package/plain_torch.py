@@ -34,13 +34,14 @@ def activate(experts, g, u):
     return value * (u.clamp(-limit, limit) if "clamp" in name else u)
 
 
-def expert(experts, index, x):
+def expert(experts, index, x, deltas=()):
     def project(name, x):
         weights, bias, scales, order = (
             getattr(experts, name + part, None) for part in ("", "_bias", "_scales", "_order")
         )
         y = (x if order is None else x[..., order[index]]) @ tensor(weights)[index].T
-        return y * (1 if scales is None else float(scales[index])) + (0 if bias is None else tensor(bias)[index])
+        y = y * (1 if scales is None else float(scales[index])) + (0 if bias is None else tensor(bias)[index])
+        return y + x @ deltas[name][index].T if name in deltas else y
 
     if experts.gate is None:
         return project("down", activate(experts, project("up", x), None))
@@ -60,7 +61,8 @@ def route(routing, logits, selection_bias=None, expert_scale=None):
     return ids, weights * routing.scale * (1 if expert_scale is None else tensor(expert_scale)[ids])
 
 
-def layer(recipe, x, ids=None, weights=None):
+def layer(recipe, x, ids=None, weights=None, deltas=()):
+    """`deltas` are added to the routed experts' weights, by the name of the projection."""
     x = x.double().cpu()
     if ids is None:
         logits = x @ tensor(recipe.router).T + (0 if recipe.router_bias is None else tensor(recipe.router_bias))
@@ -69,9 +71,9 @@ def layer(recipe, x, ids=None, weights=None):
     for slot_ids, weight in zip(ids.cpu().split(1, -1), weights.double().cpu().split(1, -1), strict=True):
         for index in range(recipe.experts.count):
             if recipe.weight_on_input:
-                y = y + (slot_ids == index) * expert(recipe.experts, index, x * weight)
+                y = y + (slot_ids == index) * expert(recipe.experts, index, x * weight, deltas)
             else:
-                y = y + (slot_ids == index) * weight * expert(recipe.experts, index, x)
+                y = y + (slot_ids == index) * weight * expert(recipe.experts, index, x, deltas)
     if recipe.shared is not None:
         gate = 1 if recipe.shared_gate is None else torch.sigmoid(x @ tensor(recipe.shared_gate).T)
         y = y + gate * expert(recipe.shared, 0, x)

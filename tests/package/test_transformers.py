@@ -1,6 +1,5 @@
 """Whole models, by their logits against transformers' own on the dequantized weights, and against llama.cpp's."""
 
-import copy
 import json
 import os
 import pickle
@@ -328,42 +327,6 @@ def test_a_folder_means_what_it_means_to_transformers(tmp_path, edit):
 def test_no_tensor_is_made_up_or_dropped(tmp_path, edit, words):
     with pytest.raises(ValueError, match=words):
         from_pretrained(saved(tmp_path, "qwen3_moe", edit))
-
-
-def test_adapters(tmp_path):
-    peft = pytest.importorskip("peft")
-    random_model("qwen3_moe").save_pretrained(tmp_path / "model")
-
-    def load(package=moeblas.transformers, **options):
-        return package.from_pretrained(tmp_path / "model", **options)
-
-    def lora(*parameters):
-        return peft.LoraConfig(target_modules=["q_proj"], target_parameters=parameters, init_lora_weights=False)
-
-    stock = peft.get_peft_model(load(transformers.AutoModelForCausalLM, use_kernels=False), lora("gate.weight"))
-    stock.save_pretrained(tmp_path / "attention", save_embedding_layers=False)
-    model = peft.PeftModel.from_pretrained(load(precision="f32"), tmp_path / "attention")
-    assert error(model(TOKENS).logits, stock(TOKENS).logits) < 1e-4
-
-    stock = peft.get_peft_model(load(transformers.AutoModelForCausalLM), lora("experts.down_proj"))
-    stock.save_pretrained(tmp_path / "experts", save_embedding_layers=False)
-    for adapt in (
-        lambda model: peft.PeftModel.from_pretrained(model, tmp_path / "experts"),
-        lambda model: model.load_adapter(tmp_path / "experts"),
-        lambda model: peft.get_peft_model(model, lora("experts.down_proj"))(TOKENS),
-        lambda model: peft.get_peft_model(copy.deepcopy(model), lora("experts.down_proj"))(TOKENS),
-    ):
-        with pytest.raises(NotImplementedError, match=r"layers\.0\.mlp\.experts\..*take no adapters"):
-            adapt(load())
-
-
-def test_adapters_under_the_names_of_separate_experts(make_model):
-    model, layer = from_pretrained(make_model()), "model.layers.0."
-    for module in "mlp.shared_experts.up_proj", "shared_mlp.input_linear":
-        assert model.load_state_dict({f"{layer}{module}.lora_A.weight": torch.ones(1)}, strict=False).unexpected_keys
-    for module in "mlp.experts.3.up_proj", "block_sparse_moe.input_linear":
-        with pytest.raises(NotImplementedError, match=module):
-            model.load_state_dict({f"{layer}{module}.lora_A.weight": torch.ones(1)}, strict=False)
 
 
 def test_a_model_can_be_pickled_and_is_freed_at_once(make_model):

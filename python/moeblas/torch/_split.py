@@ -79,6 +79,9 @@ class SplitLayer(SpreadLayer):
     def counts(self) -> Tensor:
         return self._tally[:-1]
 
+    def _count(self, ids: Tensor) -> None:
+        self._tally.index_add_(0, ids.flatten(), self._tally.new_ones(()).expand(ids.numel()))
+
     def routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if x.device != self.numbers.device:
             raise ValueError(f"x must be on {self.numbers.device}, but is on {x.device}")
@@ -91,7 +94,7 @@ class SplitLayer(SpreadLayer):
         y = self.shared_output(x)
         if self.device_share is not None:
             y = y + self.device_share(x, device_ids, weights, float32=True)
-        self._tally.index_add_(0, ids.flatten(), self._tally.new_ones(()).expand(ids.numel()))
+        self._count(ids)
         if self.host_share is not None:
             if copied is not None:
                 copied.synchronize()

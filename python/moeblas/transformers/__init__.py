@@ -13,9 +13,8 @@ from .._arrays import Array
 from .._model import FilePath, Model
 from .._recipe import Recipe
 from .._weights import type_info
-from ..torch import MoELayer, SplitLayer
 from ..torch._layer import torch_device
-from ._adapters import refuse_adapters_on_experts
+from ._adapters import PackedExperts, SplitExperts
 from ._gguf import GgufSource
 from ._hub import local_path
 from ._llama4 import Llama4Block
@@ -61,10 +60,10 @@ def from_pretrained(
     places = _expert_modules(model)
     if on_device is not None and len(on_device) <= max(places.values()):
         raise ValueError(f"on_device must have a row for each of {max(places.values()) + 1} layers")
-    replaced = []
+    replaced = {}
     for name, layer in places.items():
         files._outline(layer)  # a layer that cannot run says why before anything is loaded
-        replaced += [full for full, _ in model.get_submodule(name).named_parameters(name)]
+        replaced[name] = model.get_submodule(name)
         model.set_submodule(name, nn.Identity())
 
     # These come first, since each passes through float32.
@@ -72,11 +71,12 @@ def from_pretrained(
     for name, layer in places.items():
         recipe = _routed_part(files.recipe(layer, type=type))
         if on_device is None:
-            experts = MoELayer(recipe, device, precision=precision)
+            experts = PackedExperts(recipe, device, precision=precision)
             experts._ids_fit_int32 = True
-            model.set_submodule(name, experts)
         else:
-            model.set_submodule(name, SplitLayer(recipe, on_device[layer], device, precision=precision))
+            experts = SplitExperts(recipe, on_device[layer], device, precision=precision)
+        experts.stand_for(replaced[name])
+        model.set_submodule(name, experts)
         if recipe.weight_on_input:
             block = name.removesuffix(".experts")
             model.set_submodule(block, Llama4Block(model.get_submodule(block)))
@@ -85,7 +85,6 @@ def from_pretrained(
     if files.format != "gguf" and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     model.save_pretrained = _refuse_to_save
-    refuse_adapters_on_experts(model, replaced)
     return model.eval()
 
 

@@ -1,62 +1,105 @@
-"""Packed experts take no adapters. PEFT would leave that part of an adapter out, and at most warn."""
+"""Packed experts that stand for transformers' stacks of float weights, so that PEFT can put a LoRA on them."""
 
 from __future__ import annotations
 
-import re
-import weakref
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
-import transformers
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-# In the names of an adapter's tensors, and in none of a MoELayer's own.
-_ADAPTER = re.compile(r"(^|\.)(experts|block_sparse_moe\.(in|out)put_linear)\.(.*\.)?(base_layer|lora_\w+|default)\b")
+from ..torch import MoELayer, SplitLayer
+from ..torch._lora import Update, with_updates
 
 
-def refuse_adapters_on_experts(model: transformers.PreTrainedModel, parameters: list[str]) -> None:
-    """`parameters` are those that the packed experts stand for."""
-    guard = _Guard(model, parameters)
-    model.load_adapter = guard.load_adapter
-    model.register_load_state_dict_pre_hook(_check_state_dict)
-    # A new adapter has no weights to give it away, and PEFT calls the outermost `forward` without its hooks.
-    model.get_submodule(parameters[0].partition(".")[0]).register_forward_pre_hook(guard.check_targets)
+class Adaptable(nn.Module):
+    """PEFT looks for a stack among a module's own `named_parameters`, and reads only its shape, dtype and device.
+
+    So this module lists a placeholder for each, which takes no memory. A model gathers its parameters and its
+    state_dict in another way, and so has none of them.
+    """
+
+    def stand_for(self, stock: nn.Module) -> None:
+        stacks = {name: stack for name, stack in stock.named_parameters(recurse=False) if stack.ndim == 3}
+        self._stack_shapes = {name: tuple(stack.shape) for name, stack in stacks.items()}
+        self._stack_dtype = stacks["down_proj"].dtype
+        # PEFT reads `is_transposed`. Llama 4 lacks it although its stacks are, and its saved adapters follow that.
+        self.is_transposed = getattr(stock, "is_transposed", False)
+        self._inputs_first = getattr(stock, "is_transposed", True)
+        self._interleaved = not getattr(stock, "is_concatenated", True)
+
+    def _placeholder(self, name: str) -> nn.Parameter:
+        if name not in self._stack_shapes:
+            raise AttributeError(name)
+        one = torch.full((), torch.nan, dtype=self._stack_dtype, device=self.device)
+        return nn.Parameter(one.expand(self._stack_shapes[name]), requires_grad=False)
+
+    gate_up_proj = property(lambda self: self._placeholder("gate_up_proj"))
+    up_proj = property(lambda self: self._placeholder("up_proj"))  # of experts that have no gate
+    down_proj = property(lambda self: self._placeholder("down_proj"))
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from super().named_parameters(prefix, recurse, remove_duplicate)
+        for name in self._stack_shapes:
+            yield f"{prefix}.{name}" if prefix else name, self._placeholder(name)
+
+    def update_of(self, name: str, left: Tensor, right: Tensor, scale: float) -> Update:
+        """The update that adds `scale * left @ right` to a stack, as transformers stores that."""
+        into, back = (left.mT, right.mT) if self._inputs_first else (right, left)
+        if name != "gate_up_proj":
+            return Update(into, back[None], scale)
+        if self._interleaved:
+            return Update(into, back.unflatten(1, (-1, 2)).movedim(2, 0), scale)
+        return Update(into, back.unflatten(1, (2, -1)).movedim(1, 0), scale)
+
+    def shares(self) -> list[tuple[MoELayer, Tensor | slice]]:
+        """The layers that hold the experts, and which each holds."""
+        raise NotImplementedError
+
+    def updated(self, x: Tensor, ids: Tensor, weights: Tensor, inner: Update | None, down: Update | None) -> Tensor:
+        raise NotImplementedError
 
 
-def _refuse(name: str) -> NoReturn:
-    raise NotImplementedError(
-        f"the adapter changes {name!r}, and packed experts take no adapters: "
-        "merge it into the float model before loading that, or leave the routed experts out of its targets"
-    )
+class PackedExperts(Adaptable, MoELayer):
+    def shares(self) -> list[tuple[MoELayer, Tensor | slice]]:
+        return [(self, slice(None))]
+
+    def updated(self, x: Tensor, ids: Tensor, weights: Tensor, inner: Update | None, down: Update | None) -> Tensor:
+        return with_updates(self, x, ids, weights, inner, down)
 
 
-def _check_weights(names: Iterable[str]) -> None:
-    for name in sorted(filter(_ADAPTER.search, names)):
-        _refuse(name)
+class SplitExperts(Adaptable, SplitLayer):
+    @property
+    def device(self) -> torch.device:
+        return self.numbers.device
+
+    def shares(self) -> list[tuple[MoELayer, Tensor | slice]]:
+        layers = (self.device_share, self.host_share)
+        held = ((numbers >= 0).nonzero()[:, 0] for numbers in self.numbers.T)
+        return [(layer, experts) for layer, experts in zip(layers, held, strict=True) if layer is not None]
+
+    def updated(self, x: Tensor, ids: Tensor, weights: Tensor, inner: Update | None, down: Update | None) -> Tensor:
+        ids = self.table_rows(ids, len(self.counts))
+        self._count(ids)
+        y = x.new_zeros(x.shape, dtype=torch.float32)
+        for layer, experts in self.shares():
+            own = (x, self.numbers[ids, int(layer is self.host_share)], weights)
+            updates = (update and update.select(experts, layer.device) for update in (inner, down))
+            y = y + with_updates(layer, *(t.to(layer.device) for t in own), *updates, float32=True).to(x.device)
+        return y.to(x.dtype)
 
 
-def _check_state_dict(module: nn.Module, state_dict: dict[str, Any], *_: Any) -> None:
-    _check_weights(state_dict)
+def _adopt_wrapper(parent: nn.Module, name: str, module: Any) -> None:
+    """PEFT's wrapper would add its update to the whole stack. This gives it our methods as it enters a model.
+
+    PEFT has no hook for that which a model could set: its own belongs to the user's config, and is not saved with it.
+    """
+    if type(module).__name__ == "ParamWrapper" and isinstance(module.get_base_layer(), Adaptable):
+        from ._peft import adopt
+
+        adopt(module)
 
 
-class _Guard:
-    def __init__(self, model: transformers.PreTrainedModel | None, parameters: list[str]) -> None:
-        # A cycle would keep the model's memory until the next garbage collection.
-        self.model, self.parameters = weakref.ref(self if model is None else model), parameters
-
-    def __reduce__(self) -> tuple[type[_Guard], tuple[Any, list[str]]]:
-        model = self.model()
-        return _Guard, (None if model is self else model, self.parameters)
-
-    def check_targets(self, *_: Any) -> None:
-        for config in getattr(self.model(), "peft_config", {}).values():
-            for target in getattr(config, "target_parameters", None) or ():
-                for name in self.parameters:
-                    if f".{name}".endswith(f".{target}"):
-                        _refuse(name)
-
-    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
-        report = transformers.PreTrainedModel.load_adapter(self.model(), *args, **kwargs)
-        self.check_targets()
-        _check_weights(report.unexpected_keys)
-        return report
+nn.modules.module.register_module_module_registration_hook(_adopt_wrapper)
