@@ -56,7 +56,8 @@ constexpr const char* kModelHelp = "A GGUF model or any part of a split one, or 
 CLI::Option* add_quantize(CLI::App& command, std::string& type) {
     return command
         .add_option("--quantize", type,
-                    "Quantize float experts as they load: q4_0, q8_0, q4_k, q6_k,\nmxfp4, int4_g32, int4_g128 or fp8")
+                    "Quantize float experts as they load: q1_0, q2_0, q4_0, q8_0,\nq4_k, q6_k, mxfp4, int4_g32, "
+                    "int4_g128 or fp8")
         ->type_name("TYPE");
 }
 

@@ -17,6 +17,12 @@ using Bytes = std::vector<std::byte>;
 // Blocks repeat after about this many values.
 constexpr int64_t kDistinctValues = 1 << 20;
 
+// About, and with a fraction. E4M3 counts in steps of 2^-9 up to byte 16, then in eighths of a binade.
+double e4m3_byte(double size) {
+    const double steps = size * 512;
+    return steps < 16 ? steps : 8 * std::log2(steps) - 16;
+}
+
 // Makes realistic blocks of any quantized type without knowing its format. Random bytes are a valid block, but one
 // with an absurd scale. So it searches for a few that decode to the right size, finds which of their bytes decide that
 // size, and from then on draws only the others.
@@ -80,15 +86,17 @@ private:
             if (type_.type == MOEBLAS_INT4_G32 || type_.type == MOEBLAS_INT4_G128) {
                 uint8_t& zero_point = block[block.size() - type_.block_values / 2 - 1];
                 zero_point = 7 + zero_point % 2;
-            } else if (type_.type == MOEBLAS_FP8) {
+            } else if (type_.type == MOEBLAS_INT8_G32) {
+                block[4] = 127 + block[4] % 2;
+            } else if (type_.type == MOEBLAS_FP8 || type_.type == MOEBLAS_FP8_G32) {
                 // The top four binades, without NaN.
                 for (uint8_t& code : block.subspan(4)) code = (code & 0x80) | std::min(0x60 | (code & 0x1f), 0x7e);
             } else if (type_.type == MOEBLAS_TQ2_0) {
                 for (uint8_t& pairs : block.first(64)) pairs &= ~((pairs & 0x55) << 1);
+            } else if (type_.type == MOEBLAS_Q2_0) {
+                for (uint8_t& pairs : block.last(16)) pairs &= ~((pairs & 0x55) << 1);
             } else if (type_.type == MOEBLAS_NVFP4) {
-                // E4M3 counts in steps of 2^-9 up to byte 16, then in eighths of a binade. E2M1's RMS is 2.9.
-                const double steps = deviation_ / 2.9 * 512;
-                const double byte = steps < 16 ? steps : 8 * std::log2(steps) - 16;
+                const double byte = e4m3_byte(deviation_ / 2.9);  // E2M1's RMS is 2.9
                 for (uint8_t& scale : block.first(4)) scale = static_cast<uint8_t>(byte + scale / 256.0);
             }
         }
@@ -143,6 +151,7 @@ Bytes float_blocks(const moeblas_type_info& type, double deviation, int64_t coun
         const bool f16 = type.type == MOEBLAS_F16;
         auto bits = std::bit_cast<uint32_t>(static_cast<float>(normal * deviation * (f16 ? 0x1p-112 : 1)));
         if (type.block_bytes == 2) bits = (bits >> 16 & 0x8000U) | (bits >> (f16 ? 13 : 16) & 0x7fffU);
+        if (type.block_bytes == 1) bits = (bits >> 24 & 0x80U) | std::lround(e4m3_byte(std::abs(normal * deviation)));
         std::memcpy(to, &bits, type.block_bytes);
         to += type.block_bytes;
     }

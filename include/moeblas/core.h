@@ -78,10 +78,15 @@ enum {
     MOEBLAS_TQ2_0 = 35,
     MOEBLAS_MXFP4 = 39,
     MOEBLAS_NVFP4 = 40,
+    MOEBLAS_Q1_0 = 41,
+    MOEBLAS_Q2_0 = 42,
+    MOEBLAS_F8_E4M3 = 43,
     /* Our own blocks, for weights that GGUF has no type for. docs/guide/formats.md gives their bytes. */
     MOEBLAS_FP8 = 256,
     MOEBLAS_INT4_G32 = 257,
-    MOEBLAS_INT4_G128 = 258
+    MOEBLAS_INT4_G128 = 258,
+    MOEBLAS_FP8_G32 = 259,
+    MOEBLAS_INT8_G32 = 260
 };
 
 typedef struct moeblas_type_info {

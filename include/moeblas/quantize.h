@@ -12,8 +12,8 @@ typedef struct moeblas_quantize_options {
 
 /* Writes an f32, f16 or bf16 tensor as `type`, with no gaps, to host memory. `bytes` must be the result's size.
  *
- * The types are Q4_0, Q8_0, Q4_K, Q6_K, MXFP4, INT4_G32, INT4_G128 and FP8. A weight that is not finite, or too large
- * for the type, is refused with its position, and nothing is written. `options` may be NULL. */
+ * The types are Q1_0, Q2_0, Q4_0, Q8_0, Q4_K, Q6_K, MXFP4, INT4_G32, INT4_G128 and FP8. A weight that is not finite, or
+ * too large for the type, is refused with its position, and nothing is written. `options` may be NULL. */
 MOEBLAS_API moeblas_status moeblas_quantize(const moeblas_tensor* from, moeblas_type type,
                                             const moeblas_quantize_options* options, void* to, int64_t bytes);
 

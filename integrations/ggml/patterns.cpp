@@ -265,15 +265,16 @@ int end_of_expert_block(const Graph& graph, int first) {
 bool is_weight_stack(const Tensor& tensor) {
     const moeblas_type_info* type = weight_type_of(tensor);
     const auto [columns, rows, experts, stacks] = tensor.extent;
-    return type != nullptr && tensor.viewed == nullptr && stacks == 1 && std::min({columns, rows, experts}) > 0 &&
-           std::max(columns, rows) <= MOEBLAS_MAX_WIDTH && experts <= MOEBLAS_MAX_EXPERTS &&
+    return type != nullptr && columns % type->columns_multiple == 0 && tensor.viewed == nullptr && stacks == 1 &&
+           std::min({columns, rows, experts}) > 0 && std::max(columns, rows) <= MOEBLAS_MAX_WIDTH &&
+           experts <= MOEBLAS_MAX_EXPERTS &&
            tensor.stride[1] == static_cast<size_t>(columns / type->block_values * type->block_bytes) &&
            tensor.stride[2] == rows * tensor.stride[1];
 }
 
 bool is_quantized(const Tensor& weights) {
     const moeblas_type_info* type = weight_type_of(weights);
-    return type != nullptr && type->block_values > 1;
+    return type != nullptr && type->columns_multiple > 1;
 }
 
 bool is_idle(const Tensor& node) { return is(&node, {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}); }

@@ -24,6 +24,8 @@ int least_tokens_to_borrow(moeblas_type type) {
         }
         case MOEBLAS_TQ1_0:
             return 32;
+        case MOEBLAS_Q1_0:
+        case MOEBLAS_Q2_0:
         case MOEBLAS_Q2_K:
         case MOEBLAS_Q3_K:
         case MOEBLAS_TQ2_0:

@@ -1,4 +1,4 @@
-// F32, F16 and BF16: a row is its own plane of codes.
+// F32, F16, BF16 and F8_E4M3: a row is its own plane of codes.
 #include "formats/block.hpp"
 
 namespace moeblas::impl {
@@ -25,6 +25,14 @@ Format float_format(moeblas_type type, const char* name, const Layout& layout) {
     return {type, name, 1, sizeof(Bits), layout, {split<Bits>, join<Bits>, 1, sizeof(Bits)}, decode<Bits, kWiden>};
 }
 
+// F8_E4M3 has no scales. With scales of 1 it has the layout of FP8, and so all of its kernels.
+void split_e4m3(const std::byte* row, int64_t columns, const Planes& planes) {
+    constexpr float kOne = 1;
+    split<uint8_t>(row, columns, planes);
+    for (int64_t group = 0; group < ceil_div(columns, kE4m3Direct.group); ++group)
+        std::memcpy(planes.scales + group * sizeof(kOne), &kOne, sizeof(kOne));
+}
+
 float f32_to_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 
 }  // namespace
@@ -32,7 +40,14 @@ float f32_to_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 std::vector<Format> float_formats() {
     return {float_format<uint32_t, f32_to_float>(MOEBLAS_F32, "f32", kFloat32),
             float_format<uint16_t, f16_to_float>(MOEBLAS_F16, "f16", kFloat16),
-            float_format<uint16_t, bf16_to_float>(MOEBLAS_BF16, "bf16", kBfloat16)};
+            float_format<uint16_t, bf16_to_float>(MOEBLAS_BF16, "bf16", kBfloat16),
+            {MOEBLAS_F8_E4M3,
+             "f8_e4m3",
+             1,
+             1,
+             kE4m3Direct,
+             {split_e4m3, join<uint8_t>, 1, 1},
+             decode<uint8_t, e4m3_to_float>}};
 }
 
 }  // namespace moeblas::impl

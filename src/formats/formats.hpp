@@ -22,8 +22,8 @@ struct Format {
     void (*decode)(const std::byte* row, int64_t columns, float* values);
 
     int64_t row_bytes(int64_t columns) const { return codec.bytes(columns); }
-    // A row may end inside a block of 128.
-    int64_t columns_multiple() const { return block_values == 128 ? 32 : block_values; }
+    // A row may end inside a group of 128, unless that is one of GGUF's blocks.
+    int64_t columns_multiple() const { return layout.group == 128 && type != MOEBLAS_Q1_0 ? 32 : block_values; }
 };
 
 std::span<const Format> formats();

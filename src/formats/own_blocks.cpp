@@ -1,13 +1,14 @@
-// The blocks that hold FP8 and int4 checkpoints, for which GGUF has no type.
+// The blocks that hold FP8 and integer checkpoints, for which GGUF has no type.
 #include "formats/wiring.hpp"
 
 namespace moeblas::impl {
 namespace {
 
-// f32 scale, 128 E4M3 codes.
+// f32 scale, then a group's E4M3 codes.
+template <Layout kIs>
 struct Fp8 {
-    static constexpr int kValues = 128, kBytes = 132;
-    static constexpr Layout kLayout = kE4m3Direct;
+    static constexpr Layout kLayout = kIs;
+    static constexpr int kValues = kLayout.group, kBytes = 4 + kValues;
 
     static void wire(auto stored, Planes planes) {
         stored.bytes(0, planes.scales, 4);
@@ -43,12 +44,30 @@ struct Int4 {
     }
 };
 
+// f32 scale, a zero point, 32 unsigned bytes.
+struct Int8 {
+    static constexpr int kValues = 32, kBytes = 37;
+    static constexpr Layout kLayout = kUint8ZeroPoint32;
+
+    static void wire(auto stored, Planes planes) {
+        stored.bytes(0, planes.scales, 4);
+        stored.bytes(4, planes.minimums, 1);
+        stored.bytes(5, planes.codes, kValues);
+    }
+
+    static void decode(In block, float* values) {
+        for (int i = 0; i < kValues; ++i) values[i] = load<float>(block) * static_cast<float>(block[5 + i] - block[4]);
+    }
+};
+
 }  // namespace
 
 std::vector<Format> own_formats() {
-    return {block_format<Wired<Fp8>>(MOEBLAS_FP8, "fp8"),
+    return {block_format<Wired<Fp8<kE4m3Direct>>>(MOEBLAS_FP8, "fp8"),
             block_format<Wired<Int4<false>>>(MOEBLAS_INT4_G32, "int4_g32"),
-            block_format<Wired<Int4<true>>>(MOEBLAS_INT4_G128, "int4_g128")};
+            block_format<Wired<Int4<true>>>(MOEBLAS_INT4_G128, "int4_g128"),
+            block_format<Wired<Fp8<kE4m3Fine>>>(MOEBLAS_FP8_G32, "fp8_g32"),
+            block_format<Wired<Int8>>(MOEBLAS_INT8_G32, "int8_g32")};
 }
 
 }  // namespace moeblas::impl

@@ -24,6 +24,30 @@ void store(T value, uint8_t* to) {
     std::memcpy(to, &value, sizeof(T));
 }
 
+// Given the signs, the mean magnitude is the best scale.
+void quantize_q1_0(const float* values, Planes planes) {
+    float sum = 0;
+    for (int i = 0; i < 128; ++i) {
+        sum += std::abs(values[i]);
+        planes.codes[i] = values[i] >= 0 ? 1 : 0;
+    }
+    store(float_to_f16(sum / 128), planes.scales);
+}
+
+// With the peak at the level 1, ternary weights are exact. Other weights gain from the level 2, and from clipping.
+void quantize_q2_0(const float* values, Planes planes) {
+    constexpr Integers kLevels{-1, 2};
+    const Group<64> group(values);
+    Fit found;
+    for (const float reach : {2.0F, 2.7F, 3.5F, -2.0F, -2.7F})
+        found.improve(group.refit_scale({group.peak() / reach}, kLevels));
+    found.improve(group.refit_scale(found.line, kLevels));
+    Fit best = group.judge({as_f16(std::abs(group.peak()))}, kLevels);
+    best.improve(group.judge({as_f16(found.line.scale)}, kLevels));
+    store(float_to_f16(best.line.scale), planes.scales);
+    group.encode(best.line, kLevels, planes.codes);
+}
+
 // The peak takes the level -8, which has no positive twin, so the scale has the other sign.
 void quantize_q4_0(const float* values, Planes planes) {
     constexpr Integers kLevels{-8, 7};
@@ -163,6 +187,8 @@ struct Quantizer {
 };
 
 constexpr auto kQuantizers = std::to_array<Quantizer>({
+    {MOEBLAS_Q1_0, quantize_q1_0, kLargestF16},
+    {MOEBLAS_Q2_0, quantize_q2_0, kLargestF16},
     {MOEBLAS_Q4_0, quantize_q4_0, 8 * kLargestF16},
     {MOEBLAS_Q8_0, quantize_q8_0, 127 * kLargestF16},
     {MOEBLAS_Q4_K, quantize_q4_k, 63 * kLargestF16},

@@ -1,4 +1,5 @@
-// TQ1_0 and TQ2_0: 256 values of -1, 0 or 1, then an f16 scale.
+// The types of ternary and binary models: TQ1_0, TQ2_0, Q2_0 and Q1_0. A block is values of -1, 0 or 1, and an f16
+// scale.
 #include <array>
 
 #include "formats/wiring.hpp"
@@ -72,10 +73,36 @@ struct Tq2 {
     }
 };
 
+// Q1_0 and Q2_0: the scale, then 16 bytes of codes in their natural order, from the lowest bit up.
+template <Layout kIs>
+struct BitString {
+    static constexpr Layout kLayout = kIs;
+    static constexpr int kBits = kLayout.bits, kValues = kLayout.group, kBytes = 18;
+
+    static void wire(auto stored, Planes planes) {
+        stored.bytes(0, planes.scales, 2);
+        for (int64_t byte = 0; byte < 16; ++byte) {
+#pragma GCC unroll 8
+            for (int bit = 0; bit < 8; bit += kBits)
+                stored.field(2 + byte, bit, {planes.codes + (8 * byte + bit) / kBits, kBits});
+        }
+    }
+
+    static void decode(In block, float* values) {
+        const float scale = load_f16(block);
+        for (int i = 0; i < kValues; ++i) {
+            const int code = block[2 + i * kBits / 8] >> i * kBits % 8 & ((1 << kBits) - 1);
+            values[i] = kBits == 2 ? scale * static_cast<float>(code - 1) : code != 0 ? scale : -scale;
+        }
+    }
+};
+
 }  // namespace
 
 std::vector<Format> ternary_formats() {
-    return {block_format<Tq1>(MOEBLAS_TQ1_0, "tq1_0"), block_format<Wired<Tq2>>(MOEBLAS_TQ2_0, "tq2_0")};
+    return {block_format<Tq1>(MOEBLAS_TQ1_0, "tq1_0"), block_format<Wired<Tq2>>(MOEBLAS_TQ2_0, "tq2_0"),
+            block_format<Wired<BitString<kUint1Direct>>>(MOEBLAS_Q1_0, "q1_0"),
+            block_format<Wired<BitString<kUint2Fine>>>(MOEBLAS_Q2_0, "q2_0")};
 }
 
 }  // namespace moeblas::impl

@@ -1,6 +1,6 @@
 // What a back end knows about a weight type: how codes and scales decode, and nothing of a file's bit order.
-// Every layout but the floats decodes to w = scale[group] * q - minimum[group], with q an int8, or for FP8 an E4M3
-// number.
+// Every layout but the floats decodes to w = scale[group] * q - minimum[group], with q a small integer, or for FP8 an
+// E4M3 number.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@
 namespace moeblas::impl {
 
 enum class Codes : uint8_t {
-    kUint,       // q = code - bias, or code - the group's zero point
+    kUint,       // q = code - bias, or code - the group's zero point. A code of one bit counts twice, so it is a sign
     kE2m1,       // q = kE2m1Doubled[code]
     kNonlinear,  // q = kNonlinearLevels[code]
     kGrid,       // a code stands for several q: see Grid
@@ -32,7 +32,7 @@ enum class Scales : uint8_t {
 enum class Offsets : uint8_t {
     kNone,
     kMinimum,    // stored as the scale is. An f16 one has the other sign: w = scale * q + stored
-    kZeroPoint,  // one byte a group, from 0 to 2^bits, in the place of the bias
+    kZeroPoint,  // one byte a group, from 0 to 2^bits or 255, in the place of the bias
 };
 
 // The integer of a two-level scale, from its byte s in Planes.
@@ -80,6 +80,9 @@ struct Layout {
     constexpr bool operator==(const Layout&) const = default;
     constexpr bool is_float() const { return scales == Scales::kNone; }
     constexpr bool has_minimum() const { return offsets == Offsets::kMinimum; }
+    constexpr int code_shift() const { return bits == 1 ? 1 : 0; }  // see Codes::kUint
+    // Whether q needs nine bits. For an int8 product, the zero point must then become a minimum.
+    constexpr bool has_wide_levels() const { return bits == 8 && offsets == Offsets::kZeroPoint; }
     // Bytes that one code, one group's scale and one group's offset take in Planes.
     constexpr int code_bytes() const { return (bits + 7) / 8; }
     constexpr int scale_bytes() const {
@@ -93,6 +96,8 @@ constexpr Layout grid_layout(int bits, int group, Grid grid) {
 }
 
 // Each layout, and the types that have it. A back end's decoder for a type is its decoder for these codes and scales.
+inline constexpr Layout kUint1Direct{Codes::kUint, 1, 1, Scales::kF16, 128};                             // Q1_0
+inline constexpr Layout kUint2Fine{Codes::kUint, 2, 1, Scales::kF16, 64};                                // Q2_0
 inline constexpr Layout kUint2Direct{Codes::kUint, 2, 1, Scales::kF16, kSuperblock};                     // TQ1_0, TQ2_0
 inline constexpr Layout kUint4Direct{Codes::kUint, 4, 8, Scales::kF16, 32};                              // Q4_0
 inline constexpr Layout kUint5Direct{Codes::kUint, 5, 16, Scales::kF16, 32};                             // Q5_0
@@ -101,6 +106,7 @@ inline constexpr Layout kUint4Minimum{Codes::kUint, 4, 0, Scales::kF16, 32, Offs
 inline constexpr Layout kUint5Minimum{Codes::kUint, 5, 0, Scales::kF16, 32, Offsets::kMinimum};          // Q5_1
 inline constexpr Layout kUint4ZeroPoint32{Codes::kUint, 4, 0, Scales::kF16, 32, Offsets::kZeroPoint};    // INT4_G32
 inline constexpr Layout kUint4ZeroPoint128{Codes::kUint, 4, 0, Scales::kF32, 128, Offsets::kZeroPoint};  // INT4_G128
+inline constexpr Layout kUint8ZeroPoint32{Codes::kUint, 8, 0, Scales::kF32, 32, Offsets::kZeroPoint};    // INT8_G32
 // Q2_K
 inline constexpr Layout kUint2TwoLevel{Codes::kUint, 2, 0, Scales::kTwoLevel, 16, Offsets::kMinimum, Steps::kFourBits};
 // Q3_K
@@ -120,18 +126,20 @@ inline constexpr Layout kGridIq3Xxs = grid_layout(8, 32, {Grid::kIq3Xxs, Grid::k
 inline constexpr Layout kGridIq3S = grid_layout(9, 32, {Grid::kIq3S, Grid::kEight, 4, 0});
 inline constexpr Layout kGridIq1S = grid_layout(11, 32, {Grid::kIq1, Grid::kShiftByGroup, 8, 3});
 inline constexpr Layout kGridIq1M = grid_layout(12, 16, {Grid::kIq1, Grid::kShiftByCode, 8, 3});
-inline constexpr Layout kE4m3Direct{Codes::kE4m3, 8, 0, Scales::kF32, 128};  // FP8
+inline constexpr Layout kE4m3Direct{Codes::kE4m3, 8, 0, Scales::kF32, 128};  // FP8, F8_E4M3
+inline constexpr Layout kE4m3Fine{Codes::kE4m3, 8, 0, Scales::kF32, 32};     // FP8_G32
 inline constexpr Layout kFloat16{Codes::kF16, 16};
 inline constexpr Layout kBfloat16{Codes::kBf16, 16};
 inline constexpr Layout kFloat32{Codes::kF32, 32};
 
 // Every back end builds its kernels from this list.
 inline constexpr std::array kLayouts = {
-    kUint4Direct,       kUint5Direct,   kUint8Direct, kUint4TwoLevel,    kUint5TwoLevel,     kUint6TwoLevel,
-    kE2m1Direct,        kFloat16,       kBfloat16,    kFloat32,          kUint4Minimum,      kUint5Minimum,
-    kUint2TwoLevel,     kUint3TwoLevel, kUint2Direct, kUint4ZeroPoint32, kUint4ZeroPoint128, kNonlinearDirect,
-    kNonlinearTwoLevel, kE2m1Fine,      kE4m3Direct,  kGridIq2Xxs,       kGridIq2Xs,         kGridIq2S,
-    kGridIq3Xxs,        kGridIq3S,      kGridIq1S,    kGridIq1M};
+    kUint4Direct,       kUint5Direct,     kUint8Direct, kUint4TwoLevel,    kUint5TwoLevel,     kUint6TwoLevel,
+    kE2m1Direct,        kFloat16,         kBfloat16,    kFloat32,          kUint4Minimum,      kUint5Minimum,
+    kUint2TwoLevel,     kUint3TwoLevel,   kUint2Direct, kUint4ZeroPoint32, kUint4ZeroPoint128, kNonlinearDirect,
+    kNonlinearTwoLevel, kE2m1Fine,        kE4m3Direct,  kGridIq2Xxs,       kGridIq2Xs,         kGridIq2S,
+    kGridIq3Xxs,        kGridIq3S,        kGridIq1S,    kGridIq1M,         kUint1Direct,       kUint2Fine,
+    kE4m3Fine,          kUint8ZeroPoint32};
 
 // The position in kLayouts, or its size if the layout is not there.
 constexpr size_t layout_index(const Layout& layout) {

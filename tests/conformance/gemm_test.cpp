@@ -89,7 +89,7 @@ void spread_f32_scales(Tensor& tensor) {
 }
 
 TEST_P(Gemm, F32ScalesMayBeZeroNegativeOrFarApart) {
-    if (type() != MOEBLAS_FP8 && type() != MOEBLAS_INT4_G128) GTEST_SKIP() << "the type has no f32 scales";
+    if (!has_f32_scales(type())) GTEST_SKIP() << "the type has no f32 scales";
     check_gemm({type(), precision(), 40, 70, 1952}, {.edit = spread_f32_scales});
 }
 

@@ -71,6 +71,10 @@ inline Random case_random() { return Random(current_seed.value_or(Random::defaul
 // `about`, rounded up to a row length that the type allows.
 int64_t whole_blocks(int64_t about, moeblas_type type);
 
+inline bool has_f32_scales(moeblas_type type) {
+    return type == MOEBLAS_FP8 || type == MOEBLAS_FP8_G32 || type == MOEBLAS_INT4_G128 || type == MOEBLAS_INT8_G32;
+}
+
 // Batch sizes that tend to take different paths.
 std::vector<int64_t> hazard_batches();
 

@@ -235,8 +235,8 @@ TEST_P(RangeHazard, NoIntermediateOverflowsOrVanishes) {
 TEST_P(RangeHazard, SubnormalScalesCount) {
     std::vector<int> exponents = {-24, -20, -15, -14, 15};
     if (type() == MOEBLAS_MXFP4) exponents.insert(exponents.end(), {-110, -64, 64, 110});
-    if (type() == MOEBLAS_FP8 || type() == MOEBLAS_INT4_G128) exponents.insert(exponents.end(), {-64, 64});
-    if (type() == MOEBLAS_NVFP4) exponents = {-9, -8, -7, -6, 8};
+    if (has_f32_scales(type())) exponents.insert(exponents.end(), {-64, 64});
+    if (type() == MOEBLAS_NVFP4 || type() == MOEBLAS_F8_E4M3) exponents = {-9, -8, -7, -6, 8};
     if (type() == MOEBLAS_IQ1_S || type() == MOEBLAS_IQ1_M) exponents = {-27, -23, -18, -17, 12};
     const int64_t columns = whole_blocks(kWidth, type());
     std::vector<double> row;

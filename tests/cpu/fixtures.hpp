@@ -130,7 +130,8 @@ private:
         if (layout.scales == Scales::kF16) fill(planes.scales, groups, float_to_f16);
         if (layout.scales == Scales::kF16 && layout.has_minimum()) fill(planes.minimums, groups, float_to_f16);
         if (layout.scales == Scales::kF32) fill(planes.scales, groups, [](float value) { return value; });
-        for (int64_t i = 0; layout.offsets == Offsets::kZeroPoint && i < groups; ++i) planes.minimums[i] %= 17;
+        for (int64_t i = 0; layout.offsets == Offsets::kZeroPoint && i < groups; ++i)
+            planes.minimums[i] %= (1 << layout.bits) + 1;
         for (int64_t i = 0; layout.codes == Codes::kE4m3 && i < shape_.columns; ++i) {
             if (std::isnan(e4m3_to_float(planes.codes[i]))) --planes.codes[i];
         }

@@ -34,7 +34,7 @@ protected:
 
     // More than one chunk, with a partial last step or group where the format allows one.
     int64_t awkward_columns() const {
-        return format_.block_values == 1 ? 301 : 512 + (format_.layout.group == 128 ? 160 : format_.block_values);
+        return format_.layout.is_float() ? 301 : 512 + (format_.layout.group == 128 ? 160 : format_.block_values);
     }
 
     const InstructionSet set_ = std::get<0>(GetParam());
@@ -115,7 +115,7 @@ TEST_P(KernelsTest, ExpandsToTheDecodedValues) {
     // The stated limits: zero points fit their codes, and f32 scales are below 2^103.
     matrix.edit([&, &layout = format_.layout](int64_t /*row*/, const Planes& planes) {
         for (int64_t group = 0; group < ceil_div(columns, layout.group); ++group) {
-            if (layout.offsets == Offsets::kZeroPoint) planes.minimums[group] %= 17;
+            if (layout.offsets == Offsets::kZeroPoint) planes.minimums[group] %= (1 << layout.bits) + 1;
             if (layout.scales == Scales::kF32) planes.scales[4 * group + 3] &= 0xef;
         }
     });

@@ -315,7 +315,7 @@ TEST(DenseProducts, EveryQuantizedTypeOfGguf) {
     for (const moeblas_type_info& type : weight_types()) {
         if (type.type >= static_cast<int>(GGML_TYPE_COUNT)) continue;
         SCOPED_TRACE(type.name);
-        expect_dense_as_host({0, type.block_values > 1 ? 1 : 0},
+        expect_dense_as_host({0, type.columns_multiple > 1 ? 1 : 0},
                              [&](const Dense& d) { return d.times(d.x, 37, static_cast<ggml_type>(type.type)); });
     }
 }
@@ -426,14 +426,14 @@ TEST(Ggml1, APrecisionRequestKeepsTheInputUnrounded) {
     }
 }
 
-TEST(Ggml1, NewTypesAreLeftToTheHost) {
-    for (const ggml_type type : {GGML_TYPE_Q1_0, GGML_TYPE_Q2_0, GGML_TYPE_F8_E4M3, GGML_TYPE_Q8_0}) {
+TEST(Ggml1, F8IsLeftToTheHostUnlessRowsAreMultiplesOf32) {
+    for (const int64_t columns : {256, 288, 272}) {
         const ggml_context_ptr context = make_context();
-        const Dense d{context.get(), context.get(), ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, 256, 512)};
-        ggml_tensor* product = d.times(d.x, 64, type);
+        const Dense d{context.get(), context.get(), ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, columns, 512)};
+        ggml_tensor* product = d.times(d.x, 64, GGML_TYPE_F8_E4M3);
         const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(plugin()), 0));
         product->src[0]->buffer = empty.get();
-        EXPECT_EQ(ggml_backend_dev_supports_op(plugin(), product), type == GGML_TYPE_Q8_0);
+        EXPECT_EQ(ggml_backend_dev_supports_op(plugin(), product), columns % 32 == 0);
     }
 }
 #endif

@@ -1,16 +1,27 @@
 """The C interface through ctypes, and the library's own block types stated again in NumPy."""
 
 import ctypes
+import subprocess
+import sys
 from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 
-from support import BUILD
+from support import BUILD, NEWER_TYPES, ROOT
 
 OWN_BLOCKS = {"fp8": (256, 128, 132), "int4_g32": (257, 32, 19), "int4_g128": (258, 128, 69)}
+OWN_BLOCKS |= {"fp8_g32": (259, 32, 36), "int8_g32": (260, 32, 37)}
+# In a process of its own, which has not yet loaded the system's older C++ library.
+CALL_GGML = """
+import ctypes, sys
+given, result = sys.stdin.buffer.read(), ctypes.create_string_buffer(int(sys.argv[4]))
+getattr(ctypes.CDLL(sys.argv[1]), sys.argv[2])(given, result, ctypes.c_int64(int(sys.argv[3])))
+sys.stdout.buffer.write(result.raw)
+"""
 
 
 class Refused(Exception):
@@ -89,8 +100,8 @@ def call(name, *args):
 
 def block(kind):
     """The type's number, and its block's values and bytes."""
-    if kind in OWN_BLOCKS:
-        return OWN_BLOCKS[kind]
+    if known := (OWN_BLOCKS | NEWER_TYPES).get(kind):
+        return known
     stored = gguf.GGMLQuantizationType[kind.upper()]
     return (stored.value, *gguf.GGML_QUANT_SIZES[stored])
 
@@ -122,15 +133,29 @@ def e4m3_values():
     return np.where(code & 127 == 127, np.nan, np.where(code >= 128, -size, size)).astype(np.float32)
 
 
+def ggml_row(function, given, values, result_bytes, folder=ROOT / ".deps/llama1/python"):
+    """One of ggml's functions that quantize or dequantize a row, on a whole array."""
+    if not (ggml := folder / "lib/libggml-base.so").exists():
+        pytest.skip(f"ggml is not installed in {folder}")
+    command = [sys.executable, "-S", "-c", CALL_GGML, ggml, function, str(values), str(result_bytes)]
+    result = subprocess.run(command, input=given.tobytes(), capture_output=True, check=True).stdout
+    return np.frombuffer(result, np.uint8).reshape(*given.shape[:-1], -1).copy()
+
+
 def decode(blocks, kind, columns):
     """Without the library."""
+    if kind in NEWER_TYPES:
+        values = blocks.size // blocks.shape[-1] * columns
+        return ggml_row(f"dequantize_row_{kind}", blocks, values, 4 * values).view(np.float32)
     if kind not in OWN_BLOCKS:
         return gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
     flat = blocks.reshape(-1, block(kind)[2])
     scale_bytes = 2 if kind == "int4_g32" else 4
     scales = flat[:, :scale_bytes].copy().view(f"<f{scale_bytes}").astype(np.float32)
-    if kind == "fp8":
+    if kind.startswith("fp8"):
         levels = e4m3_values()[flat[:, 4:]]
+    elif kind == "int8_g32":
+        levels = flat[:, 5:].astype(np.float32) - flat[:, 4, None]
     else:
         runs = flat[:, scale_bytes + 1 :].reshape(len(flat), -1, 16)
         codes = np.concatenate([runs & 15, runs >> 4], axis=-1).reshape(len(flat), -1)

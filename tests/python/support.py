@@ -18,8 +18,13 @@ COMMAND = BUILD / "bin/moeblas"
 TYPES = [
     *("f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl"),
     *("iq4_xs", "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0", "mxfp4", "nvfp4"),
+    *("q1_0", "q2_0", "f8_e4m3"),
 ]
-OWN_TYPES = ["fp8", "int4_g32", "int4_g128"]
+OWN_TYPES = ["fp8", "fp8_g32", "int4_g32", "int4_g128", "int8_g32"]
+# The number, and a block's values and bytes, of the types that only ggml 1.0 can decode.
+NEWER_TYPES = {"q1_0": (41, 128, 18), "q2_0": (42, 64, 18), "f8_e4m3": (43, 1, 1)}
+for number, *sizes in NEWER_TYPES.values():
+    gguf.GGML_QUANT_SIZES.setdefault(number, tuple(sizes))  # so that its writer takes them
 
 
 def attempt(*args, timeout=300, **options):
@@ -101,7 +106,7 @@ class Contents:
             self.keys[f"{self.architecture}.{name}"] = (value, kind)
 
     def set_tensor(self, name, values, kind="f32"):
-        stored = gguf.GGMLQuantizationType[kind.upper()]
+        stored = NEWER_TYPES[kind][0] if kind in NEWER_TYPES else gguf.GGMLQuantizationType[kind.upper()]
         self.tensors[name] = (values if values.dtype == np.uint8 else gguf.quantize(values, stored), stored)
 
     def values(self, name):

@@ -179,12 +179,10 @@ def test_split_files(compare, quantized, tmp_path):
 
 
 @pytest.mark.parametrize("placement", [[], ["-ot", "exps=MOEBLAS"]])
-def test_other_types_are_left_to_the_host(compare, make_model, tmp_path, placement):
+def test_a_block_of_mixed_types(compare, make_model, tmp_path, placement):
     model = tmp_path / "mixed.gguf"
     llama("quantize", "--tensor-type", "blk.0.ffn_up_exps=q1_0", make_model("qwen3moe", "f16"), model, "Q8_0", 1)
-    output = compare(model, placement=placement)
-    assert "took 5 expert tensors" in output.text
-    assert min(output.work()) > 0
+    compare(model, placement=placement).assert_fused()
 
 
 def test_a_lora_adapter(compare, quantized, tmp_path):

@@ -1,25 +1,13 @@
 """The quantizers, against the usual one for each type."""
 
-import subprocess
-import sys
-
 import gguf
 import numpy as np
 import pytest
 
-from library import Refused, block, decode, e4m3_values, empty_blocks, quantize
-from support import LLAMA, normal
+from library import Refused, block, decode, e4m3_values, empty_blocks, ggml_row, quantize
+from support import LLAMA, NEWER_TYPES, normal
 
-KINDS = ["q4_0", "q8_0", "q4_k", "q6_k", "mxfp4", "int4_g32", "int4_g128", "fp8"]
-GGML = LLAMA.parent / "lib/libggml-base.so"
-# In a process of its own, which has not yet loaded the system's older C++ library.
-CALL_GGML = """
-import ctypes, sys
-ggml, (kind, columns, size) = ctypes.CDLL(sys.argv[1]), map(int, sys.argv[2:])
-values, blocks = sys.stdin.buffer.read(), ctypes.create_string_buffer(size)
-ggml.ggml_quantize_chunk(kind, values, blocks, *map(ctypes.c_int64, (0, len(values) // 4 // columns, columns)), None)
-sys.stdout.buffer.write(blocks.raw)
-"""
+KINDS = ["q1_0", "q2_0", "q4_0", "q8_0", "q4_k", "q6_k", "mxfp4", "int4_g32", "int4_g128", "fp8"]
 
 
 def usual(values, kind):
@@ -36,14 +24,13 @@ def usual(values, kind):
         scale = ((most - least) / 15).astype(np.float16).astype(np.float32).clip(min=2**-24)
         zero = np.round(-least / scale).clip(0, 15)
         return (scale * ((np.round(groups / scale) + zero).clip(0, 15) - zero)).reshape(values.shape)
-    if not kind.endswith("_k"):
-        return decode(gguf.quantize(values, gguf.GGMLQuantizationType[kind.upper()]), kind, values.shape[1])
-    if not GGML.exists():
-        pytest.skip("ggml is not installed in .deps/llama")
-    numbers = block(kind)[0], values.shape[1], empty_blocks(kind, values.shape).size
-    command = [sys.executable, "-c", CALL_GGML, GGML, *map(str, numbers)]
-    blocks = subprocess.run(command, input=values.tobytes(), capture_output=True, check=True).stdout
-    return decode(np.frombuffer(blocks, np.uint8).reshape(len(values), -1), kind, values.shape[1])
+    if kind in NEWER_TYPES or kind.endswith("_k"):
+        where = {} if kind in NEWER_TYPES else {"folder": LLAMA.parent}
+        size = empty_blocks(kind, values.shape).size
+        blocks = ggml_row(f"quantize_row_{kind.replace('k', 'K')}_ref", values, values.size, size, **where)
+    else:
+        blocks = gguf.quantize(values, gguf.GGMLQuantizationType[kind.upper()])
+    return decode(blocks, kind, values.shape[1])
 
 
 def samples(name):
@@ -83,7 +70,14 @@ def test_zeros_stay_zeros_and_specks_stay_small(kind):
         )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "levels"), [("q1_0", [-1, 1]), ("q2_0", [-1, 0, 1])])
+def test_binary_and_ternary_weights_are_kept_exactly(kind, levels):
+    scales = (normal(64, 1) * 10.0 ** np.linspace(-6, 4, 64)[:, None]).astype(np.float16)
+    values = np.float32(np.random.default_rng(0).choice(levels, (64, 256)) * scales)
+    np.testing.assert_array_equal(decode(quantize(values, kind), kind, 256), values)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in NEWER_TYPES])
 def test_large_weights_keep_their_precision(kind):
     values = normal(8, 256) * np.float32(2.0**118 if kind in ("mxfp4", "fp8", "int4_g128") else 2.0**16)
     assert error(decode(quantize(values, kind), kind, 256), values) < 0.13
@@ -115,7 +109,7 @@ def test_a_bad_weight_is_refused_with_its_position(value, words):
 
 
 def test_other_requests_are_refused():
-    with pytest.raises(Refused, match=r"no quantizer for iq2_s \(there is for q4_0, "):
+    with pytest.raises(Refused, match=r"no quantizer for iq2_s \(there is for q1_0, "):
         quantize(normal(1, 256), "iq2_s")
     with pytest.raises(Refused, match="multiple of 256 values, but they hold 96"):
         quantize(normal(1, 96), "q4_k")

@@ -50,7 +50,8 @@ if(TARGET moeblas_vulkan)
                              LoudChannels.*/@ Residuals.*/@
                              CompatTables.*/@)
     # Every kind of code and scale that the other samples lack, in both kernels. All/OnDevice dequantizes every type.
-    set(kinds q5_1 q8_0 q2_k q3_k tq2_0 int4_g32 int4_g128 mxfp4 nvfp4 iq4_xs iq2_xs iq3_s iq1_s iq1_m fp8 f16)
+    set(kinds q5_1 q8_0 q2_k q3_k tq2_0 q1_0 int4_g32 int4_g128 int8_g32 mxfp4 nvfp4 iq4_xs iq2_xs iq3_s iq1_s iq1_m
+              fp8 fp8_g32 f16)
     list(TRANSFORM kinds PREPEND LoudChannelsOfEveryType.*/@_auto_)
     moeblas_add_sample(vulkan_types vulkan_dot CASES ${kinds})
     # Debian 12's lavapipe has no matrices, and its layers do not know them. tools/deps.sh fetches newer ones.

@@ -46,10 +46,22 @@ void put_iq1_m_scale(uint8_t* block, float scale) {
         block[49 + 2 * i] = (block[49 + 2 * i] & 15) | impl::float_to_f16(8 * scale) >> 4 * i << 4;
 }
 
-void put_nvfp4_scales(uint8_t* block, float scale) {
-    uint8_t byte = 1;
-    while (byte < 0x7e && impl::e4m3_to_float(byte + 1) <= std::abs(scale) * 1.05F) ++byte;
-    std::fill_n(block, 4, byte);
+uint8_t e4m3_near(float value, uint8_t least) {
+    static const std::vector<float> sizes = [] {
+        std::vector<float> all(0x7f);
+        for (size_t byte = 0; byte < all.size(); ++byte) all[byte] = impl::e4m3_to_float(byte);
+        return all;
+    }();
+    return std::upper_bound(sizes.begin() + least + 1, sizes.end(), std::abs(value) * 1.05F) - sizes.begin() - 1;
+}
+
+void put_e4m3(uint8_t* block, float value) { *block = e4m3_near(value, 0) | (value < 0 ? 0x80 : 0); }
+
+void put_nvfp4_scales(uint8_t* block, float scale) { std::fill_n(block, 4, e4m3_near(scale, 1)); }
+
+template <int kBytes>
+void avoid_e4m3_nan(uint8_t* block, float /*scale*/) {
+    for (int i = 4; i < kBytes; ++i) block[i] -= block[i] % 128 == 0x7f ? 1 : 0;
 }
 
 // A quantizer's minimum centres the weights, and follows its group's scale. Here they differ in their low bits only.
@@ -80,6 +92,11 @@ void limit_zero_point(uint8_t* block, float scale) {
     (kAt == 2 ? put_f16<0> : put_f32)(block, scale / std::hypot(1.0F, (block[kAt] - 7.5F) / 4.6F));
 }
 
+void limit_byte_zero_point(uint8_t* block, float scale) {
+    block[4] = block[4] < 16 ? block[4] * 17 : 112 + block[4] % 32;
+    put_f32(block, scale / std::hypot(1.0F, (block[4] - 127.5F) / 74));
+}
+
 // Several bytes have the same digits in base 3. Only the least is written, and only it survives unpacking.
 void round_to_ternary(uint8_t* block, float /*scale*/) {
     for (int j = 0; j < 52; ++j) {
@@ -96,6 +113,12 @@ BlockRecipe recipe_for(moeblas_type type) {
             return {put_f16<0>, 1};
         case MOEBLAS_BF16:
             return {[](uint8_t* block, float value) { put(block, impl::float_to_bf16(value)); }, 1};
+        case MOEBLAS_F8_E4M3:
+            return {put_e4m3, 1};
+        case MOEBLAS_Q1_0:
+            return {put_f16<0>, 1, {{18, 0xff}}};
+        case MOEBLAS_Q2_0:
+            return {put_f16<0>, 1.22F, {{18, 0xaa}}};
         case MOEBLAS_Q4_0:
             return {put_f16<0>, 4.6F, {{18, 0x99}}};
         case MOEBLAS_Q4_1:
@@ -147,9 +170,11 @@ BlockRecipe recipe_for(moeblas_type type) {
                         for (int g = 1; g < 4; ++g) block[g] += block[4 + g] % 3 - 1;
                     }};
         case MOEBLAS_FP8:
-            return {put_f32, 100, {{132, 0x38}}, [](uint8_t* block, float) {
-                        for (int i = 4; i < 132; ++i) block[i] -= block[i] % 128 == 0x7f ? 1 : 0;
-                    }};
+            return {put_f32, 100, {{132, 0x38}}, avoid_e4m3_nan<132>};
+        case MOEBLAS_FP8_G32:
+            return {put_f32, 100, {{36, 0x38}}, avoid_e4m3_nan<36>};
+        case MOEBLAS_INT8_G32:
+            return {put_f32, 74, {{5, 200}, {32, 201}}, limit_byte_zero_point};
         case MOEBLAS_INT4_G32:
             return {put_f16<0>, 4.6F, {{3, 8}, {16, 0x99}}, limit_zero_point<2>};
         case MOEBLAS_INT4_G128:

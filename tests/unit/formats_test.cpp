@@ -39,7 +39,8 @@ float code_value(const Layout& layout, const Planes& planes, int64_t k) {
     if (layout.codes == Codes::kE2m1) return kE2m1Doubled.at(code);
     if (layout.codes == Codes::kNonlinear) return kNonlinearLevels.at(code);
     if (layout.codes == Codes::kE4m3) return e4m3_to_float(code);
-    return code - (layout.offsets == Offsets::kZeroPoint ? planes.minimums[k / layout.group] : layout.bias);
+    return (code << layout.code_shift()) -
+           (layout.offsets == Offsets::kZeroPoint ? planes.minimums[k / layout.group] : layout.bias);
 }
 
 // A group's scale, or its minimum.

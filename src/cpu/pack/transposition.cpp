@@ -327,7 +327,7 @@ private:
 }  // namespace
 
 Transpositions find_transpositions(const Layout& layout, const RowCodec& codec) {
-    const auto steps = static_cast<int>(ceil_div(codec.block_values, kStep));
+    const auto steps = static_cast<int>(ceil_div(std::max<int64_t>(codec.block_values, layout.group), kStep));
     const auto bytes = static_cast<int>(codec.bytes(steps * kStep));
     if (bytes < kLoadBytes) return {};
     const std::vector<Cell> cells = Prober(layout, codec, steps, bytes).trace();

@@ -46,6 +46,7 @@ constexpr bool scale_stays_row_major(const Layout& layout) {
 // Loose chunks are as fast for the layouts that have them and minimums.
 constexpr bool can_stay_row_major(const Layout& layout) {
     if (can_be_loose(layout) && layout.has_minimum()) return false;
+    if (layout == kUint1Direct || layout == kUint2Fine || layout.has_wide_levels()) return false;  // have no FieldOrder
     return has_integer_codes(layout) && layout.codes != Codes::kGrid && layout != kE2m1Fine;
 }
 

@@ -29,6 +29,8 @@ CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, con
     last_stored_steps_ = stored_steps(tensor.layout, last_steps_);
     source_chunk_bytes_ = tensor.codec.bytes(chunk_steps_ * kStep);
     source_row_bytes_ = tensor.codec.bytes(tensor.shape.columns);
+    last_is_whole_ =
+        (chunks_ - 1) * source_chunk_bytes_ + tensor.codec.bytes(last_stored_steps_ * kStep) == source_row_bytes_;
     chunk_bytes_ = chunk_bytes(tensor.layout, chunk_steps_);
     last_bytes_ = chunk_bytes(tensor.layout, last_steps_);
     panel_bytes_ = round_up((chunks_ - 1) * chunk_bytes_ + last_bytes_, kCacheLine);
@@ -81,7 +83,7 @@ Chunk CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, const
     TranspositionJob job;
     job.rows = {tensor_.row(expert, panel * kPanelRows) + chunk * source_chunk_bytes_, tensor_.row_stride,
                 rows(panel) - 1};
-    if (!path || columns(chunk) % kStep != 0) {
+    if (!path || (chunk + 1 == chunks_ && !last_is_whole_)) {
         for (int row = 0; row < kPanelRows; ++row) {
             pack_row(tensor_.layout, tensor_.codec, job.rows.row(row), columns(chunk), to, row);
         }

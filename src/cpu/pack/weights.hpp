@@ -67,6 +67,7 @@ private:
     const Kernels& kernels_;
     int threads_;
     int chunk_steps_, last_steps_, last_stored_steps_;
+    bool last_is_whole_;  // a row has all the bytes that a transposition reads for its last chunk
     int64_t panels_, chunks_, source_chunk_bytes_, source_row_bytes_;
     int64_t chunk_bytes_, last_bytes_, panel_bytes_, expert_bytes_;
     std::array<int, kPlanes> plane_step_offsets_;

@@ -15,7 +15,8 @@ constexpr int unsigned_bias(const Layout& layout) {
 // A zero point becomes a minimum, and a long group several short ones.
 template <class Isa>
 constexpr CodeForm code_form(const Layout& layout) {
-    int largest = layout.codes == Codes::kUint ? (1 << layout.bits) - 1 : 2 * unsigned_bias(layout);
+    int largest =
+        layout.codes == Codes::kUint ? ((1 << layout.bits) - 1) << layout.code_shift() : 2 * unsigned_bias(layout);
     // Forms that differ in nothing that the instruction set cares about share their micro-kernels. Half a step of
     // 5-bit codes already fits one 16-bit sum.
     if (layout.group < kStep && largest < 31) largest = 31;

@@ -18,7 +18,7 @@ public:
     using U = typename Isa::U;
     static constexpr CodeForm kForm = code_form<Isa>(kLayout);
     static constexpr bool kStaged = false;
-    static_assert(!kForm.has_minimum || code_bias<Isa>(kLayout) == 0);
+    static_assert(!kLayout.has_minimum() || code_bias<Isa>(kLayout) == 0);
 
     MOEBLAS_INLINE PackedCodes(const Chunk& chunk, int row)
         : codes_(chunk, row),
@@ -29,7 +29,7 @@ public:
           maps_(chunk.code_maps) {}
 
     MOEBLAS_INLINE U codes(size_t step, int quad, int vector) const {
-        constexpr CodeField kLow = low_field(kLayout);
+        constexpr CodeField kLow{0, low_field(kLayout).width, kLayout.code_shift()};
         constexpr CodeField kHigh = high_field(kLayout);
         U codes = field(kLow, step, quad, vector);
         if constexpr (kHigh.width > 0) codes |= field(kHigh, step, quad, vector);
@@ -63,7 +63,7 @@ public:
     MOEBLAS_INLINE F minimum(size_t step, int group, int vector) const {
         const size_t index = group_index(step, group);
         if constexpr (kLayout.offsets == Offsets::kZeroPoint) {
-            return to_float<Isa>(zero_point(step, vector)) * scale(step, group, vector);
+            return to_float<Isa>(zero_point(step, vector) + kCodeBias) * scale(step, group, vector);
         } else if constexpr (kLayout.scales == Scales::kF16) {
             return -minimums_.floats(index, vector);
         } else {
@@ -75,7 +75,8 @@ public:
 
     // With these two, a weight is rounded once.
     MOEBLAS_INLINE U zero_point(size_t step, int vector) const {
-        return minimums_.integers(group_index(step, 0), vector);
+        const U bytes = minimums_.integers(group_index(step, 0), vector);
+        return kLayout.has_wide_levels() ? bytes & 255 : bytes;
     }
     MOEBLAS_INLINE F whole_scale(size_t step, int vector) const { return scales_.floats(group_index(step, 0), vector); }
 
@@ -88,6 +89,7 @@ protected:
 
 private:
     using I = typename Isa::I;
+    static constexpr auto kCodeBias = static_cast<uint32_t>(code_bias<Isa>(kLayout));
     template <int kPlane>
     using GroupCells = Cells<Isa, kLayout, kPlane, kLoose ? 4 : cell_width(kLayout, kPlane)>;
 
@@ -200,19 +202,18 @@ private:
     const std::byte* cells_;
 };
 
-// E4M3 goes through f16, which has the same subnormals, 2^8 apart. A chunk is one group.
-template <class Isa>
+// E4M3 goes through f16, which has the same subnormals, 2^8 apart.
+template <class Isa, Layout kLayout>
 class PackedE4m3 {
 public:
     using F = typename Isa::F;
     using U = typename Isa::U;
     static constexpr int kColumns = 4;
-    static_assert(kE4m3Direct.group == kFloatChunkColumns);
 
-    MOEBLAS_INLINE PackedE4m3(const Chunk& chunk, int row) : codes_(chunk, row) {
-        const Cells<Isa, kE4m3Direct, kScales> scales(chunk, 0);
-        MOEBLAS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            scales_[vector] = scales.floats(0, (row / Isa::kLanes + vector) % kVectors) * 256;
+    MOEBLAS_INLINE PackedE4m3(const Chunk& chunk, int row) : codes_(chunk, row), scales_(chunk, row) {
+        const Cells<Isa, kLayout, kScales> scales(chunk, 0);
+        MOEBLAS_UNROLL for (int vector = 0; kOneGroup && vector < kVectors; ++vector) {
+            only_scales_[vector] = scales.floats(0, (row / Isa::kLanes + vector) % kVectors) * 256;
         }
     }
 
@@ -221,14 +222,17 @@ public:
         U halves = (column % 2 != 0 ? pairs >> 1 : pairs << 7) & 0x7f807f80U;
         // Moves the sign up from the exponent's top bit. Only a NaN carries into that bit, and so leaves it set.
         halves += (halves + 0x00800080U) & 0x40004000U;
-        return Isa::widen_halves(halves, column / 2) * scales_[vector];
+        return Isa::widen_halves(halves, column / 2) *
+               (kOneGroup ? only_scales_[vector] : scales_.floats(quad / (kLayout.group / 4), vector) * 256);
     }
 
 private:
     static constexpr int kVectors = kPanelRows / Isa::kLanes;
+    static constexpr bool kOneGroup = kLayout.group == kFloatChunkColumns;
 
-    Cells<Isa, kE4m3Direct, kCodes> codes_;
-    F scales_[kVectors];
+    Cells<Isa, kLayout, kCodes> codes_;
+    Cells<Isa, kLayout, kScales> scales_;
+    F only_scales_[kVectors];
 };
 
 static_assert(kFloatChunkColumns * kWordCell <= kStageBytes);

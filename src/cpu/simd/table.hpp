@@ -74,7 +74,8 @@ private:
             constexpr Pipeline kUnstaged{.packed = {INT_MAX, kFloatTiles}, .stage_steps = kFloatChunkSteps};
             return {kUnstaged, kUnstaged};
         } else if constexpr (!has_integer_codes(kLayout)) {
-            using Source = std::conditional_t<kLayout.is_float(), PackedFloats<Isa, kLayout.codes>, PackedE4m3<Isa>>;
+            using Source =
+                std::conditional_t<kLayout.is_float(), PackedFloats<Isa, kLayout.codes>, PackedE4m3<Isa, kLayout>>;
             constexpr TileKernels kDirect = float_tiles<Source>(Count<2>());
             constexpr Pipeline kWidened{.packed = {kDirect.tokens, kDirect, stage_floats<Isa, Source>},
                                         .stage_steps = kFloatChunkSteps,

@@ -185,6 +185,10 @@ constexpr std::array<PairBits, kUnitPairs> integer_pair_bits(int bits) {
 }
 
 constexpr PairBits pair_bits(const Layout& layout, int pair) {
+    if (layout.code_shift() != 0) {
+        // A sign counts twice, so all but the first are already one bit up.
+        return pair == 0 ? PairBits{{Piece{0, -1, 2}}} : PairBits{{Piece{0, 0, 1U << pair}}, pair - 1};
+    }
     if (layout.codes == Codes::kUint || layout.codes == Codes::kNonlinear) return integer_pair_bits(layout.bits)[pair];
     if (layout.codes == Codes::kE4m3) {
         // Whole bytes, in the order of 4-bit codes split into low and high nibbles: FP8 instructions take both so.

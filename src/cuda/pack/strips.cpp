@@ -15,7 +15,7 @@ template <Layout L, int Pair>
 constexpr uint32_t spread(uint32_t both) {
     if constexpr (L.codes == Codes::kE2m1) return (both & 0x70007) << 6 | (both & 0x80008) << 12;
     if constexpr (L.codes == Codes::kE4m3) return (both & 0x7f007f) << 4 | (both & 0x800080) << 8;
-    constexpr int kLift = pair_bits(L, Pair).lift;
+    constexpr int kLift = pair_bits(L, Pair).lift + L.code_shift();
     return both << kLift;
 }
 
@@ -23,7 +23,7 @@ template <Layout L, int Pair>
 constexpr uint32_t gather(uint32_t bits) {
     if constexpr (L.codes == Codes::kE2m1) return (bits >> 6 & 0x70007) | (bits >> 12 & 0x80008);
     if constexpr (L.codes == Codes::kE4m3) return (bits >> 4 & 0x7f007f) | (bits >> 8 & 0x800080);
-    constexpr int kLift = pair_bits(L, Pair).lift;
+    constexpr int kLift = pair_bits(L, Pair).lift + L.code_shift();
     return bits >> kLift;
 }
 

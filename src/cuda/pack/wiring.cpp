@@ -40,7 +40,13 @@ std::vector<uint32_t> trace_bits(const Layout& layout, const RowCodec& codec, co
 std::vector<Wire> wires_of_word(const uint32_t* numbers, uint32_t from_zeros, uint32_t row_bytes) {
     std::vector<Wire> wires;
     for (uint32_t to = 0; to < 32; ++to) {
-        if (numbers[to] == 0) continue;
+        if (numbers[to] == 0) {
+            if ((from_zeros >> to & 1) == 0) continue;
+            if (to % 8 == 0 || numbers[to - 1] != 0 || (from_zeros >> (to - 1) & 1) == 0)
+                wires.push_back({.to = to, .ones = 1});
+            ++wires.back().width;
+            continue;
+        }
         const uint32_t byte = (numbers[to] - 1) / 8, from = (numbers[to] - 1) % 8, inverted = from_zeros >> to & 1;
         if (to > 0 && from > 0 && numbers[to - 1] + 1 == numbers[to] && wires.back().inverted == inverted) {
             ++wires.back().width;

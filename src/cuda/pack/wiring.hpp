@@ -28,6 +28,7 @@ struct Wire {
     uint32_t from : 3, to : 5;  // its lowest bit, in the byte and in the word
     uint32_t width : 4;         // 0 fills up a list
     uint32_t inverted : 1;
+    uint32_t ones : 1;  // sets its bits whatever the file has, as for the scales that F8_E4M3 is given
 };
 
 struct WiringTable {
@@ -43,7 +44,7 @@ struct WiringTable {
             const Wire wire = wires[at];
             if (first_byte + wire.byte >= row_bytes) continue;
             const uint32_t byte = rows[wire.row * row_bytes + first_byte + wire.byte] ^ (wire.inverted != 0 ? 0xff : 0);
-            word |= (byte >> wire.from & ((1U << wire.width) - 1)) << wire.to;
+            word |= ((wire.ones != 0 ? 0xff : byte) >> wire.from & ((1U << wire.width) - 1)) << wire.to;
         }
         return word;
     }

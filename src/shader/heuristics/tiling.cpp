@@ -56,7 +56,7 @@ struct Operands {
     Operands(Arithmetic arithmetic, const Layout& layout)
         : quads(arithmetic == Arithmetic::kFloat ? 8 : 2),
           groups(arithmetic != Arithmetic::kFloat && layout.group == 16 ? 2 : 1),
-          minimums(arithmetic != Arithmetic::kFloat && layout.has_minimum() ? 1 : 0) {}
+          minimums(arithmetic != Arithmetic::kFloat && (layout.has_minimum() || layout.has_wide_levels()) ? 1 : 0) {}
 };
 
 // A deep stage is not worth so much shared memory that few threads are left to a multiprocessor.

@@ -64,8 +64,9 @@ public:
             const int lane = kOneGroup ? 0 : threadIdx.x % 4;
 #pragma unroll
             for (int i = 0; i < kLaneGroups; ++i) {
-                const Affine first = this->affine(0, lane / 2, lane % 2 * kLaneGroups + i);
-                const Affine second = this->affine(1, lane / 2, lane % 2 * kLaneGroups + i);
+                const int group = kChunkIsGroup ? 0 : lane % 2 * kLaneGroups + i;
+                const Affine first = this->affine(0, lane / 2, group);
+                const Affine second = this->affine(1, lane / 2, group);
                 const float gain = extreme() ? 1 : __uint_as_float((127 + kScaleGain) << 23);
                 scales_[i] = narrow_pair(Element::kBf16, first.scale * gain, second.scale * gain);
                 if constexpr (L.has_minimum()) {
@@ -102,7 +103,9 @@ public:
             });
             if (__builtin_expect(extreme(), false)) {
                 for_operands([&](auto, int, uint32_t& operand) {
-                    if constexpr (L.codes == Codes::kE4m3) operand = restore_nan(operand);
+                    if constexpr (L.codes == Codes::kE4m3) {
+                        if (kOneGroup || Chunk == 0 || whole_) operand = restore_nan(operand);
+                    }
                     operand = bits_as<uint32_t>(__hmul2_rn(bits_as<__nv_bfloat162>(operand), power_of_two(kCodeGain)));
                 });
             }
@@ -114,7 +117,8 @@ public:
 
 private:
     static constexpr bool kOneGroup = Geometry(L).header_scales, kZeroPoints = L.offsets == Offsets::kZeroPoint;
-    static constexpr int kLaneGroups = L.is_float() || kOneGroup ? 1 : Geometry(L).groups / 2;
+    static constexpr bool kChunkIsGroup = L.group == kChunkK;  // two lanes then convert the same scale
+    static constexpr int kLaneGroups = L.is_float() || kOneGroup || kChunkIsGroup ? 1 : Geometry(L).groups / 2;
     static constexpr int kBias = pair_form(L).bias, kScaleGain = scale_gain(L), kCodeGain = code_gain(L);
     // With a minimum, codes are centred first. Otherwise the weight is a small difference of two rounded terms.
     static constexpr int kCentre = L.has_minimum() ? 1 << (L.bits - 1) : 0;
@@ -137,7 +141,8 @@ private:
     MOEBLAS_DEVICE Factors share(int group) const {
         const auto from_owner = [group](const uint32_t(&values)[kLaneGroups]) {
             const uint32_t mine = values[group % kLaneGroups];
-            return bits_as<__nv_bfloat162>(kOneGroup ? mine : __shfl_sync(kAllLanes, mine, group / kLaneGroups, 4));
+            const int owner = kChunkIsGroup ? 2 * group : group / kLaneGroups;
+            return bits_as<__nv_bfloat162>(kOneGroup ? mine : __shfl_sync(kAllLanes, mine, owner, 4));
         };
         const __nv_bfloat162 scale = from_owner(scales_);
         // The bias is a power of two, so its product is exact and a code equal to it gives exactly zero.

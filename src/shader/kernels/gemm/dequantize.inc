@@ -27,8 +27,11 @@ VALUE(kWholeWords, kRecordBits / 32u)
 VALUE(kTailBits, kRecordBits % 32u)
 VALUE(kPeriodBytes, 4u * (kHeadBits + kPeriod * kRecordBits))
 VALUE(kScaleGroups, kGroup == 16u ? 2u : 1u)
-// Codes whose bias is half their range go to the top of their byte, where one flipped bit makes them signed.
-VALUE(kRaise, kCodes != kCodesUint ? 0u : 2u * kBias == (1u << (kBits % 32u)) ? 8u - kBits : 0u)
+// Codes whose bias is half their range go to the top of their byte, where one flipped bit makes them signed. A sign
+// becomes 64 or -64.
+VALUE(kRaise, kCodes != kCodesUint ? 0u : kBits == 1u ? 6u : 2u * kBias == (1u << (kBits % 32u)) ? 8u - kBits : 0u)
+// A byte less its zero point is no int8. So 128 is taken off it, and the rest of the zero point is a minimum.
+VALUE(kWideLevels, kBits != 8u ? 0u : kOffsets == kOffsetsZeroPoint ? 1u : 0u)
 
 // kGroups is how many sums a block has, and kMinimums whether each has a minimum to take off.
 #ifdef FLOAT_OPERANDS
@@ -36,12 +39,12 @@ VALUE(kRaise, kCodes != kCodesUint ? 0u : 2u * kBias == (1u << (kBits % 32u)) ? 
 VALUE(kGroups, 1)
 VALUE(kMinimums, 0)
 #else
-#define RECORD_WORDS 10
+#define RECORD_WORDS 11
 VALUE(kGroups, kScaleGroups)
 #ifdef GIVEN_SUMS
 VALUE(kMinimums, 1)
 #else
-VALUE(kMinimums, kOffsets == kOffsetsMinimum ? 1u : 0u)
+VALUE(kMinimums, kOffsets == kOffsetsMinimum ? 1u : kWideLevels)
 #endif
 #endif
 
@@ -146,6 +149,7 @@ FUNCTION float decode_step(uint bits) {
 FUNCTION float decode_scale(Record record, uint group) {
     if (kScales == kScalesNone) return 1.0f;
     if (kGroup > 32u) return kScales == kScalesF32 ? as_float(record.head[0]) : f16_to_float(record.head[0]);
+    if (kScales == kScalesF32) return as_float(record.words[kScalesAt / 32u]);
     uint bits = field(record, kScalesAt + group * kScaleBits, kScaleBits);
     if (kScales == kScalesF16) return f16_to_float(bits);
     if (kScales == kScalesE8m0) return as_float(bits < 2u ? 0x00200000u << bits : (bits - 1u) << 23);
@@ -159,7 +163,10 @@ FUNCTION uint offset_field(Record record, uint group) {
     return kGroup > 32u ? record.head[1] & 255u : field(record, kOffsetsAt + group * kOffsetBits, kOffsetBits);
 }
 
+FUNCTION float rest_of_zero_point(Record record) { return to_float(to_int(offset_field(record, 0u)) - 128); }
+
 FUNCTION float decode_minimum(Record record, uint group) {
+    if (kWideLevels != 0u) return decode_scale(record, group) * rest_of_zero_point(record);
     if (kOffsets != kOffsetsMinimum) return 0.0f;
     uint bits = offset_field(record, group);
     return kScales == kScalesTwoLevel ? f16_to_float(record.head[0] >> 16) * decode_step(bits) : -f16_to_float(bits);
@@ -187,6 +194,8 @@ FUNCTION uint uint_levels(Record record, uint four) {
     if ((kBits & 4u) != 0u) codes |= from_plane(record, four, 0u, 4u);
     if ((kBits & 2u) != 0u) codes |= from_plane(record, four, kBits & 4u, 2u);
     if ((kBits & 1u) != 0u) codes |= from_plane(record, four, kBits & 6u, 1u);
+    if (kBits == 1u) return (codes << 1) ^ (0xc0u * EACH_BYTE);
+    if (kWideLevels != 0u) return codes ^ TOP_BITS;
     if (kOffsets == kOffsetsZeroPoint) return subtract_from_bytes(codes, offset_field(record, 0u));
     if (kBias << kRaise == 128u) return codes ^ TOP_BITS;
     return kBias == 0u ? codes : subtract_from_bytes(codes, kBias);
@@ -260,6 +269,7 @@ FUNCTION float4 four_weights(Record record, Levels levels, uint four) {
     }
     uint word = levels.words[four];
     float4 q = make_float4(signed_byte(word, 0u), signed_byte(word, 1u), signed_byte(word, 2u), signed_byte(word, 3u));
+    if (kWideLevels != 0u) return scale * (q - rest_of_zero_point(record));
     if (kOffsets != kOffsetsMinimum) return scale * q;
     float offset = -levels.minimum[four * kScaleGroups / 8u];
     return make_float4(fused(scale, q.x, offset), fused(scale, q.y, offset), fused(scale, q.z, offset),
