@@ -72,6 +72,11 @@ typedef struct moeblas_model_matrix_info {
 /* `expert` is 0 unless the tensor is a stack. */
 MOEBLAS_API moeblas_status moeblas_model_matrix(const moeblas_model* model, const char* name, int64_t expert,
                                                 moeblas_model_matrix_info* info);
+/* Copies that matrix to `blocks` in its `type`, with no gaps and without its `scale`. `bytes` must be its size. Column
+ * k multiplies the input `order[k]`, which is k unless the checkpoint reorders its columns. `order` has `columns`
+ * entries. */
+MOEBLAS_API moeblas_status moeblas_model_read_matrix(const moeblas_model* model, const char* name, int64_t expert,
+                                                     void* blocks, int64_t bytes, int32_t* order);
 
 /* ---- Layers */
 

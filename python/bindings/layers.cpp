@@ -211,6 +211,17 @@ void read_values(const Model& model, const nb::bytes& name, nb::handle object) {
     without_gil([&] { model.values(wanted, {values, static_cast<size_t>(count(to.shape()))}); });
 }
 
+void read_matrix(const Model& model, const nb::bytes& name, nb::handle to_blocks, nb::handle to_order) {
+    const std::string wanted = name.c_str();
+    const Array blocks(to_blocks, "the blocks", Use::kWrite);
+    const Array order(to_order, "the order", Use::kWrite);
+    void* bytes = const_cast<void*>(blocks.dense(kUint8, blocks.shape()));
+    auto* inputs = static_cast<int32_t*>(const_cast<void*>(order.dense(kInt32, {model.matrix(wanted).columns})));
+    without_gil([&] {
+        check(moeblas_model_read_matrix(model.get(), wanted.c_str(), 0, bytes, count(blocks.shape()), inputs));
+    });
+}
+
 nb::dict model_tensors(const Model& model) {
     nb::dict all;
     for (int64_t index = 0, tensors = model.info().tensors; index < tensors; ++index) {
@@ -238,11 +249,13 @@ void bind_layers(nb::module_& module) {
              })
         .def("describe", describe_model)
         .def("tensors", model_tensors)
-        .def("matrix_shape",
+        .def("matrix",
              [](const Model& model, const nb::bytes& name) {
                  const moeblas_model_matrix_info matrix = model.matrix(name.c_str());
-                 return nb::make_tuple(matrix.rows, matrix.columns);
+                 return nb::make_tuple(describe_type(matrix.type).name, nb::make_tuple(matrix.rows, matrix.columns),
+                                       matrix.scale);
              })
+        .def("read_matrix", read_matrix)
         .def("load", load_recipe)
         .def("setting", model_setting)
         .def("values", read_values)

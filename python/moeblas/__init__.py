@@ -6,7 +6,7 @@
 from . import _core
 from ._devices import DeviceInfo, devices, unusable_devices
 from ._layer import MoELayer
-from ._model import Model
+from ._model import Matrix, Model
 from ._operations import gemm, moe_gemm, route, sort
 from ._recipe import Experts, Recipe, Routing
 from ._weights import Quantized, TypeInfo, Weights, dequantize, quantize, types
@@ -15,6 +15,7 @@ __version__: str = _core.version()
 __all__ = [
     "DeviceInfo",
     "Experts",
+    "Matrix",
     "MoELayer",
     "Model",
     "Quantized",

@@ -28,6 +28,14 @@ class _TensorInfo(NamedTuple):
     expert_layer: int  # whose routed experts it is part of, or -1
 
 
+class Matrix(NamedTuple):
+    """A linear layer that computes `scale * (x[..., order] @ weights.T)`."""
+
+    weights: Quantized
+    scale: float = 1.0
+    order: Array = None
+
+
 def _decoded(value: bytes | float | list[Any]) -> Any:
     if isinstance(value, list):
         return [_decoded(element) for element in value]
@@ -76,12 +84,21 @@ class Model:
         stored = self.shapes.get(name)
         is_linear = name.endswith(".weight") and (stored is None or len(stored) == 2)
         if shape is None and is_linear and self.format == "safetensors":
-            shape = self._native.matrix_shape(key)
+            shape = self._native.matrix(key)[1]
         if shape is None and stored is None:
             raise ValueError(f"the model has no tensor named {name!r}")
         values = np.empty(self.shapes[name] if shape is None else shape, np.float32)
         self._native.values(key, values.reshape(-1))
         return values
+
+    def matrix(self, name: str) -> Matrix:
+        """A copy of the linear layer "NAME.weight", in a type that holds it exactly, however the file stores it."""
+        if len(self.shapes.get(name, ())) == 3:
+            raise ValueError(f"{name!r} must be one matrix, but has shape {self.shapes[name]}")
+        type, (rows, columns), scale = self._native.matrix(key := _encoded(name))
+        blocks, order = np.empty((rows, type_info(type).row_bytes(columns)), np.uint8), np.empty(columns, np.int32)
+        self._native.read_matrix(key, blocks, order)
+        return Matrix(Quantized(type, blocks, columns), scale, None if (order == np.arange(columns)).all() else order)
 
     def setting(self, key: str, default: Any = None) -> Any:
         """A number, a string or a list of either, of GGUF's metadata or config.json. Dots join nested keys."""

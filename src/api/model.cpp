@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <mutex>
+#include <numeric>
 #include <set>
 
 #include "api/checks.hpp"
@@ -58,6 +60,20 @@ MoeBlock read_block(const Model& model, int32_t index) {
     const ModelLayer& layer = model.layers[index];
     if (layer.obstacle) fail(layer.obstacle->status(), "cannot run layer {}: {}", index, layer.obstacle->what());
     return layer.read();
+}
+
+LinearWeight find_matrix(const moeblas_model* model, const char* name, int64_t expert) {
+    const std::vector<LinearWeight> parts = with_weights(model).matrices(&deref(name, "name"));
+    if (!parts.empty()) {
+        check_range(expert, 0, std::ssize(parts) - 1, "expert");
+        return parts[expert];
+    }
+    const FileTensor& tensor = contents(model).tensor(name);
+    const moeblas_tensor plain = tensor.as_weights();
+    check_range(expert, 0, plain.experts - 1, "expert");
+    const TensorView all(tensor);
+    return LinearWeight::as_stored(plain.experts > 1 ? all.part(expert, plain.experts) : all, plain.rows,
+                                   plain.columns);
 }
 
 Keys::Value find_key(const moeblas_model* model, const char* key) {
@@ -200,21 +216,30 @@ moeblas_status moeblas_model_texts(const moeblas_model* model, const char* key, 
 moeblas_status moeblas_model_matrix(const moeblas_model* model, const char* name, int64_t expert,
                                     moeblas_model_matrix_info* info) {
     return guard(__func__, [&] {
-        const std::vector<LinearWeight> parts = with_weights(model).matrices(&deref(name, "name"));
-        if (parts.empty()) {
-            const moeblas_tensor plain = contents(model).tensor(name).as_weights();
-            check_range(expert, 0, plain.experts - 1, "expert");
-            return write_struct(info, {.rows = plain.rows, .columns = plain.columns, .type = plain.type, .scale = 1},
-                                "info");
-        }
-        check_range(expert, 0, std::ssize(parts) - 1, "expert");
-        const LinearWeight& matrix = parts[expert];
+        const LinearWeight matrix = find_matrix(model, name, expert);
         write_struct(info,
                      {.rows = matrix.rows,
                       .columns = matrix.columns,
                       .type = matrix.format->type,
                       .scale = matrix.converter().scale},
                      "info");
+    });
+}
+
+moeblas_status moeblas_model_read_matrix(const moeblas_model* model, const char* name, int64_t expert, void* blocks,
+                                         int64_t bytes, int32_t* order) {
+    return guard(__func__, [&] {
+        const LinearWeight matrix = find_matrix(model, name, expert);
+        const int64_t row_bytes = matrix.format->row_bytes(matrix.columns);
+        require(bytes == matrix.rows * row_bytes, "bytes must be the {} of {:?}, but is {}", matrix.rows * row_bytes,
+                name, bytes);
+        std::byte* const to = &deref(static_cast<std::byte*>(blocks), "blocks");
+        const RowConverter from = matrix.converter();
+        std::iota(&deref(order, "order"), order + matrix.columns, 0);
+        std::ranges::copy(from.order, order);
+        for (int64_t row = 0; row < matrix.rows; ++row) from.write_row(row, to + row * row_bytes);
+        forget_file_pages(matrix.stored.data(), matrix.stored.bytes());
+        contents(model).require_unchanged();
     });
 }
 
