@@ -11,7 +11,7 @@ from .._arrays import refuse_tangents
 from .._model import FilePath, Model
 from .._recipe import Experts, Recipe, named_arrays, replace_arrays
 from .._weights import Quantized, Weights, type_info
-from ._operators import gemm, route, run_layer
+from ._operators import gemm, route, run_layer, unwatched
 
 
 def _key(name: str, value: Any) -> str:
@@ -70,6 +70,8 @@ class MoELayer(nn.Module):
 
     # Set where the ids come from a model's own router, which saves CUDA the operator that guards against larger ones.
     _ids_fit_int32 = False
+    # The recipe's arrays that are copies of another module's, whose `state_dict` has them.
+    _copies: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -111,16 +113,7 @@ class MoELayer(nn.Module):
             ids = ids.int()
         if torch.is_grad_enabled() and (getattr(x, "requires_grad", False) or getattr(weights, "requires_grad", False)):
             return self._forward_with_gradients(x, ids, weights, float32)
-        # The dispatcher costs more than a token takes on a GPU, so calls that nothing watches go around it.
-        if (
-            not torch.compiler.is_compiling()
-            and type(x) is Tensor
-            and not torch._C._len_torch_dispatch_stack()
-            and not torch._C._is_tracing()
-            and not torch._C._are_functorch_transforms_active()
-            and (ids is None or type(ids) is Tensor)
-            and (weights is None or type(weights) is Tensor)
-        ):
+        if unwatched(x) and (ids is None or type(ids) is Tensor) and (weights is None or type(weights) is Tensor):
             return run_layer(self.packed, x, ids, weights, float32)
         refuse_tangents(x, weights)
         return torch.ops.moeblas.moe(x, ids, weights, self._handle, float32)
@@ -165,7 +158,8 @@ class MoELayer(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for name, value in named_arrays(self.packed.recipe()).items():
-            destination[prefix + _key(name, value)] = torch.from_numpy(getattr(value, "blocks", value))
+            if name not in self._copies:
+                destination[prefix + _key(name, value)] = torch.from_numpy(getattr(value, "blocks", value))
 
     def _load_from_state_dict(
         self,
@@ -177,7 +171,8 @@ class MoELayer(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        own = {prefix + _key(name, value): value for name, value in named_arrays(self.packed._packed).items()}
+        arrays = named_arrays(self.packed._packed)
+        own = {prefix + _key(name, value): value for name, value in arrays.items() if name not in self._copies}
         given = {key: state_dict[key] for key in own if key in state_dict}
         missing_keys += [key for key in own if key not in given]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]

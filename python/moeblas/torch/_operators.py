@@ -14,6 +14,17 @@ from .._weights import Weights
 from . import _training
 
 
+def unwatched(x: Tensor) -> bool:
+    """Whether a call may go around the dispatcher, which costs more than a token takes on a GPU."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
 def run_layer(layer: MoELayer, x: Tensor, ids: Tensor | None, weights: Tensor | None, wide: bool) -> Tensor:
     if ids is not None:
         if ids.dtype == torch.int64 and ids.is_cuda:
