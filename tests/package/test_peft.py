@@ -144,7 +144,9 @@ def test_several_adapters_and_none(folder, tmp_path):
         results.append(logits(stock))
         assert error(logits(packed), results[-1]) < BAR
     with packed.disable_adapter():
-        assert torch.equal(logits(packed), logits(load_packed(folder)))
+        # Asking for the routers' logits runs transformers' routers, as a model with adapters does.
+        plain = load_packed(folder).requires_grad_(False)(TOKENS, output_router_logits=True).logits
+        assert torch.equal(logits(packed), plain)
     with pytest.raises(ValueError, match="whole batch"):
         copy.deepcopy(packed)(TOKENS, adapter_names=["default", "other"])
     packed.set_adapter("other")
@@ -192,7 +194,7 @@ def test_merging_keeps_a_small_update_and_can_be_undone(folder, stored, merged):
 
 def test_quantized_experts(device, folder, tmp_path):
     stock = load_stock(folder).requires_grad_(False)
-    packed = load_packed(folder, device, type="q4_0")
+    packed = load_packed(folder, device, type="q4_0", dense_type="float")
     for stack in expert_matrices(stock):
         stack.copy_(moeblas.dequantize(moeblas.quantize(stack.contiguous(), "q4_0")))
     compare(stock, packed, lora(), tmp_path)

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import weakref
@@ -20,7 +21,7 @@ transformers = pytest.importorskip("transformers")
 import gguf  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from moeblas.torch import MoELayer, busiest_experts  # noqa: E402
+from moeblas.torch import Embedding, Linear, MoELayer, busiest_experts  # noqa: E402
 from moeblas.transformers import from_pretrained  # noqa: E402
 from support import LLAMA, Contents  # noqa: E402
 
@@ -38,6 +39,11 @@ MODELS = {
 }
 ARCHITECTURES = ["qwen3moe", "llama", "gpt-oss", "deepseek2", "olmoe", "granitemoe"]
 TOKENS = torch.arange(3, 43).view(2, 20)
+DENSE = (torch.nn.Linear, torch.nn.Embedding)
+
+
+def dense_types(model):
+    return {name: module.type for name, module in model.named_modules() if isinstance(module, Linear | Embedding)}
 
 
 def random_model(model_type, **sizes):
@@ -67,7 +73,9 @@ def expert_matrices(model):
 def check(model, stock, bar=1e-4):
     assert not any(hasattr(module, "has_gate") for module in model.modules())
     tokens = TOKENS.to(model.device)
-    assert error(model(tokens).logits, stock(TOKENS).logits) < bar
+    for gradients in True, False:  # which decides whose router runs
+        with torch.set_grad_enabled(gradients):
+            assert error(model(tokens).logits, stock(TOKENS).logits) < bar
     options = dict(max_new_tokens=4, do_sample=False)
     assert model.generate(tokens, **options).tolist() == stock.generate(TOKENS, **options).tolist()
 
@@ -78,7 +86,13 @@ def test_quantizing_as_it_loads(device, model_type, tmp_path):
     save_as_bfloat16(stock, tmp_path)
     for stack in expert_matrices(stock):
         stack.copy_(moeblas.dequantize(moeblas.quantize(stack.contiguous(), "q4_0")))
-    check(from_pretrained(tmp_path, device, type="q4_0", dtype=torch.float32, precision="f32"), stock)
+    options = dict(type="q4_0", dtype=torch.float32, precision="f32")
+    check(from_pretrained(tmp_path, device, dense_type="float", **options), stock)
+    dense = {name: module for name, module in stock.named_modules() if type(module) in DENSE}
+    for weight in {module.weight for module in dense.values()}:
+        weight.copy_(moeblas.dequantize(moeblas.quantize(weight, "q8_0")))
+    check(model := from_pretrained(tmp_path, device, **options), stock)
+    assert dense_types(model) == dict.fromkeys(dense, "q8_0")
 
 
 def test_names_of_types_and_dtypes(tmp_path):
@@ -144,7 +158,13 @@ def test_quantized_checkpoints(model_type, dialect, tmp_path):
 
     random_model(model_type).save_pretrained(tmp_path)
     stock = rewrite(tmp_path, convert, quantization)
-    check(from_pretrained(tmp_path, precision="f32"), stock)
+    check(model := from_pretrained(tmp_path, precision="f32"), stock)
+    assert [*dense_types(model)] == [name for name, _ in stock.named_modules() if name.endswith("_proj")]
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(from_pretrained(tmp_path / "saved")(TOKENS).logits, model(TOKENS).logits)
+    floats = from_pretrained(tmp_path / "saved", dense_type="float")
+    check(floats, stock)
+    assert not dense_types(floats)
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
@@ -172,7 +192,7 @@ def test_gguf(make_model, architecture):
     path = gguf_model(make_model, architecture)
     model, contents = from_pretrained(path, precision="f32"), Contents(path)
     stock = transformers.AutoModelForCausalLM.from_config(model.config, experts_implementation="eager").eval()
-    stock.load_state_dict(model.state_dict(), strict=False)
+    stock.load_state_dict(from_pretrained(path, dense_type="float").state_dict(), strict=False)
     modules = [module for module in stock.requires_grad_(False).modules() if hasattr(module, "has_gate")]
     for layer, module in zip(moeblas.Model(path).moe_layers, modules, strict=True):
         for kind, suffix in (("weight", ""), ("bias", "_bias"))[: 1 + module.has_bias]:
@@ -183,6 +203,22 @@ def test_gguf(make_model, architecture):
             for name, values in (("gate_up_proj", both), ("down_proj", down)):
                 getattr(module, name + suffix).copy_(values.mT if module.is_transposed and not suffix else values)
     check(model, stock)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe", "deepseek2"])
+def test_a_gguf_files_dense_weights_stay_as_stored(make_model, architecture, tmp_path):
+    def edit(contents):
+        for name in contents.tensors:
+            if re.search(r"(attn_(q|k|v|q_a|q_b|output)|token_embd|^output)\.weight", name):
+                kind = gguf.GGMLQuantizationType["Q5_1" if "attn_v" in name else "Q4_0"]
+                contents.tensors[name] = (gguf.quantize(contents.values(name).astype("f"), kind), kind)
+
+    path = change(gguf_model(make_model, architecture), edit, tmp_path / "m.gguf")
+    model, floats = (from_pretrained(path, precision="f32", dense_type=type) for type in (None, "float"))
+    assert error(model(TOKENS).logits, floats(TOKENS).logits) < 1e-4
+    types = dense_types(model)
+    assert types["lm_head"] == types["model.embed_tokens"] == types["model.layers.1.self_attn.o_proj"] == "q4_0"
+    assert types.get("model.layers.1.self_attn.v_proj") == (None if architecture == "deepseek2" else "q5_1")
 
 
 def with_yarn(contents):
@@ -338,7 +374,7 @@ def test_a_model_can_be_pickled_and_is_freed_at_once(make_model):
     assert alive() is None
 
 
-def test_split_models(device, make_model):
+def test_split_models(device, make_model, tmp_path):
     path, tokens = make_model(), TOKENS.to(device)
     options = dict(dtype=torch.float32, precision="f32")
     expected = from_pretrained(path, **options)(TOKENS).logits
@@ -347,16 +383,16 @@ def test_split_models(device, make_model):
     counts = torch.stack([layer.mlp.experts.counts for layer in model.model.layers])
     model = from_pretrained(path, device, on_device=busiest_experts(counts, 5), **options)
     assert error(model(tokens).logits, expected) < 1e-4
+    with pytest.raises(NotImplementedError, match="state_dict"):
+        model.save_pretrained(tmp_path)
 
 
-def test_training_in_bfloat16(device, make_model, tmp_path):
+def test_training_in_bfloat16(device, make_model):
     model, tokens = from_pretrained(make_model(), device, dtype=torch.bfloat16).train(), TOKENS.to(device)
     model(tokens, labels=tokens, output_router_logits=True).loss.backward()
     block = model.model.layers[0].mlp
     assert isinstance(block.experts, MoELayer)
     assert block.gate.weight.grad.abs().sum() > 0
-    with pytest.raises(NotImplementedError, match="state_dict"):
-        model.save_pretrained(tmp_path)
 
 
 MEASURE = """
@@ -376,7 +412,7 @@ def test_the_float_experts_are_never_all_in_memory(tmp_path):
     save_as_bfloat16(random_model("granitemoe"), tmp_path / "small")
     save_as_bfloat16(model, tmp_path / "large")
     expert_values = sum(stack.numel() for stack in expert_matrices(model))
-    final = expert_values * 18 / 32 + (model.num_parameters() - expert_values) * 4
+    final = expert_values * 18 / 32 + (model.num_parameters() - expert_values) * 34 / 32
     command = [sys.executable, "-c", MEASURE, tmp_path / "small", tmp_path / "large"]
     peak = float(subprocess.run(command, check=True, capture_output=True, timeout=300).stdout) * 2**20
     assert final / 2 < peak < 1.25 * final + expert_values * 2 / 12

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from .._model import Model
-from ._weights import LazyTensor, other_tensors, refuse_unused
+from ._weights import LazyTensor, lazy_tensor, other_tensors, refuse_unused
 
 _OUTSIDE_LAYERS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 _INSIDE_LAYERS = {
@@ -146,11 +147,11 @@ class GgufSource:
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         if self.config.tie_word_embeddings:
             del shapes["lm_head.weight"]
-        tensors = {name: LazyTensor(self.reader(self.stored_name(name), shape)) for name, shape in shapes.items()}
+        tensors = {name: self.reader(self.stored_name(name), shape) for name, shape in shapes.items()}
         refuse_unused(self.config, self.unread)
         return tensors
 
-    def take(self, stored: str, shape: tuple[int, ...]) -> Callable[[], torch.Tensor]:
+    def take(self, stored: str, shape: tuple[int, ...]) -> LazyTensor:
         if self.files.shapes.get(stored) != shape:
             found = self.files.shapes.get(stored, "none")
             raise ValueError(f"the file must have a tensor {stored} of shape {shape}, but has {found}")
@@ -159,9 +160,9 @@ class GgufSource:
         if kind == "weight" and not module.endswith(".ffn_gate_inp"):
             # The values include the first, and the second is for rounding activations.
             self.unread -= {f"{module}.scale", f"{module}.input_scale"}
-        return lambda: torch.from_numpy(self.files.values(stored))
+        return lazy_tensor(self.files, stored)
 
-    def reader(self, stored: str, shape: tuple[int, ...]) -> Callable[[], torch.Tensor]:
+    def reader(self, stored: str, shape: tuple[int, ...]) -> LazyTensor:
         config = self.config
         if stored.endswith("attn_kv_b.weight") and self.has(keys := stored.replace("kv_b", "k_b")):
             # Newer files have keys and values apart, with the keys transposed.
@@ -169,11 +170,11 @@ class GgufSource:
             heads, rank = config.num_attention_heads, config.kv_lora_rank
             for_keys = self.take(keys, (heads, rank, config.qk_nope_head_dim))
             for_values = self.take(stored.replace("kv_b", "v_b"), (heads, config.v_head_dim, rank))
-            return lambda: torch.cat((for_keys().mT, for_values()), 1).view(shape)
-        read = self.take(stored, shape)
+            return LazyTensor(lambda: torch.cat((for_keys.read().mT, for_values.read()), 1).view(shape))
+        tensor = self.take(stored, shape)
         if self.files.architecture in _INTERLEAVED and re.search(r"\.attn_[qk]\.", stored):
-            return lambda: read().view(-1, config.head_dim // 2, 2, *shape[1:]).transpose(1, 2).reshape(shape)
-        return read
+            return tensor.with_rows(np.arange(shape[0]).reshape(-1, config.head_dim // 2, 2).swapaxes(1, 2).ravel())
+        return tensor
 
 
 def _qwen3(source: GgufSource) -> dict[str, Any]:

@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from pathlib import Path
 
-import torch
 import transformers
 
 from .._model import Model
-from ._weights import LazyTensor, other_tensors
+from ._weights import FLOAT_TYPES, LazyTensor, lazy_tensor, other_tensors
 
 # These only say how the checkpoint's makers would round activations and the cache of keys and values.
 _ROUNDING = re.compile(r"\.([qkv]_scale|input_scale|input_global_scale|input_zero_point|activation_scale)$")
 _VISION = re.compile(r"(model\.)?(visual|vision_model|multi_modal_projector)\.")
 
 
+def read_config(folder: Path) -> transformers.PreTrainedConfig:
+    """Without its `quantization_config`, which transformers would act on."""
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    if settings.get("model_type") == "kimi_k2":  # DeepSeek-V3 under a name that transformers lacks
+        config = transformers.DeepseekV3Config.from_dict(settings | {"model_type": "deepseek_v3"})
+    else:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
 class SafetensorsSource:
     # The tensors have the file's names, which transformers maps to its own.
     needs_renaming = True
 
-    def __init__(self, files: Model, folder: Path) -> None:
-        self.files = files
-        if files.architecture == "kimi_k2":  # DeepSeek-V3 under a name that transformers lacks
-            settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-            self.config = transformers.DeepseekV3Config.from_dict(settings | {"model_type": "deepseek_v3"})
-        else:
-            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for config in (self.config, self.config.get_text_config()):
-            vars(config).pop("quantization_config", None)
+    def __init__(self, files: Model, config: transformers.PreTrainedConfig) -> None:
+        self.files, self.config = files, config
 
     def tensors(self, model: transformers.PreTrainedModel, moe_layers: set[int]) -> dict[str, LazyTensor]:
         names = other_tensors(self.files, moe_layers, model.config.get_text_config().num_hidden_layers)
@@ -39,15 +42,12 @@ class SafetensorsSource:
         quantized = {name.rpartition(".")[0] for name in names if self.holds_codes(name)}
         plain = [name for name in names if name.rpartition(".")[0] not in quantized or name.endswith(".bias")]
         return {
-            name: LazyTensor(functools.partial(self.read, name))
+            name: lazy_tensor(self.files, name)
             for name in (*plain, *(f"{module}.weight" for module in quantized))
             if not _ROUNDING.search(name)
         }
 
     def holds_codes(self, name: str) -> bool:
         if name.endswith(".weight"):
-            return len(self.files.shapes[name]) > 1 and self.files._tensors[name].type not in ("f32", "f16", "bf16")
+            return len(self.files.shapes[name]) > 1 and self.files._tensors[name].type not in FLOAT_TYPES
         return name.endswith((".qweight", ".weight_packed"))
-
-    def read(self, name: str) -> torch.Tensor:
-        return torch.from_numpy(self.files.values(name))

@@ -1,11 +1,12 @@
-"""Loads all weights but the routed experts. Each parameter comes from the file, and each of the file's tensors is used
+"""Loads the weights that stay floats. Each parameter comes from the file, and each of the file's tensors is used
 or is known to be unused. Anything else is an error."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import EllipsisType
 
 import torch
@@ -13,17 +14,46 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
-from .._model import Model
+from .._arrays import Array
+from .._model import Matrix, Model
+
+FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LazyTensor:
     """Like a slice of a safetensors file, which transformers reads with `[...]` when its turn comes."""
 
     read: Callable[[], torch.Tensor]
+    # For a matrix that can also be read as it is stored, and its type then.
+    matrix: Callable[[], Matrix] | None = None
+    type: str = "f32"
 
     def __getitem__(self, _: EllipsisType) -> torch.Tensor:
         return self.read()
+
+    def with_rows(self, rows: Array) -> LazyTensor:
+        """Only these rows, in this order. Blocks never span rows, so a quantized matrix stays one."""
+
+        def matrix() -> Matrix:
+            assert self.matrix is not None
+            whole = self.matrix()
+            return whole._replace(weights=replace(whole.weights, blocks=whole.weights.blocks[rows]))
+
+        return LazyTensor(lambda: self.read()[torch.as_tensor(rows)], self.matrix and matrix, self.type)
+
+
+def lazy_tensor(files: Model, name: str) -> LazyTensor:
+    """One of the file's tensors. "NAME.weight" is the linear layer NAME, whichever tensors that is stored as."""
+
+    def read() -> torch.Tensor:
+        return torch.from_numpy(files.values(name))
+
+    if not name.endswith(".weight") or len(files.shapes.get(name, (1, 1))) != 2:
+        return LazyTensor(read)
+    stored = files._tensors.get(name)
+    type = stored.type if stored and stored.type in FLOAT_TYPES else files._native.matrix(os.fsencode(name))[0]
+    return LazyTensor(read, lambda: files.matrix(name), type)
 
 
 def other_tensors(files: Model, moe_layers: set[int], layers: int) -> list[str]:

@@ -1,0 +1,181 @@
+"""Runs a block's router in the library too, whenever nothing can tell the difference.
+
+transformers' router stays in the model, with its parameters. A call takes the first of these ways that is open:
+
+    transformers' own forward   while training, or if the router or the experts have hooks, adapters or new settings
+    the library's routing       on the live parameters, while PyTorch traces or once they have changed
+    one call                    on the layer's packed copy of them
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._recipe import Recipe
+from ..torch import route
+from ..torch._operators import run_layer, unwatched
+from ._classes import combined
+
+_ROUTERS = ("gate", "router")
+_SHARED = ("shared_expert", "shared_experts", "shared_mlp")
+_SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")
+
+
+class WatchedParameter(nn.Parameter):
+    """Writes through its `data` count in its version, which those through an ordinary parameter's do not."""
+
+    data = property(Tensor.detach, Tensor.data.__set__)
+
+
+def _child(block: nn.Module, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if block._modules.get(name) is not None), None)
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    plain = bool | int | float | str
+    return {
+        name: value for name, value in vars(module).items() if isinstance(value, plain) and not name.startswith("_")
+    } | {"training": False}
+
+
+def _router_tensors(block: nn.Module, name: str) -> dict[str, Tensor]:
+    """By their names in a recipe."""
+    router = block._modules[name]
+    found = {"router": router._parameters.get("weight"), "router_bias": router._parameters.get("bias")}
+    for held in (router._buffers, router._parameters, block._buffers, block._parameters):
+        for bias in _SELECTION_BIASES:
+            if held.get(bias) is not None:
+                found["selection_bias"] = held[bias]
+    return {field: tensor for field, tensor in found.items() if tensor is not None}
+
+
+def with_router(recipe: Recipe, block: nn.Module) -> Recipe:
+    """`recipe` with a copy of the block's router, if the block has no other parts than a recipe can have."""
+    name = _child(block, _ROUTERS)
+    children = {child for child, _ in block.named_children()}
+    if name is None or not children <= {"experts", name, *_SHARED, "shared_expert_gate"}:
+        return recipe
+    tensors, (count, _, hidden) = _router_tensors(block, name), recipe.experts.up.shape
+    shapes = {"router": (count, hidden), "router_bias": (count,), "selection_bias": (count,)}
+    if "router" not in tensors or any(tensor.shape != shapes[field] for field, tensor in tensors.items()):
+        return recipe
+    if recipe.weight_on_input or len(inspect.signature(block.forward).parameters) != 1:
+        return recipe
+    return dataclasses.replace(recipe, **{field: tensor.detach().cpu() for field, tensor in tensors.items()})
+
+
+def fuse(block: nn.Module, verdicts: dict[str, bool | None]) -> None:
+    """For a block whose experts have a router. `verdicts` remembers the kinds of block that have been tried."""
+    stock: Any = type(block)
+    name = _child(block, _ROUTERS)
+    assert name is not None
+    block.__class__ = combined(stock, (FusedBlock, stock))
+    block._router_name, block._shared_name = name, _child(block, _SHARED)
+    block._classes = type(block._modules[name]), type(block.experts)
+    block._settings = _settings(block), _settings(block._modules[name])
+    kind = repr((stock, block._settings, block.experts.packed.routing, list(_router_tensors(block, name))))
+    if kind not in verdicts:
+        verdicts[kind] = _try(block, stock)
+    if verdicts[kind] is None:
+        block.__class__ = stock
+        return
+    block._returns_scores = verdicts[kind]
+    block._copied = {field: tensor.detach().clone().cpu() for field, tensor in _router_tensors(block, name).items()}
+
+
+@torch.no_grad()
+def _try(block: nn.Module, stock: type[nn.Module]) -> bool | None:
+    """None if transformers' forward computes something else than the recipe, or else whether it returns a pair.
+
+    Blocks differ in where they scale and add, and a configuration may have been changed since it left its file.
+    """
+    experts, tensors = block.experts, dict(block.named_parameters()) | dict(block.named_buffers())
+    x = torch.randn((1, 64, experts.packed.hidden), generator=torch.Generator().manual_seed(0), device="cpu")
+    x = x.to(experts.device, torch.float32)
+    wide = {name: tensor.float() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    with torch.nn.utils.stateless._reparametrize_module(block, wide), torch.autocast(x.device.type, enabled=False):
+        expected, got = stock.forward(block, x), block._with_shared(x, experts(x))
+    y = expected[0] if isinstance(expected, tuple) else expected
+    return isinstance(expected, tuple) if y.shape == got.shape and (y - got).norm() <= 1e-4 * y.norm() else None
+
+
+class FusedBlock(nn.Module):
+    # The router's tensors as the layer packed them, or None once they have changed.
+    _copied: dict[str, Tensor] | None
+    # The parameters when they last matched that copy: name, parameter, an alias that keeps its memory, and version.
+    _matched: tuple[tuple[str, Tensor, Tensor, int], ...] = ()
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        x, router, experts = hidden_states, self._modules[self._router_name], self._modules["experts"]
+        if not self._is_unchanged(router, experts):
+            return self._stock_forward(x)
+        tensors = _router_tensors(self, self._router_name)
+        if torch.is_grad_enabled() and (x.requires_grad or any(tensor.requires_grad for tensor in tensors.values())):
+            return self._stock_forward(x)
+        if unwatched(x) and self._copy_is_current(tensors):
+            y = run_layer(experts.packed, x, None, None, False)
+        else:
+            # Rounded logits would change which experts are chosen.
+            with torch.autocast(x.device.type, enabled=False):
+                bias = tensors["router_bias"].float() if "router_bias" in tensors else None
+                logits = nn.functional.linear(x.float(), tensors["router"].float(), bias)
+            y = experts(x, *route(logits, experts.packed.routing, selection_bias=tensors.get("selection_bias")))
+        y = self._with_shared(x, y)
+        return (y, None) if self._returns_scores else y
+
+    def _stock_forward(self, x: Tensor) -> Any:
+        if not torch.compiler.is_compiling():
+            self.__dict__["_matched"] = ()  # since a fused optimizer's step does not count as a write
+        return super().forward(x)
+
+    def _with_shared(self, x: Tensor, y: Tensor) -> Tensor:
+        if self._shared_name is None:
+            return y
+        shared = self._modules[self._shared_name](x)
+        gate = self._modules.get("shared_expert_gate")
+        return y + (shared if gate is None else gate(x).sigmoid() * shared)
+
+    def _is_unchanged(self, router: nn.Module, experts: nn.Module) -> bool:
+        if type(router) is not self._classes[0] or type(experts) is not self._classes[1]:
+            return False
+        for module in (router, experts):
+            if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+                return False
+        for module, settings in zip((self, router), self._settings, strict=True):
+            for name, value in settings.items():
+                if getattr(module, name) != value:
+                    return False
+        return not (self._returns_scores and self._forward_hooks)
+
+    def _copy_is_current(self, tensors: dict[str, Tensor]) -> bool:
+        copied, router = self._copied, tensors["router"]
+        if copied is None or tensors.keys() != copied.keys() or router.grad is not None:
+            return False
+        # This one is a buffer, whose writes cannot be watched. It is small, but comparing on a card would wait for it.
+        bias = tensors.get("selection_bias")
+        if bias is not None and (bias.is_cuda or not torch.equal(bias, copied["selection_bias"])):
+            return False
+        if self._matched and all(
+            tensors[field] is tensor and tensor._version == version and tensor.data_ptr() == alias.data_ptr()
+            for field, tensor, alias, version in self._matched
+        ):
+            return True
+        if router.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False
+        parameters = {field: tensor for field, tensor in tensors.items() if tensor is not bias}
+        for field, tensor in parameters.items():
+            watchable = type(tensor) in (nn.Parameter, WatchedParameter) and not tensor.is_inference()
+            if not watchable or not torch.equal(tensor.cpu(), copied[field]):
+                self._copied, self._matched = None, ()
+                return False
+            tensor.__class__ = WatchedParameter
+        self._matched = tuple((field, tensor, tensor.detach(), tensor._version) for field, tensor in parameters.items())
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_matched": ()}
