@@ -56,7 +56,7 @@ struct Graph {
 struct BufferCalls {
     void (*free)(Buffer*);
     void* (*base)(Buffer*);
-    void* init_tensor;
+    Status (*place)(Buffer*, Tensor*);
     void (*fill)(Buffer*, Tensor*, uint8_t value, size_t offset, size_t bytes);
     void (*write)(Buffer*, Tensor*, const void* from, size_t offset, size_t bytes);
     void (*read)(Buffer*, const Tensor*, void* to, size_t offset, size_t bytes);
@@ -95,7 +95,9 @@ struct Api3 {
         Buffer* (*allocate)(BufferType*, size_t bytes);
         void* allocate_many;
         size_t (*alignment)(BufferType*);
-        std::array<void*, 4> limits_and_is_host;
+        void* most_bytes;
+        size_t (*tensor_bytes)(BufferType*, const Tensor*);
+        std::array<void*, 2> many_bytes_and_is_host;
         Device* device;
         void* context;
     };
@@ -105,13 +107,22 @@ struct Api3 {
     };
 };
 
+// From ggml 1.0 on.
+struct Optimization {
+    void (*keep_until)(void* data, const Tensor* tensor, const Tensor* node);
+    void* data;
+};
+
 struct Backend {
     const std::array<uint8_t, 16>* guid;
     const char* (*name)(Backend*);
     void (*free)(Backend*);
-    std::array<void*, 10> async_copies_and_plans;
+    std::array<void*, 5> async_copies;
+    void (*wait)(Backend*);
+    std::array<void*, 4> plans;
     Status (*compute)(Backend*, Graph*);
-    std::array<void*, 3> events_and_optimize;
+    std::array<void*, 2> events;
+    void (*optimize)(Backend*, Graph*, Optimization*);
     Device* device;
     void* context;
 };
@@ -152,5 +163,12 @@ struct Registry {
 
 using SetThreads = void (*)(Backend*, int count);
 inline constexpr const char* kSetThreadsName = "ggml_backend_set_n_threads";
+
+// Both of these functions return a list that ends with null.
+struct Feature {
+    const char *name, *value;
+};
+inline constexpr const char* kFeaturesName = "ggml_backend_get_features";
+inline constexpr const char* kExtraTypesName = "ggml_backend_dev_get_extra_bufts";
 
 }  // namespace moeblas::ggml

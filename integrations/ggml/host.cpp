@@ -14,27 +14,9 @@
 namespace moeblas::ggml {
 namespace {
 
-// Looked up rather than linked, so that one build serves every version, and a missing function gets a clear message.
 template <class Function>
 void resolve(Function*& function, const char* name) {
-    void* found = dlsym(RTLD_DEFAULT, name);
-    // A program that loads ggml itself, as Python does, keeps it out of the global scope.
-    for (const char* soname : {"libggml.so.1", "libggml.so.0"}) {
-        if (void* library = found == nullptr ? dlopen(soname, RTLD_LAZY | RTLD_NOLOAD) : nullptr) {
-            found = dlsym(library, name);
-            dlclose(library);
-        }
-    }
-    if (found == nullptr)
-        throw std::runtime_error(fmt::format("this program has no shared ggml that exports {}", name));
-    function = reinterpret_cast<Function*>(found);
-}
-
-template <class Result, class... Arguments>
-Result call(const char* name, Arguments... arguments) {
-    Result (*function)(Arguments...) = nullptr;
-    resolve(function, name);
-    return function(arguments...);
+    function = reinterpret_cast<Function*>(find_symbol(name));
 }
 
 int known_api_version() {
@@ -63,9 +45,24 @@ Mode chosen_mode() {
 
 }  // namespace
 
+void* find_symbol(const char* name) {
+    void* found = dlsym(RTLD_DEFAULT, name);
+    // A program that loads ggml itself, as Python does, keeps it out of the global scope.
+    for (const char* soname : {"libggml.so.1", "libggml.so.0", "libcuda.so.1"}) {
+        if (void* library = found == nullptr ? dlopen(soname, RTLD_LAZY | RTLD_NOLOAD) : nullptr) {
+            found = dlsym(library, name);
+            dlclose(library);
+        }
+    }
+    if (found == nullptr)
+        throw std::runtime_error(fmt::format("this program has no shared ggml that exports {}", name));
+    return found;
+}
+
 Host::Host()
     : mode(chosen_mode()),
       verbose(variable("MOEBLAS_GGML_VERBOSE") == "1"),
+      uses_cuda(variable("MOEBLAS_GGML_CUDA") == "1"),
       saves_addresses(mode == Mode::kAuto && addresses_are_scarce()),
       api_version(known_api_version()) {
     const char* batch = std::getenv("GGML_OP_OFFLOAD_MIN_BATCH");

@@ -2,11 +2,22 @@
 #pragma once
 
 #include <cstdio>
+#include <cstdlib>
+#include <exception>
 #include <string>
 
 #include "abi.hpp"
 
 namespace moeblas::ggml {
+
+// Functions of ggml and of the CUDA driver are looked up rather than linked, so that one build serves every version,
+// and a missing function gets a clear message.
+void* find_symbol(const char* name);
+
+template <class Result, class... Arguments>
+Result call(const char* name, Arguments... arguments) {
+    return reinterpret_cast<Result (*)(Arguments...)>(find_symbol(name))(arguments...);
+}
 
 enum class Mode : uint8_t { kAuto, kPacked, kBorrowed };
 
@@ -16,6 +27,7 @@ struct Host {
 
     Mode mode;
     bool verbose;
+    bool uses_cuda;
     bool saves_addresses;
     int gpu_batch;  // from this many tokens on, ggml's GPU back ends copy the experts over and multiply there
 
@@ -51,5 +63,24 @@ void confirm_loading();
 
 // Straight to stderr, since llama-bench silences ggml's log.
 inline void report(const std::string& line) { std::fprintf(stderr, "moeblas: %s\n", line.c_str()); }
+
+// For the calls that ggml gives no way to fail.
+void or_abort(const auto& body) noexcept {
+    try {
+        body();
+    } catch (const std::exception& error) {
+        report(error.what());
+        std::abort();
+    }
+}
+
+Status or_failure(const auto& body) noexcept {
+    try {
+        return body();
+    } catch (const std::exception& error) {
+        report(error.what());
+        return Status::kFailed;
+    }
+}
 
 }  // namespace moeblas::ggml

@@ -76,7 +76,6 @@ public:
     Parser(Takes takes, bool dense) : takes_(takes), dense_(dense) {}
 
     std::optional<Block> parse(const Tensor* output) {
-        block_.output = output;
         const Tensor* node = dense_ ? output : sum_of_slots(output);
         if (node == nullptr) return std::nullopt;
         if (!dense_ && take(node, {"MUL"})) {
@@ -251,13 +250,35 @@ int end_of_expert_block(const Graph& graph, int first) {
     int last = first;
     while (last < graph.node_count && !is_sum(last)) ++last;
     for (int next = last + 1; next < graph.node_count; ++next) {
-        if (is_sum(next) && graph.nodes[next]->source[0] == graph.nodes[last]) {
+        const auto& [sum, term] = std::pair(graph.nodes[next]->source[0], graph.nodes[next]->source[1]);
+        if (is_sum(next) && sum == graph.nodes[last] && is(term, {"VIEW"}) && is(sum->source[1], {"VIEW"}) &&
+            term->source[0] == sum->source[1]->source[0]) {
             last = next;
         } else if (!is_idle(*graph.nodes[next])) {
             break;
         }
     }
     return last;
+}
+
+// Takes in an ADD that follows, which saves a launch: a residual, a shared expert's result or a bias.
+void extend_by_sum(const Graph& graph, Match& match) {
+    int next = match.end;
+    while (next < graph.node_count && is_idle(*graph.nodes[next])) ++next;
+    if (next == graph.node_count || !is(graph.nodes[next], {"ADD"})) return;
+    const Tensor &sum = *graph.nodes[next], &result = *match.output;
+    if (std::ranges::count(sum.source, &result) != 1 || (result.flags & kIsOutput) != 0 ||
+        uses_in_whole_graph(graph, &result) != 1 || !needs_computing(sum) || sum.type != MOEBLAS_F32 ||
+        sum.extent != result.extent || sum.stride != result.stride) {
+        return;
+    }
+    const Tensor& addend = *sum.source[sum.source[0] == &result ? 1 : 0];
+    const bool fits = match.block ? addend.extent == sum.extent
+                                  : is_dense(result) && addend.extent[0] == sum.extent[0] && rows_in(addend) == 1;
+    if (!fits || !has_dense_rows(addend, MOEBLAS_F32) || !is_matrix(addend)) return;
+    match.end = next + 1;
+    match.output = &sum;
+    match.addend = &addend;
 }
 
 }  // namespace
@@ -293,9 +314,7 @@ bool is_product(const Tensor& node) {
     return has_dense_rows(ids, MOEBLAS_I32) && (x.extent[1] == 1 || x.extent[1] == ids.extent[0]);
 }
 
-int64_t tokens_of(const Tensor& product) {
-    return is_dense(product) ? product.extent[1] * product.extent[2] * product.extent[3] : product.extent[2];
-}
+int64_t tokens_of(const Tensor& product) { return is_dense(product) ? rows_in(product) : product.extent[2]; }
 
 int token_axis(const Tensor& tensor) { return tensor.extent[1] > 1 ? 1 : tensor.extent[2] > 1 ? 2 : 3; }
 
@@ -323,7 +342,8 @@ std::vector<Match> find_matches(const Graph& graph, Takes takes) {
         const int last = is_dense(node) ? end_of_dense_block(graph, first) : end_of_expert_block(graph, first);
         const std::optional<Block> block =
             last < graph.node_count ? fusable_block(graph, first, last, takes) : std::nullopt;
-        matches.push_back({first, (block ? last : first) + 1, block});
+        matches.push_back({first, (block ? last : first) + 1, block, graph.nodes[block ? last : first]});
+        extend_by_sum(graph, matches.back());
         first = matches.back().end - 1;
     }
     return matches;

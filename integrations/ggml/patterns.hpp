@@ -5,6 +5,7 @@
 //     activation = a GLU of gate and up, perhaps clamped; or a function of up alone
 //     block      = the product of the activation; of experts, perhaps times the routing weights, and summed over
 //                  views of its slots
+//     match      = a block, perhaps plus a tensor of its shape; or a product, if dense perhaps plus one row
 #pragma once
 
 #include <optional>
@@ -28,6 +29,7 @@ bool needs_computing(const Tensor& node);
 // Whether the node is a product that moeblas has a call for: by experts, or by one quantized matrix.
 bool is_product(const Tensor& node);
 inline bool is_dense(const Tensor& product) { return product.source[2] == nullptr; }
+inline int64_t rows_in(const Tensor& tensor) { return tensor.extent[1] * tensor.extent[2] * tensor.extent[3]; }
 int64_t tokens_of(const Tensor& product);
 // The axis of a product's input, or of a dense output, along which one token follows another.
 int token_axis(const Tensor& tensor);
@@ -56,7 +58,7 @@ struct Block {
     moeblas_activation activation;
     float limit, alpha;
     moeblas_precision precision;
-    const Tensor *routing_weights, *output;
+    const Tensor* routing_weights;
     int32_t top_k;
 };
 
@@ -64,6 +66,7 @@ struct Block {
 struct Match {
     int first, end;
     std::optional<Block> block;  // without one, the first node is a single product
+    const Tensor *output, *addend;
 };
 
 // In the graph's order. The nodes between two matches are the host's.

@@ -3,11 +3,12 @@
 #include <fmt/format.h>
 
 #include <cstring>
-#include <map>
 #include <mutex>
 
+#include "census.hpp"
+#include "cpu_site.hpp"
+#include "cuda/decorator.hpp"
 #include "host.hpp"
-#include "placement.hpp"
 #include "runner.hpp"
 
 namespace moeblas::ggml {
@@ -15,67 +16,24 @@ namespace {
 
 constexpr const char* kName = "MOEBLAS";
 
-// The weights in the newest context's graphs, for the line that tells the user that the plug-in is at work.
-class Census {
-public:
-    void restart() {
-        const std::scoped_lock lock(mutex_);
-        stacks_.clear();
-    }
-    void note(const Tensor& product) {
-        const Tensor& stack = *product.source[0];
-        const std::scoped_lock lock(mutex_);
-        if (stack.data != nullptr)
-            stacks_[stack.data] = {stack.extent[2] * stack.stride[2], is_packed(stack), is_dense(product)};
-    }
-    void announce() {
-        const std::scoped_lock lock(mutex_);
-        size_t bytes = 0;
-        size_t packed = 0;
-        size_t dense = 0;
-        for (const auto& [data, stack] : stacks_) {
-            bytes += stack.bytes;
-            packed += stack.packed ? 1 : 0;
-            dense += stack.dense ? 1 : 0;
-        }
-        const std::string mode = packed == 0                ? "borrowed"
-                                 : packed == stacks_.size() ? "packed"
-                                                            : fmt::format("{} packed and the rest borrowed", packed);
-        const std::string line = fmt::format("took {} expert tensors and {} dense ones ({} MiB), {}, on {} kernels",
-                                             stacks_.size() - dense, dense, bytes >> 20, mode, cpu().info().kernels);
-        if (!stacks_.empty() && line != std::exchange(last_line_, line)) report(line);
-    }
-
-private:
-    struct Stack {
-        size_t bytes;
-        bool packed, dense;
-    };
-    std::mutex mutex_;
-    std::map<const void*, Stack> stacks_;
-    std::string last_line_;
-};
-
 Census census;
 
-struct Session {
+struct CpuSession {
     Backend backend;
-    Runner runner;
+    CpuSite site;
+    Runner runner{site};
     bool announced = false;
 
-    static Session& of(Backend* backend) { return *static_cast<Session*>(backend->context); }
+    static CpuSession& of(Backend* backend) { return *static_cast<CpuSession*>(backend->context); }
 };
 
 Status compute(Backend* backend, Graph* graph) {
-    try {
-        Session& session = Session::of(backend);
-        if (!std::exchange(session.announced, true)) census.announce();
+    return or_failure([&] {
+        CpuSession& session = CpuSession::of(backend);
+        if (!std::exchange(session.announced, true)) census.announce(cpu().info().kernels);
         session.runner.run(*graph);
         return Status::kSuccess;
-    } catch (const std::exception& error) {
-        report(error.what());
-        return Status::kFailed;
-    }
+    });
 }
 
 extern Device device;
@@ -108,10 +66,10 @@ Backend* start(Device* /*device*/, const char* /*parameters*/) {
                         kLeastSharedBatch));
     }
     census.restart();
-    auto* session = new Session;
+    auto* session = new CpuSession;
     session->backend = {.guid = &kGuid,
                         .name = [](Backend*) { return kName; },
-                        .free = [](Backend* backend) { delete &Session::of(backend); },
+                        .free = [](Backend* backend) { delete &CpuSession::of(backend); },
                         .compute = compute,
                         .device = device_for_activations(),
                         .context = session};
@@ -119,7 +77,7 @@ Backend* start(Device* /*device*/, const char* /*parameters*/) {
 }
 
 bool supports_node(Device* /*device*/, const Tensor* node) {
-    if (is_product(*node) && takes_on_cpu(*node)) census.note(*node);
+    if (is_product(*node) && takes_on_cpu(*node)) census.note(*node, is_packed(*node->source[0]));
     return claims(*node);
 }
 
@@ -131,7 +89,7 @@ void describe(Device* self, DeviceProperties* properties) {
 }
 
 void* find_function(Registry* /*registry*/, const char* name) {
-    const SetThreads set_threads = [](Backend* backend, int count) { Session::of(backend).runner.set_threads(count); };
+    const SetThreads set_threads = [](Backend* backend, int count) { CpuSession::of(backend).site.set_threads(count); };
     return std::strcmp(name, kSetThreadsName) == 0 ? reinterpret_cast<void*>(set_threads) : nullptr;
 }
 
@@ -164,6 +122,7 @@ bool is_usable() {
             registry.api_version = host().api_version;
             cpu();
             make_own_buffer_type(&device);
+            cuda::decorate_devices();
             confirm_loading();
             return true;
         } catch (const std::exception& error) {

@@ -3,19 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstring>
+#include <tuple>
 
 #include "host.hpp"
-#include "placement.hpp"
 
 namespace moeblas::ggml {
 namespace {
-
-// OpenMP's workers are ggml's too, so the two never compete for cores.
-void parallel_for(void* count, int32_t tasks, void (*task)(void*, int32_t), void* data) {
-#pragma omp parallel for schedule(static, 1) num_threads(*static_cast <int32_t*>(count))
-    for (int32_t index = 0; index < tasks; ++index) task(data, index);
-}
 
 // A tensor of 4-byte elements as a matrix whose rows are the steps along `axis`. Null is an operand left out.
 moeblas_view rows_of(const Tensor* tensor, int axis, size_t offset = 0) {
@@ -37,52 +30,52 @@ bool overlap(const Tensor& a, const Tensor* b) {
     return b != nullptr && start(a) < end(*b) && start(*b) < end(a);
 }
 
-bool reads_own_buffer(const Tensor& node) {
-    return std::ranges::any_of(node.source,
-                               [](const Tensor* source) { return source != nullptr && is_in_own_buffer(*source); });
+// Those that the runner sets.
+auto fields_of(const moeblas_gemm_desc& d) { return std::tie(d.type, d.precision, d.rows, d.columns); }
+auto fields_of(const moeblas_sort_desc& d) { return std::tie(d.experts, d.top_k); }
+auto fields_of(const moeblas_moe_gemm_desc& d) {
+    return std::tie(d.experts, d.top_k, d.rows, d.columns, d.type, d.input_per_pair, d.precision);
 }
-
-// An id of -1 names no expert, and its row is zero.
-void clear_absent_rows(const Tensor& product) {
-    const Tensor& ids = *product.source[2];
-    for (int64_t token = 0; token < ids.extent[1]; ++token) {
-        const auto* row = reinterpret_cast<const int32_t*>(static_cast<std::byte*>(ids.data) + token * ids.stride[1]);
-        for (int64_t slot = 0; slot < ids.extent[0]; ++slot) {
-            if (row[slot] >= 0) continue;
-            std::memset(static_cast<std::byte*>(product.data) + token * product.stride[2] + slot * product.stride[1], 0,
-                        product.extent[0] * sizeof(float));
-        }
-    }
+auto fields_of(const moeblas_moe_desc& d) {
+    return std::tie(d.experts, d.top_k, d.hidden, d.width, d.gate_type, d.up_type, d.down_type, d.ungated, d.activation,
+                    d.limit, d.alpha, d.precision);
 }
 
 }  // namespace
 
-Runner::Runner()
-    : thread_count_(cpu().info().threads),
-      threads_(sized(moeblas_threads{0, thread_count_, &thread_count_, parallel_for})) {}
-
 Runner::~Runner() {
-    if (host_cpu_ != nullptr) host_cpu_->free(host_cpu_);
     if (!host().verbose) return;
     report(fmt::format("ran {} fused blocks and {} single products of experts, and {} and {} of dense weights",
                        expert_calls_.blocks, expert_calls_.products, dense_calls_.blocks, dense_calls_.products));
 }
 
-void Runner::set_threads(int count) { threads_.count = thread_count_ = std::max(count, 1); }
+template <class Plan, class Desc>
+const Plan& Runner::plan(std::map<PlanKey, Plan>& plans, const Desc& desc) {
+    const auto key = [](auto... fields) { return PlanKey{static_cast<double>(fields)...}; };
+    return plans.try_emplace(std::apply(key, fields_of(desc)), site_.device(), desc).first->second;
+}
 
 void Runner::run(const Graph& graph) {
     int waiting = 0;  // the first node that is left for the host
     for (const Match& match : matches_in(graph)) {
         run_on_host(graph, std::exchange(waiting, match.first), match.first);
-        if (bool fused = false; match.block && had_memory([&] { fused = run_block(*match.block); }) && fused)
-            waiting = match.end;
+        had_memory([&] {
+            if (match.block ? run_block(*match.block, match)
+                            : match.addend != nullptr &&
+                                  run_dense_product(*graph.nodes[match.first], *match.output, match.addend)) {
+                waiting = match.end;
+            }
+        });
         for (int at = waiting; at < match.end; ++at) {
             const Tensor& node = *graph.nodes[at];
             if (!is_product(node)) continue;
             run_on_host(graph, waiting, at);
-            const bool done = had_memory([&] { is_dense(node) ? run_dense_product(node) : run_expert_product(node); });
+            const bool done = had_memory([&] {
+                if (!is_dense(node)) return run_expert_product(node);
+                run_dense_product(node, node, nullptr);
+            });
             // With no room for a workspace, the host multiplies what it can read.
-            if (!done && is_packed(*node.source[0]))
+            if (const Stack* held = site_.held(*node.source[0]); !done && held != nullptr && held->packed())
                 throw std::runtime_error("there is no memory for the workspace of a product");
             waiting = done ? at + 1 : at;
         }
@@ -97,71 +90,74 @@ const std::vector<Match>& Runner::matches_in(const Graph& graph) {
     if (const auto known = matches_.find(graph.identity); graph.identity != 0 && known != matches_.end())
         return known->second;
     if (matches_.size() >= kMostPieces) matches_.clear();
-    return matches_[graph.identity] = find_matches(graph, takes_on_cpu);
+    return matches_[graph.identity] = find_matches(graph, site_.takes());
 }
 
-bool Runner::run_block(const Block& block) {
+bool Runner::run_block(const Block& block, const Match& match) {
     const bool gated = block.gate.rows.stack != nullptr;
     const auto gate = gated ? weights_for(block.gate.rows) : std::make_shared<Weights>();
     const auto up = weights_for(block.up.rows);
     const auto down = weights_for(block.down.rows);
     if (!gate || !up || !down) return false;
 
-    const Tensor& output = *block.output;
+    const Tensor& output = *match.output;
     const int64_t hidden = output.extent[0];
-    const int64_t tokens = output.extent[1] * output.extent[2] * output.extent[3];
-    const MoePlan plan(cpu(), {.experts = static_cast<int32_t>(block.up.rows.stack->extent[2]),
-                               .top_k = block.top_k,
-                               .hidden = hidden,
-                               .width = block.up.rows.count,
-                               .gate_type = gated ? block.gate.rows.stack->type : 0,
-                               .up_type = block.up.rows.stack->type,
-                               .down_type = block.down.rows.stack->type,
-                               .ungated = !gated,
-                               .activation = block.activation,
-                               .limit = block.limit,
-                               .alpha = block.alpha,
-                               .precision = block.precision});
+    const int64_t tokens = rows_in(output);
+    const MoePlan& moe =
+        plan(block_plans_, moeblas_moe_desc{.experts = static_cast<int32_t>(block.up.rows.stack->extent[2]),
+                                            .top_k = block.top_k,
+                                            .hidden = hidden,
+                                            .width = block.up.rows.count,
+                                            .gate_type = gated ? block.gate.rows.stack->type : 0,
+                                            .up_type = block.up.rows.stack->type,
+                                            .down_type = block.down.rows.stack->type,
+                                            .ungated = !gated,
+                                            .activation = block.activation,
+                                            .limit = block.limit,
+                                            .alpha = block.alpha,
+                                            .precision = block.precision});
     // The host may have given the output the memory of an input that its own steps would be done with by then.
-    const moeblas_view x = tokens_in(*block.up.x);
-    const bool in_place = x.data == output.data && x.stride == hidden;
-    const bool detour = (overlap(output, block.up.x) && !in_place) || overlap(output, block.up.ids) ||
+    const auto is_in_the_way = [&](const Tensor* rows) {
+        return overlap(output, rows) && (rows->data != output.data || tokens_in(*rows).stride != hidden);
+    };
+    const bool detour = is_in_the_way(block.up.x) || is_in_the_way(match.addend) || overlap(output, block.up.ids) ||
                         overlap(output, block.routing_weights);
-    if (detour) output_.resize(tokens * hidden);
-    plan.run({.tokens = tokens,
-              .gate = gate->get(),
-              .up = up->get(),
-              .down = down->get(),
-              .gate_bias = bias_of(block.gate),
-              .up_bias = bias_of(block.up),
-              .down_bias = bias_of(block.down),
-              .x = x,
-              .ids = rows_of(block.up.ids, 1),
-              .routing_weights = rows_of(block.routing_weights, 2),
-              .y = view(detour ? output_.data() : output.data, MOEBLAS_F32)},
-             workspace(plan.workspace(tokens)), &threads_);
-    if (detour) {
-#pragma omp parallel for num_threads(thread_count_) if (tokens >= thread_count_)
-        for (int64_t token = 0; token < tokens; ++token)
-            std::copy_n(&output_[token * hidden], hidden, static_cast<float*>(output.data) + token * hidden);
-    }
+    void* y = detour ? at_least(tokens * hidden * 4, detour_).data : output.data;
+    moe.run({.tokens = tokens,
+             .gate = gate->get(),
+             .up = up->get(),
+             .down = down->get(),
+             .gate_bias = bias_of(block.gate),
+             .up_bias = bias_of(block.up),
+             .down_bias = bias_of(block.down),
+             .x = tokens_in(*block.up.x),
+             .ids = rows_of(block.up.ids, 1),
+             .routing_weights = rows_of(block.routing_weights, 2),
+             .addend = match.addend != nullptr ? tokens_in(*match.addend) : moeblas_view{},
+             .y = view(y, MOEBLAS_F32)},
+            at_least(moe.workspace(tokens), workspace_), site_.stream());
+    if (detour) site_.copy(y, output);
     ++(block.up.ids != nullptr ? expert_calls_ : dense_calls_).blocks;
     return true;
 }
 
-void Runner::run_dense_product(const Tensor& node) {
+// False if the output is the sum with a bias, and lies where an input does.
+bool Runner::run_dense_product(const Tensor& node, const Tensor& output, const Tensor* bias) {
+    if (bias != nullptr && (overlap(output, node.source[1]) || overlap(output, bias))) return false;
     const Tensor& matrix = *node.source[0];
-    const moeblas_gemm_desc desc{
-        .type = matrix.type, .precision = precision_of(node), .rows = matrix.extent[1], .columns = matrix.extent[0]};
-    const GemmPlan& plan =
-        dense_plans_.try_emplace({desc.type, desc.precision, desc.rows, desc.columns}, cpu(), desc).first->second;
+    const GemmPlan& gemm = plan(dense_plans_, moeblas_gemm_desc{.type = matrix.type,
+                                                                .precision = precision_of(node),
+                                                                .rows = matrix.extent[1],
+                                                                .columns = matrix.extent[0]});
     const int64_t tokens = tokens_of(node);
-    plan.run({.tokens = tokens,
-              .weights = weights_for({&matrix, 0, desc.rows})->get(),
+    gemm.run({.tokens = tokens,
+              .weights = weights_for({&matrix, 0, matrix.extent[1]})->get(),
               .x = tokens_in(*node.source[1]),
-              .y = tokens_in(node)},
-             workspace(plan.workspace(tokens)), &threads_);
+              .y = tokens_in(output),
+              .bias = bias != nullptr ? view(bias->data, MOEBLAS_F32) : moeblas_view{}},
+             at_least(gemm.workspace(tokens), workspace_), site_.stream());
     ++dense_calls_.products;
+    return true;
 }
 
 void Runner::run_expert_product(const Tensor& node) {
@@ -169,42 +165,44 @@ void Runner::run_expert_product(const Tensor& node) {
     const Tensor& x = *node.source[1];
     const Tensor& ids = *node.source[2];
     const auto experts = static_cast<int32_t>(stack.extent[2]);
-    const int64_t rows = rows_per_part(stack);
+    const Stack* held = site_.held(stack);
+    const int64_t rows = held != nullptr ? held->part_rows() : stack.extent[1];
     const int64_t slots = ids.extent[0];
     const bool per_pair = x.extent[1] > 1;
 
     const auto run_pairs = [&](int64_t token, int64_t tokens, int64_t slot, int64_t count) {
         const auto top_k = static_cast<int32_t>(count);
-        const SortPlan sort(cpu(), {.experts = experts, .top_k = top_k});
-        const MoeGemmPlan product(cpu(), {.experts = experts,
-                                          .top_k = top_k,
-                                          .rows = rows,
-                                          .columns = stack.extent[0],
-                                          .type = stack.type,
-                                          .input_per_pair = per_pair,
-                                          .precision = precision_of(node)});
-        const moeblas_buffer scratch = workspace(std::max(sort.workspace(tokens), product.workspace(tokens)));
-        offsets_.resize(experts + 1);
-        positions_.resize(tokens * top_k);
+        const SortPlan& sort = plan(sort_plans_, moeblas_sort_desc{.experts = experts, .top_k = top_k});
+        const MoeGemmPlan& product = plan(expert_plans_, moeblas_moe_gemm_desc{.experts = experts,
+                                                                               .top_k = top_k,
+                                                                               .rows = rows,
+                                                                               .columns = stack.extent[0],
+                                                                               .type = stack.type,
+                                                                               .input_per_pair = per_pair,
+                                                                               .precision = precision_of(node)});
+        const moeblas_buffer scratch =
+            at_least(std::max(sort.workspace(tokens), product.workspace(tokens)), workspace_);
+        const auto* table = static_cast<int32_t*>(at_least(4 * (experts + 1 + tokens * top_k), sorted_pairs_).data);
+        const moeblas_view offsets = view(table, MOEBLAS_I32), positions = view(table + experts + 1, MOEBLAS_I32);
         sort.run({.tokens = tokens,
                   .ids = rows_of(&ids, 1, token * ids.stride[1] + slot * ids.stride[0]),
-                  .offsets = view(offsets_),
-                  .positions = view(positions_)},
-                 scratch, &threads_);
+                  .offsets = offsets,
+                  .positions = positions},
+                 scratch, site_.stream());
         for (int64_t first = 0; first < stack.extent[1]; first += rows) {
             product.run(
                 {.tokens = tokens,
                  .weights = weights_for({&stack, first, rows})->get(),
-                 .offsets = view(offsets_),
-                 .positions = view(positions_),
+                 .offsets = offsets,
+                 .positions = positions,
                  .x = rows_of(&x, per_pair ? 1 : 2, token * x.stride[2] + (per_pair ? slot * x.stride[1] : 0)),
                  .y = rows_of(&node, 1, token * node.stride[2] + slot * node.stride[1] + first * sizeof(float))},
-                scratch, &threads_);
+                scratch, site_.stream());
         }
     };
 
     ++expert_calls_.products;
-    clear_absent_rows(node);
+    site_.clear_absent_rows(node);
     const bool evenly_spaced = !per_pair || x.stride[2] == slots * x.stride[1];
     if (evenly_spaced && slots <= MOEBLAS_MAX_TOP_K) return run_pairs(0, ids.extent[1], 0, slots);
     // While llama.cpp warms up, each token names every expert.
@@ -217,7 +215,7 @@ void Runner::run_expert_product(const Tensor& node) {
 
 void Runner::run_on_host(const Graph& graph, int first, int end) {
     for (int at = first; at < end; ++at) {
-        if (!needs_computing(*graph.nodes[at]) || !reads_own_buffer(*graph.nodes[at])) continue;
+        if (!needs_computing(*graph.nodes[at]) || !site_.is_read_by(*graph.nodes[at])) continue;
         compute_on_host(graph, graph.nodes + first, at - first);
         first = at + 1;
         // Other contexts may share the weights, so it is copies of their descriptions that point at the plain bytes.
@@ -225,8 +223,8 @@ void Runner::run_on_host(const Graph& graph, int first, int end) {
         std::vector<Tensor> sources;
         sources.reserve(node.source.size());
         for (Tensor*& source : node.source) {
-            if (source == nullptr || !is_in_own_buffer(*source)) continue;
-            sources.emplace_back(*source).data = plain_data(*source);
+            if (source == nullptr || !site_.owns(*source)) continue;
+            site_.make_plain(sources.emplace_back(*source));
             source = &sources.back();
         }
         Tensor* only = &node;
@@ -237,25 +235,25 @@ void Runner::run_on_host(const Graph& graph, int first, int end) {
 
 void Runner::compute_on_host(Graph part, Tensor** nodes, int count) {
     if (std::none_of(nodes, nodes + count, [](const Tensor* node) { return needs_computing(*node); })) return;
-    Device* device = host().find_device(DeviceKind::kCpu);
-    if (host_cpu_ == nullptr && device != nullptr) host_cpu_ = device->start(device, nullptr);
-    if (host_cpu_ == nullptr) throw std::runtime_error("the program has no CPU back end");
-    reinterpret_cast<SetThreads>(device->registry->find_function(device->registry, kSetThreadsName))(host_cpu_,
-                                                                                                     thread_count_);
-
     part.nodes = nodes;
     part.node_count = count;
     part.identity = 0;
-    if (host_cpu_->compute(host_cpu_, &part) != Status::kSuccess)
-        throw std::runtime_error("the program's CPU back end failed");
+    site_.compute(part);
 }
 
-moeblas_buffer Runner::workspace(int64_t bytes) {
-    if (workspace_.bytes() < bytes) {
-        workspace_ = {};
-        workspace_ = {cpu(), bytes};
+std::shared_ptr<const Weights> Runner::weights_for(const Rows& rows) const {
+    if (const Stack* held = site_.held(*rows.stack)) return held->part(rows);
+    return std::make_shared<Weights>(site_.device(), describe(rows, rows.stack->data),
+                                     moeblas_weights_options{.borrow = 1});
+}
+
+moeblas_buffer Runner::at_least(int64_t bytes, moeblas::Buffer& buffer) {
+    if (buffer.bytes() < bytes) {
+        ++reallocations_;
+        buffer = {};
+        buffer = {site_.device(), bytes};
     }
-    return workspace_.get();
+    return buffer.get();
 }
 
 }  // namespace moeblas::ggml

@@ -12,55 +12,11 @@
 namespace moeblas::ggml {
 namespace {
 
-moeblas_tensor describe(const Rows& rows, const void* data) {
-    const Tensor& stack = *rows.stack;
-    return {.type = stack.type,
-            .experts = stack.extent[2],
-            .rows = rows.count,
-            .columns = stack.extent[0],
-            .data = static_cast<const std::byte*>(data) + rows.first * stack.stride[1],
-            .row_stride = static_cast<int64_t>(stack.stride[1]),
-            .expert_stride = static_cast<int64_t>(stack.stride[2])};
-}
-
-// A stack of experts, or one matrix, that is kept outside its buffer.
-class HeldStack {
+// A stack that is kept outside its buffer: packed, or borrowed from a second mapping of its file.
+class HeldStack : public Stack {
 public:
     HeldStack(const Tensor& stack, const void* from, bool would_borrow)
-        : experts_(stack.extent[2]), expert_bytes_(stack.stride[2]) {
-        std::optional<Pages> mapping = Pages::second_mapping(from, bytes());
-        const bool from_file = mapping.has_value();
-        if (would_borrow) mapping_ = std::move(mapping);
-        // A fused call needs gate and up as weights of their own.
-        const bool merged =
-            experts_ > 1 && std::strstr(stack.name.data(), "gate_up") != nullptr && stack.extent[1] % 2 == 0;
-        part_rows_ = stack.extent[1] / (merged ? 2 : 1);
-        for (int64_t first = 0; first < stack.extent[1]; first += part_rows_) {
-            parts_.push_back(std::make_shared<Weights>(
-                cpu(), describe({&stack, first, part_rows_}, packed() ? from : mapping_->data()),
-                moeblas_weights_options{.borrow = !packed()}));
-        }
-        if (from_file) release_shared_pages(from, bytes());
-    }
-
-    bool packed() const { return !mapping_; }
-    size_t bytes() const { return experts_ * expert_bytes_; }
-    int64_t part_rows() const { return part_rows_; }
-    std::shared_ptr<const Weights> part(const Rows& rows) const {
-        return rows.count == part_rows_ && rows.first % part_rows_ == 0 ? parts_.at(rows.first / part_rows_) : nullptr;
-    }
-
-    void unpack(std::byte* to) const {
-        if (parts_.size() == 1) return parts_[0]->unpack(std::span(to, bytes()));
-        const size_t run = expert_bytes_ / parts_.size();
-        std::vector<std::byte> dense(experts_ * run);
-        for (const auto& part : parts_) {
-            part->unpack(dense);
-            for (size_t expert = 0; expert < experts_; ++expert)
-                std::memcpy(to + expert * expert_bytes_, &dense[expert * run], run);
-            to += run;
-        }
-    }
+        : HeldStack(stack, from, would_borrow, Pages::second_mapping(from, stack.extent[2] * stack.stride[2])) {}
 
     std::byte* plain(std::byte* place_in_buffer) const {
         if (mapping_) return mapping_->data();
@@ -69,11 +25,17 @@ public:
     }
 
 private:
+    HeldStack(const Tensor& stack, const void* from, bool would_borrow, std::optional<Pages> file)
+        : Stack(stack, !(would_borrow && file), [&](const Rows& part) {
+              const bool borrow = would_borrow && file;
+              return Weights(cpu(), describe(part, borrow ? file->data() : from), {.borrow = borrow ? 1 : 0});
+          }) {
+        if (file) release_shared_pages(from, bytes());
+        if (!packed()) mapping_ = std::move(file);
+    }
+
     mutable std::once_flag unpacked_;
-    size_t experts_, expert_bytes_;
-    int64_t part_rows_;
     std::optional<Pages> mapping_;
-    std::vector<std::shared_ptr<const Weights>> parts_;
 };
 
 class Storage {
@@ -163,16 +125,6 @@ private:
     Held held_;
 };
 
-// ggml gives these calls no way to fail.
-void or_abort(const auto& body) noexcept {
-    try {
-        body();
-    } catch (const std::exception& error) {
-        report(error.what());
-        std::abort();
-    }
-}
-
 std::byte* address(const Tensor* tensor, size_t offset) { return static_cast<std::byte*>(tensor->data) + offset; }
 
 constexpr BufferCalls kBufferCalls{
@@ -202,7 +154,8 @@ Buffer* allocate(BufferType* type, size_t bytes) {
 }
 
 const HeldStack* find_held(const Tensor& stack) {
-    return is_in_own_buffer(stack) ? Storage::of(stack.buffer).held(stack) : nullptr;
+    // An empty buffer has no storage.
+    return stack.data != nullptr && is_in_own_buffer(stack) ? Storage::of(stack.buffer).held(stack) : nullptr;
 }
 
 BufferType* own_type = nullptr;
@@ -232,15 +185,7 @@ bool is_in_own_buffer(const Tensor& tensor) {
     return buffer != nullptr && host().fields(buffer).type == own_type;
 }
 
-std::shared_ptr<const Weights> weights_for(const Rows& rows) {
-    if (const HeldStack* held = find_held(*rows.stack)) return held->part(rows);
-    return std::make_shared<Weights>(cpu(), describe(rows, rows.stack->data), moeblas_weights_options{.borrow = 1});
-}
-
-int64_t rows_per_part(const Tensor& stack) {
-    const HeldStack* held = find_held(stack);
-    return held != nullptr ? held->part_rows() : stack.extent[1];
-}
+const Stack* held_stack(const Tensor& stack) { return find_held(stack); }
 
 bool is_packed(const Tensor& stack) {
     const HeldStack* held = find_held(stack);

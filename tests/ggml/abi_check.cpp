@@ -61,6 +61,9 @@ PAIR(Api::TypeTable, ggml_backend_buffer_type);
 FIELD(name, iface.get_name);
 FIELD(allocate, iface.alloc_buffer);
 FIELD(alignment, iface.get_alignment);
+#if GGML_BACKEND_API_VERSION >= 3
+FIELD(tensor_bytes, iface.get_alloc_size);
+#endif
 FIELD(device, device);
 FIELD(context, context);
 }  // namespace buffer_type
@@ -70,7 +73,7 @@ PAIR(WholeBuffer, ggml_backend_buffer);
 FIELD(table, iface);
 FIELD(table.calls.free, iface.free_buffer);
 FIELD(table.calls.base, iface.get_base);
-FIELD(table.calls.init_tensor, iface.init_tensor);
+FIELD(table.calls.place, iface.init_tensor);
 FIELD(table.calls.fill, iface.memset_tensor);
 FIELD(table.calls.write, iface.set_tensor);
 FIELD(table.calls.read, iface.get_tensor);
@@ -87,10 +90,25 @@ PAIR(Backend, ggml_backend);
 FIELD(guid, guid);
 FIELD(name, iface.get_name);
 FIELD(free, iface.free);
+FIELD(wait, iface.synchronize);
 FIELD(compute, iface.graph_compute);
+FIELD(optimize, iface.graph_optimize);
 FIELD(device, device);
 FIELD(context, context);
 }  // namespace backend
+
+#if GGML_BACKEND_API_VERSION >= 3
+namespace optimization {
+PAIR(Optimization, ggml_backend_graph_optimize_params);
+FIELD(keep_until, add_alloc_dep);
+FIELD(data, user_data);
+}  // namespace optimization
+#endif
+
+namespace feature {
+PAIR(Feature, ggml_backend_feature);
+FIELD(name, name);
+}  // namespace feature
 
 namespace properties {
 PAIR(DeviceProperties, ggml_backend_dev_props);

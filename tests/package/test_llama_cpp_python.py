@@ -1,5 +1,6 @@
 """`moeblas.llama_cpp`, and with it the plug-in in a llama.cpp that has ggml 1.0."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,16 +9,16 @@ import sys
 import numpy as np
 import pytest
 
-from support import ROOT
+from support import BUILD, ROOT, write_lora
 
 LLAMA1 = ROOT / ".deps/llama1"
 # The plug-in cannot be taken out again, so each comparison has a process of its own.
 BOTH_WAYS = """
-import ctypes, sys
+import ctypes, json, sys
 import llama_cpp, numpy as np
 import moeblas.llama_cpp
 
-floats, kind, folder = sys.argv[1:]
+floats, kind, folder, options = sys.argv[1:]
 
 def convert(source, name, ftype):
     options = llama_cpp.llama_model_quantize_default_params()
@@ -27,7 +28,7 @@ def convert(source, name, ftype):
 
 def predict(path, name):
     tokens = np.random.default_rng(0).integers(33, 127, 128).tolist()
-    model = llama_cpp.Llama(path, n_ctx=256, n_threads=2, n_threads_batch=2, logits_all=True)
+    model = llama_cpp.Llama(path, n_ctx=256, n_threads=2, n_threads_batch=2, logits_all=True, **json.loads(options))
     for batch in (tokens[:64], tokens[64:69], *([token] for token in tokens[69:])):
         model.eval(batch)
     np.save(f"{folder}/{name}.npy", model.logits_to_logprobs(model.scores[: len(tokens)]))
@@ -52,26 +53,74 @@ def python(*args, **variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", timeout=300)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "kind"),
-    [("qwen3moe", "Q4_K_M"), ("llama", "Q4_0"), ("gpt-oss", "MXFP4_MOE"), ("deepseek2", "Q5_K_M")],
-)
-def test_predictions_are_as_exact_as_the_hosts(make_model, tmp_path, architecture, kind):
-    """Each token uses every expert. Otherwise near-ties in a random router would hide the rounding."""
-    result = python(
-        BOTH_WAYS, make_model(architecture, "f16", experts=4, used=4), kind, tmp_path, MOEBLAS_GGML_VERBOSE="1"
-    )
+def compare(model, kind, folder, variables=None, **options):
+    """Returns what the plug-in printed. Each token of `model` must use every expert. Otherwise near-ties in a random
+    router would hide the rounding."""
+    result = python(BOTH_WAYS, model, kind, folder, json.dumps(options), MOEBLAS_GGML_VERBOSE="1", **variables or {})
     assert result.returncode == 0, result.stderr[-3000:]
-    ((blocks, products, dense_products),) = re.findall(
-        r"moeblas: ran (\d+) fused blocks and (\d+) single products of experts, and \d+ and (\d+)", result.stderr
-    )
-    assert int(blocks) > 0 and int(products) == 0 and int(dense_products) > 0
-    exact, host, ours = (np.load(tmp_path / f"{name}.npy") for name in ("exact", "host", "ours"))
+    exact, host, ours = (np.load(folder / f"{name}.npy") for name in ("exact", "host", "ours"))
     for part in (slice(64), slice(64, None)):
         hosts, our = (np.median((np.exp(exact) * (exact - logs)).sum(axis=1)[part]) for logs in (host, ours))
         print(f"median divergence from the dequantized file: {hosts:.2e}, and {our:.2e} with the plug-in")
         # In Q4_0 and MXFP4 both round activations in groups of 32, and chance decides which comes closer.
         assert our < (hosts if "_K" in kind else 1.25 * hosts)
+    return result.stderr
+
+
+def calls(log):
+    """For each back end that did any work: fused blocks and single products of experts, and dense products."""
+    found = re.findall(r"moeblas: ran (\d+) fused blocks and (\d+) single products of experts, and \d+ and (\d+)", log)
+    return [tuple(map(int, counts)) for counts in found if set(counts) != {"0"}]
+
+
+MODELS = [("qwen3moe", "Q4_K_M"), ("llama", "Q4_0"), ("gpt-oss", "MXFP4_MOE"), ("deepseek2", "Q5_K_M")]
+
+
+@pytest.mark.parametrize(("architecture", "kind"), MODELS)
+def test_predictions_are_as_exact_as_the_hosts(make_model, tmp_path, architecture, kind):
+    ((blocks, products, dense),) = calls(compare(make_model(architecture, "f16", experts=4, used=4), kind, tmp_path))
+    assert blocks > 0 and products == 0 and dense > 0
+
+
+# Two cards, which compute on the CPU.
+STAND_IN = {"LD_PRELOAD": str(BUILD / "lib/libmoeblas_cuda_stand_in.so"), "MOEBLAS_GGML_CUDA": "1"}
+ON_ONE_CARD = {"n_gpu_layers": -1, "split_mode": 0}
+
+
+@pytest.mark.parametrize(("architecture", "kind"), MODELS)
+def test_on_a_stand_in_for_cuda_a_token_is_one_launch(make_model, tmp_path, architecture, kind):
+    log = compare(make_model(architecture, "f16", experts=4, used=4), kind, tmp_path, STAND_IN, **ON_ONE_CARD)
+    ((blocks, products, dense),) = calls(log)
+    assert blocks > 0 and products == 0 and dense > 0
+    # The first of 59 single tokens runs directly.
+    assert "captured 1 graphs and launched them 58 times" in log
+    assert re.search(r"took \d+ expert tensors .* on CUDA0's", log)
+
+
+def test_on_a_stand_in_for_cuda_layers_are_split_over_cards(make_model, tmp_path):
+    model = make_model("qwen3moe", "f16", experts=4, used=4)
+    options = {"n_gpu_layers": -1, "tensor_split": [1, 3], "use_mmap": False}
+    assert [counts[0] > 0 for counts in calls(compare(model, "Q4_K_M", tmp_path, STAND_IN, **options))] == [True, True]
+
+    log = compare(model, "Q4_K_M", tmp_path, STAND_IN | {"STAND_IN_OLD_SECOND_CARD": "1"}, **options)
+    assert "CUDA1 stays with llama.cpp: it has no virtual memory management" in log
+    assert len(calls(log)) == 1
+
+
+def test_on_a_stand_in_for_cuda_an_adapter_works(make_model, tmp_path):
+    model, lora = make_model("qwen3moe", "f16", experts=8, used=8), write_lora(tmp_path / "lora.gguf")
+    ((blocks, products, _),) = calls(compare(model, "Q4_K_M", tmp_path, STAND_IN, lora_path=str(lora), **ON_ONE_CARD))
+    assert blocks > 0 and products > 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [({"MOEBLAS_GGML_CUDA": "1"}, "no CUDA back end"), (STAND_IN | {"GGML_CUDA_GRAPH_OPT": "1"}, "GRAPH_OPT is set")],
+)
+def test_it_says_why_it_leaves_cuda_alone(variables, reason):
+    result = python("import moeblas.llama_cpp; moeblas.llama_cpp.enable()", **variables)
+    assert result.returncode == 0
+    assert re.search(f"MOEBLAS_GGML_CUDA does nothing: .*{reason}", result.stderr)
 
 
 def test_it_raises_if_the_plug_in_steps_aside():

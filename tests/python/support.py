@@ -122,3 +122,18 @@ class Contents:
             writer.add_tensor(name, data, raw_dtype=kind)
         finish(writer)
         return path
+
+
+def write_lora(path):
+    """An adapter for the first layer of a qwen3moe model with eight experts."""
+    writer = gguf.GGUFWriter(path, "qwen3moe")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4)
+    for seed, name in enumerate(["gate", "up", "down"]):
+        writer.add_tensor(f"blk.0.ffn_{name}_exps.weight.lora_a", (normal(8, 4, 256, seed=seed) / 16).astype("e"))
+        writer.add_tensor(f"blk.0.ffn_{name}_exps.weight.lora_b", normal(8, 256, 4, seed=seed) / 4)
+    writer.add_tensor("blk.0.attn_q.weight.lora_a", (normal(4, 256, seed=3) / 16).astype("e"))
+    writer.add_tensor("blk.0.attn_q.weight.lora_b", normal(256, 4, seed=4) / 4)
+    finish(writer)
+    return path

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from make_moe_gguf import finish
-from support import BUILD, COMMAND, LLAMA, attempt, limit, moeblas, normal
+from support import BUILD, COMMAND, LLAMA, attempt, limit, moeblas, write_lora
 
 PLUGIN = BUILD / "lib/libggml-moeblas.so"
 THREADS = ["-t", "2"]
@@ -186,17 +186,7 @@ def test_a_block_of_mixed_types(compare, make_model, tmp_path, placement):
 
 
 def test_a_lora_adapter(compare, quantized, tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "lora.gguf", "qwen3moe")
-    writer.add_type(gguf.GGUFType.ADAPTER)
-    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4)
-    for seed, name in enumerate(["gate", "up", "down"]):
-        writer.add_tensor(f"blk.0.ffn_{name}_exps.weight.lora_a", (normal(8, 4, 256, seed=seed) / 16).astype("e"))
-        writer.add_tensor(f"blk.0.ffn_{name}_exps.weight.lora_b", normal(8, 256, 4, seed=seed) / 4)
-    writer.add_tensor("blk.0.attn_q.weight.lora_a", (normal(4, 256, seed=3) / 16).astype("e"))
-    writer.add_tensor("blk.0.attn_q.weight.lora_b", normal(256, 4, seed=4) / 4)
-    finish(writer)
-    assert min(compare(quantized(), "--lora", tmp_path / "lora.gguf").work()) > 0
+    assert min(compare(quantized(), "--lora", write_lora(tmp_path / "lora.gguf")).work()) > 0
 
 
 def test_imatrix(quantized, text, tmp_path):

@@ -1,0 +1,39 @@
+// Running on a card, in the stream of one of ggml's CUDA back ends, which runs the steps between products.
+#pragma once
+
+#include "../site.hpp"
+#include "card_storage.hpp"
+
+namespace moeblas::ggml::cuda {
+
+// For a back end that has done nothing yet. Null if its context is not as expected.
+moeblas_stream find_stream(Backend* backend);
+
+class CardSite final : public Site {
+public:
+    CardSite(Card& card, Backend* backend, moeblas_stream stream)
+        : card_(card), backend_(backend), stock_compute_(backend->compute), stream_(stream) {}
+
+    const moeblas::Device& device() const override { return card_.device.value(); }
+    moeblas_stream stream() override { return stream_; }
+    Takes takes() const override { return takes_on_card; }
+    bool owns(const Tensor& tensor) const override { return card_of(tensor) != nullptr; }
+    const Stack* held(const Tensor& stack) const override { return &packed_stack(stack); }
+    void make_plain(Tensor& copy) const override { point_at_plain_copy(copy); }
+    void compute(Graph part) override;
+    void clear_absent_rows(const Tensor& product) override;
+    void copy(const void* from, const Tensor& to) override;
+
+private:
+    // Runs one of ggml's operations, which writes all of `output`.
+    void compute_step(int32_t operation, Tensor output, Tensor source);
+
+    Card& card_;
+    Backend* backend_;
+    decltype(Backend::compute) stock_compute_;
+    moeblas_stream stream_;
+    Tensor marker_{};
+    std::vector<Tensor*> nodes_;
+};
+
+}  // namespace moeblas::ggml::cuda

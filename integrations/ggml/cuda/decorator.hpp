@@ -1,0 +1,15 @@
+// Runs a model's products on moeblas inside llama.cpp's own CUDA back end. A device of our own would make the host wait
+// at each change of back end, twice a layer. So the plug-in replaces a few entries in the tables of ggml's CUDA device,
+// which keeps its name, its stream and every other step.
+//
+//     find_function     offers llama.cpp a second buffer type for the card, which packs what is written to it
+//     supports_node     turns weights that moeblas can pack away from the first type, so that they go there
+//     start             gives each back end a Session, which cuts its graphs around those weights' products
+#pragma once
+
+namespace moeblas::ggml::cuda {
+
+// Once. It changes nothing unless the user asked for it, and says so if it cannot.
+void decorate_devices();
+
+}  // namespace moeblas::ggml::cuda

@@ -1,0 +1,139 @@
+#include "session.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <shared_mutex>
+
+#include "../host.hpp"
+
+namespace moeblas::ggml::cuda {
+namespace {
+
+// Above this, the card is slower than the host's launches, and a capture would not be paid back.
+constexpr int64_t kMostCapturedTokens = 128;
+// Up to this, ggml's own product by quantized experts never waits for the stream, which a capture forbids.
+constexpr int64_t kMostStockExpertTokens = 4;
+// Captured graphs take memory on the card, and a growing context makes new ones without end.
+constexpr int64_t kMostCapturedNodes = 1 << 16;
+constexpr size_t kMostKnownGraphs = 4096;
+
+// Freeing a back end destroys its cuBLAS handle, which breaks a capture on another thread.
+std::shared_mutex capturing;
+
+std::span<Tensor*> nodes_of(const Graph& graph) { return {graph.nodes, static_cast<size_t>(graph.node_count)}; }
+
+bool suits_capture(const Tensor* node) {
+    const std::string_view operation = host().op_name(node);
+    if (!needs_computing(*node) || (operation != "MUL_MAT" && operation != "MUL_MAT_ID")) return true;
+    if (is_product(*node) && takes_on_card(*node)) return tokens_of(*node) <= kMostCapturedTokens;
+    return is_dense(*node) || (is_quantized(*node->source[0]) && node->source[1]->type == MOEBLAS_F32 &&
+                               tokens_of(*node) <= kMostStockExpertTokens);
+}
+
+// Of all that decides which kernels are launched, and on what.
+size_t hash_contents(const Graph& graph, const std::vector<Match>& matches) {
+    std::string bytes;
+    const auto add = [&](const auto& value, size_t size = 0) {
+        bytes.append(reinterpret_cast<const char*>(&value), size != 0 ? size : sizeof(value));
+    };
+    for (const Tensor* node : nodes_of(graph)) {
+        add(*node, offsetof(Tensor, name));
+        for (const Tensor* source : node->source) {
+            if (source == nullptr) continue;
+            add(*source, offsetof(Tensor, op));
+            add(source->data);
+        }
+    }
+    for (const Match& match : matches) add(std::array{match.first, match.end});
+    return std::hash<std::string>{}(bytes);
+}
+
+}  // namespace
+
+// ggml's own reordering would move other nodes into our blocks, so it sees only the gaps between them. One call reads
+// all of a block's inputs while it writes the output, so none may give its memory up before that.
+void Session::optimize(Graph& graph, Optimization* optimization) const {
+    int done = 0;
+    const auto optimize_gap = [&](int end) {
+        Graph gap = graph;
+        gap.nodes += done;
+        gap.node_count = end - done;
+        if (end > done && stock_.optimize != nullptr) stock_.optimize(backend_, &gap, optimization);
+    };
+    for (const Match& match : find_matches(graph, takes_on_card)) {
+        optimize_gap(match.first);
+        done = match.end;
+        if (match.output == graph.nodes[match.first]) continue;
+        const Tensor& first = *graph.nodes[match.first];
+        for (const Tensor* input :
+             std::initializer_list<const Tensor*>{first.source[1], first.source[2], match.addend,
+                                                  match.block ? match.block->routing_weights : nullptr}) {
+            if (input != nullptr) optimization->keep_until(optimization->data, input, match.output);
+        }
+    }
+    optimize_gap(graph.node_count);
+}
+
+void Session::forget_stale_graphs() {
+    const int64_t changes = card_.changes + (runner_ ? runner_->reallocations() : 0);
+    if (std::exchange(changes_seen_, changes) == changes && captured_nodes_ < kMostCapturedNodes &&
+        std::max(by_identity_.size(), by_contents_.size()) < kMostKnownGraphs) {
+        return;
+    }
+    by_identity_.clear();
+    by_contents_.clear();
+    captured_nodes_ = 0;
+}
+
+// An identity of 0 says nothing.
+Session::Treatment Session::treatment_of(const Graph& graph) {
+    if (const auto known = by_identity_.find(graph.identity); graph.identity != 0 && known != by_identity_.end())
+        return known->second;
+    Treatment& treatment = by_identity_[graph.identity] = {};
+    treatment.is_ours =
+        std::ranges::any_of(nodes_of(graph), [&](const Tensor* node) { return site_.is_read_by(*node); });
+    if (!treatment.is_ours) return treatment;
+    if (!runner_) {
+        runner_.emplace(site_);
+        card_.census.announce(fmt::format("{}'s {}", card_.stock.name(card_.decorated), site_.device().info().kernels));
+    }
+    if (card_.may_capture && std::ranges::all_of(nodes_of(graph), suits_capture))
+        treatment.replay = &by_contents_[hash_contents(graph, runner_->matches_in(graph))];
+    return treatment;
+}
+
+Status Session::compute(Graph& graph) {
+    forget_stale_graphs();
+    const auto [is_ours, replay] = treatment_of(graph);
+    if (!is_ours || !runner_) return stock_.compute(backend_, &graph);
+    // The direct run also makes the plans, the workspace and any plain copies, which a capture must find ready.
+    if (replay == nullptr || !replay->has_run) {
+        runner_->run(graph);
+        if (replay != nullptr) replay->has_run = true;
+        return Status::kSuccess;
+    }
+    if (!replay->graph) {
+        const std::shared_lock lock(capturing);
+        replay->graph.emplace(site_.device(), site_.stream(), [&](moeblas_stream) { runner_->run(graph); });
+        captured_nodes_ += graph.node_count;
+        ++captures_;
+    }
+    replay->graph->launch(site_.stream());
+    ++replays_;
+    return Status::kSuccess;
+}
+
+void Session::end(std::unique_ptr<Session> session) {
+    const std::scoped_lock lock(capturing);
+    Backend* backend = session->backend_;
+    const auto free = session->stock_.free;
+    if (host().verbose && session->runner_)
+        report(fmt::format("captured {} graphs and launched them {} times", session->captures_, session->replays_));
+    backend->wait(backend);
+    session.reset();
+    free(backend);
+}
+
+}  // namespace moeblas::ggml::cuda

@@ -1,0 +1,37 @@
+// Where a graph runs, on the CPU or on a card: all that the runner does differently there.
+#pragma once
+
+#include <algorithm>
+
+#include "stack.hpp"
+
+namespace moeblas::ggml {
+
+class Site {
+public:
+    virtual ~Site() = default;
+
+    virtual const moeblas::Device& device() const = 0;
+    virtual moeblas_stream stream() = 0;
+    virtual Takes takes() const = 0;
+
+    // Whether the tensor, or the one that it views, is in the plug-in's buffers.
+    virtual bool owns(const Tensor& tensor) const = 0;
+    bool is_read_by(const Tensor& node) const {
+        return std::ranges::any_of(node.source,
+                                   [&](const Tensor* source) { return source != nullptr && owns(*source); });
+    }
+    // Null for weights that moeblas must borrow where they lie.
+    virtual const Stack* held(const Tensor& stack) const = 0;
+    // Points a copy of an owned tensor's description at bytes that ggml's own kernels can read.
+    virtual void make_plain(Tensor& copy) const = 0;
+
+    // Runs nodes on ggml's own kernels.
+    virtual void compute(Graph part) = 0;
+    // Before a product by experts: an id of -1 names no expert, and its row is zero.
+    virtual void clear_absent_rows(const Tensor& product) = 0;
+    // Both have the same shape, in f32 with no gaps.
+    virtual void copy(const void* from, const Tensor& to) = 0;
+};
+
+}  // namespace moeblas::ggml
