@@ -24,3 +24,8 @@ def find(handle: int, expected: type) -> Any:
 def peek(handle: object) -> Any:
     """None for a handle that is only a symbol, as it may be while PyTorch traces."""
     return _objects.get(handle) if isinstance(handle, int) else None
+
+
+def describe() -> list[str]:
+    """What each handle stands for."""
+    return [f"{handle}: {target!r}" for handle, target in _objects.items()]
