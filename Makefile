@@ -9,7 +9,7 @@ WITH_PACKAGE = -DMOEBLAS_PYTHON=ON -DPython_EXECUTABLE=$(PACKAGE_PYTHON)
 # The demo and the tests run here alone, and CUDA takes minutes to compile for each generation of card.
 FOR_THIS_MACHINE = -DMOEBLAS_CUDA_NATIVE=ON
 
-.PHONY: build configure deps test test-arm test-sanitizers demo lint format clean
+.PHONY: build configure deps test test-arm test-sanitizers test-vllm demo lint format clean
 .NOTPARALLEL:
 
 build: configure
@@ -45,6 +45,14 @@ test-sanitizers:
 	cmake --preset threads
 	cmake --build --preset threads
 	build-threads/bin/moeblas_cpu_tests --gtest_filter='Threads.*'
+
+test-vllm:
+	@tools/deps.sh vllm
+	cmake --preset default $(FOR_THIS_MACHINE) $(CMAKE_ARGS)
+	cmake --build --preset default --target moeblas_cli ggml-moeblas
+	.deps/vllm/bin/python -m pip install --quiet --no-deps --no-build-isolation --force-reinstall \
+		--config-settings=cmake.define.MOEBLAS_PREBUILT=$(CURDIR)/build .
+	.deps/vllm/bin/python -m pytest tests/vllm
 
 demo: deps
 	cmake --preset default $(FOR_THIS_MACHINE) $(CMAKE_ARGS)
