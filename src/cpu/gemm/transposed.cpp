@@ -56,8 +56,9 @@ private:
     }
 
     // Reading goes down a column of steps, which no hardware prefetcher follows. This asks for the same step of the
-    // panel that takes this one's place in the next chunk of transpose(W).
-    void prefetch_next(int64_t expert, int64_t panel, int64_t chunk, int step) const {
+    // panel that takes this one's place in the next chunk of transpose(W). Out of line, GCC would drop the call
+    // as having no effect.
+    [[gnu::always_inline]] void prefetch_next(int64_t expert, int64_t panel, int64_t chunk, int step) const {
         panel += kFloatChunkSteps;
         if (panel >= weights_.panels()) {
             panel %= std::min<int64_t>(kFloatChunkSteps, weights_.panels());
