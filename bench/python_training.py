@@ -77,6 +77,7 @@ def make_work(sizes: tuple[int, ...], packed: bool, dtype: torch.dtype, device: 
 
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(r=rank, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    block.norm = nn.RMSNorm(hidden, device=device)  # PEFT needs a model to have a parameter
     adapted = peft.get_peft_model(block, config)
     optimizer = torch.optim.AdamW([p for p in adapted.parameters() if p.requires_grad], 1e-6, fused=True)
 
