@@ -11,7 +11,7 @@ protected:
     void SetUp() override {
         Conformance::SetUp();
         if (IsSkipped() || HasFatalFailure()) return;
-        if (on_cpu() && precision() != MOEBLAS_PRECISION_FP8) return;
+        if (on_cpu() || (on("cuda") && precision() == MOEBLAS_PRECISION_AUTO)) return;
         const moeblas_gemm_desc desc{
             .type = type(), .precision = precision(), .rows = 256, .columns = 256, .transposed = 1};
         ASSERT_EQ(status_of([&] { GemmPlan(device(), desc); }), MOEBLAS_UNSUPPORTED);

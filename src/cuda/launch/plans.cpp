@@ -2,6 +2,7 @@
 
 #include "cuda/launch/experts.hpp"
 #include "cuda/launch/router.hpp"
+#include "cuda/launch/transposed.hpp"
 #include "gpu/plans.hpp"
 
 namespace moeblas::impl::cuda {
@@ -16,6 +17,16 @@ struct Launchers {
     static constexpr int kRowMultiple = kRowPadding;
     static Queue queue(Context& device, Stream stream) { return {device, stream}; }
 };
+
+struct TransposedLaunchers : Launchers {
+    using Gemm = TransposedLauncher;
+};
+
+template <class Problem>
+Problem with_sides_swapped(Problem problem) {
+    std::swap(problem.n, problem.k);
+    return problem;
+}
 
 class RoutePlan final : public Plan<RouteCall> {
 public:
@@ -137,6 +148,14 @@ std::unique_ptr<Plan<MoeGemmCall>> make_plan(const DeviceContext& device, const 
 
 std::unique_ptr<Plan<MoeCall>> make_plan(const DeviceContext& device, const MoeProblem& problem) {
     return std::make_unique<gpu::MoePlan<Launchers>>(device, problem);
+}
+
+std::unique_ptr<Plan<GemmCall>> make_transposed_plan(const DeviceContext& device, const GemmProblem& problem) {
+    return std::make_unique<gpu::GemmPlan<TransposedLaunchers>>(device, with_sides_swapped(problem));
+}
+
+std::unique_ptr<Plan<MoeGemmCall>> make_transposed_plan(const DeviceContext& device, const MoeGemmProblem& problem) {
+    return std::make_unique<gpu::MoeGemmPlan<TransposedLaunchers>>(device, with_sides_swapped(problem));
 }
 
 std::unique_ptr<Plan<LayerCall>> make_plan(const DeviceContext& device, const LayerProblem& problem) {

@@ -13,5 +13,7 @@ std::unique_ptr<Plan<MoeGemmCall>> make_plan(const DeviceContext& device, const 
 std::unique_ptr<Plan<MoeCall>> make_plan(const DeviceContext& device, const MoeProblem& problem);
 // Null for a layer that gains nothing over the composed one.
 std::unique_ptr<Plan<LayerCall>> make_plan(const DeviceContext& device, const LayerProblem& problem);
+std::unique_ptr<Plan<GemmCall>> make_transposed_plan(const DeviceContext& device, const GemmProblem& problem);
+std::unique_ptr<Plan<MoeGemmCall>> make_transposed_plan(const DeviceContext& device, const MoeGemmProblem& problem);
 
 }  // namespace moeblas::impl::cuda

@@ -19,11 +19,12 @@ KernelSet choose_kernels(const cudaDeviceProp& device, const KernelChoice& wante
     std::vector<KernelSet> sets;
 #ifdef MOEBLAS_WITH_WGMMA
     if (device.major == 9)
-        sets.push_back({"wgmma", wgmma_kernel, wgmma_small_m_kernel, wgmma_peak_kernel, kWgmmaBlockM, 8, fp8_kernel,
-                        quantize_kernel});
+        sets.push_back({"wgmma", wgmma_kernel, wgmma_small_m_kernel, wgmma_transposed_kernel, wgmma_peak_kernel,
+                        kWgmmaBlockM, 8, fp8_kernel, quantize_kernel});
 #endif
 #ifdef MOEBLAS_WITH_MMA
-    if (device.major >= 8) sets.push_back({"mma", mma_kernel, mma_small_m_kernel, mma_peak_kernel, kMmaBlockM, 16});
+    if (device.major >= 8)
+        sets.push_back({"mma", mma_kernel, mma_small_m_kernel, mma_transposed_kernel, mma_peak_kernel, kMmaBlockM, 16});
 #endif
     if (device.major < 8) {
         fail(MOEBLAS_UNSUPPORTED, "{} has compute capability {}.{}, and 8.0 or later is needed", device.name,

@@ -45,6 +45,7 @@ struct KernelSet {
     const char* name;
     Kernel<GemmParams> (*gemm)(const Layout&);
     Kernel<GemmParams> (*small_m_gemm)(const Layout&);  // for tiles of at most kSmallM
+    Kernel<GemmParams> (*transposed_gemm)();
     Kernel<Peak> (*peak)();
     int block_m, m_step;
     Kernel<GemmParams> (*fp8_gemm)(const Layout&) = nullptr;

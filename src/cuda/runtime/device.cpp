@@ -52,6 +52,12 @@ public:
     }
     std::unique_ptr<Plan<MoeCall>> plan(const MoeProblem& problem) override { return make_plan(device_, problem); }
     std::unique_ptr<Plan<LayerCall>> fuse(const LayerProblem& problem) override { return make_plan(device_, problem); }
+    std::unique_ptr<Plan<GemmCall>> plan_transposed(const GemmProblem& problem) override {
+        return make_transposed_plan(device_, problem);
+    }
+    std::unique_ptr<Plan<MoeGemmCall>> plan_transposed(const MoeGemmProblem& problem) override {
+        return make_transposed_plan(device_, problem);
+    }
     CompatKernels* compat() override { return compat_.get(); }
 
     Interop* interop() override { return this; }
