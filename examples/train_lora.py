@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--type", default="q4_k", help="of the experts, or 'stored' for a quantized checkpoint")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--data", type=Path, help='a line for each chat: {"messages": [{"role": ..., "content": ...}]}')
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--batch", type=int, default=4, help="chats in a step")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--learning-rate", type=float, default=1e-3)

@@ -258,3 +258,32 @@ def test_the_example_learns_saves_and_chats(device, tmp_path, monkeypatch, capsy
     assert stock(torch.tensor([[1, 4, 2, 3]])).logits[0, -1].argmax() == words.index("pong")
     with pytest.raises(SystemExit, match=r"chats\.jsonl:2: a line must be JSON"):
         run(f"{chat}\n[]")
+
+
+def test_transformers_trainer_then_merging_and_saving(folder, tmp_path):
+    config = moeblas.transformers.MoeblasConfig(type="q4_0")
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    base = peft.prepare_model_for_kbit_training(base)
+    model = peft.get_peft_model(base, lora(init_lora_weights=True, task_type="CAUSAL_LM"))
+    options = dict(max_steps=10, learning_rate=1e-2, use_cpu=True, logging_steps=1, save_steps=10, report_to="none")
+    rows = [dict(input_ids=row, labels=row) for row in TOKENS]
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=rows)
+    trainer.train()
+    assert trainer.state.log_history[-2]["loss"] < 0.8 * trainer.state.log_history[0]["loss"]
+    trained = logits(model.eval())
+    again = peft.PeftModel.from_pretrained(from_pretrained(folder, type="q4_0"), tmp_path / "checkpoint-10")
+    assert torch.equal(logits(again), trained)
+
+    merged = again.merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    assert torch.equal(logits(from_pretrained(tmp_path / "merged")), logits(merged))
+    assert error(logits(merged), trained) < error(logits(from_pretrained(folder, type="q4_0")), trained) / 4
+
+
+def test_a_compiled_model(folder):
+    model = peft.get_peft_model(load_packed(folder), lora())
+    block, x = model.base_model.model.model.layers[0].mlp, torch.randn(1, 9, 128)
+    parameters = [parameter for parameter in block.parameters() if parameter.requires_grad]
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    found, wanted = (torch.autograd.grad(call(x).square().sum(), parameters) for call in (compiled, block))
+    assert max(map(error, found, wanted)) < BAR
