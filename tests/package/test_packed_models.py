@@ -13,12 +13,12 @@ from blocks import error
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-import gguf  # noqa: E402
 from safetensors import safe_open  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 
 from moeblas.transformers import MoeblasConfig, from_pretrained, load_tokenizer  # noqa: E402
-from test_transformers import MODELS, TOKENS, change, dense_types, random_model  # noqa: E402
+from test_model_types import save_model  # noqa: E402
+from test_transformers import MODELS, TOKENS, add_chat_template, change, dense_types, random_model  # noqa: E402
 
 SAMPLE = Path(__file__).with_name("saved_format_1")
 
@@ -61,6 +61,20 @@ def test_transformers_loads_and_saves(folders, model_type, tmp_path):
     assert ("lm_head.weight.q8_0" in saved) == (not model.config.tie_word_embeddings)
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     assert size <= model.get_memory_footprint() == ours.get_memory_footprint() < 1.15 * size
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "gemma4", "llama4", "nemotron_h", "qwen3_5_moe"])
+def test_models_with_unusual_modules(model_type, tmp_path):
+    reader = save_model(model_type, tmp_path / "floats")
+    model, floats = packed_and_floats(tmp_path / "floats", tmp_path / "saved")
+    assert {model.get_input_embeddings().type, model.get_output_embeddings().type} == {"q4_0"}
+    with torch.no_grad():
+        expected = model(TOKENS, use_cache=False).logits
+        assert error(floats(TOKENS, use_cache=False).logits, expected) < 1e-4
+        config = MoeblasConfig("q4_0", "q4_0", "f32")
+        loaded = reader.from_pretrained(tmp_path / "floats", quantization_config=config, use_kernels=False)
+        for same in loaded, auto(tmp_path / "saved"), copy.deepcopy(model):
+            assert torch.equal(same(TOKENS, use_cache=False).logits, expected)
 
 
 def test_a_gguf_model_can_be_saved(make_model, tmp_path):
@@ -265,13 +279,7 @@ def test_a_compiled_model_is_one_graph(folders):
 
 
 def test_a_gguf_file_is_enough_to_chat(make_model, tmp_path):
-    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"
-
-    def edit(contents):
-        contents.keys["tokenizer.chat_template"] = (template, gguf.GGUFValueType.STRING)
-        contents.keys["tokenizer.ggml.tokens"][0][-1] = "\u2581"  # a space
-
-    path = change(make_model("granitemoe"), edit, tmp_path / "m.gguf")
+    path = change(make_model("granitemoe"), add_chat_template, tmp_path / "m.gguf")
     model = from_pretrained(path)
     for tokenizer in load_tokenizer(path), load_tokenizer(tmp_path, gguf_file="m.gguf"):
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": "héllo"}], return_tensors="pt")

@@ -242,6 +242,12 @@ def as_published_deepseek(contents):
         contents.set_tensor(name.replace("kv_b", "v_b"), values.copy())
 
 
+def add_chat_template(contents):
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"
+    contents.keys["tokenizer.chat_template"] = (template, gguf.GGUFValueType.STRING)
+    contents.keys["tokenizer.ggml.tokens"][0][-1] = "\u2581"  # a space
+
+
 def change(path, edit, to):
     contents = Contents(path)
     for name, (value, kind) in contents.keys.items():

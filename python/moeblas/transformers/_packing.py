@@ -75,7 +75,7 @@ class Packer:
             taken.add(stored[f"{name}.weight"])
             # No longer a parameter, but still there for code that initializes the model.
             weight = module._parameters.pop("weight").data
-            module.weight, weight._is_hf_initialized, module._is_hf_initialized = weight, True, True
+            module.weight, weight._is_hf_initialized = weight, True
         self.floats = {key: tensor for key, tensor in self.floats.items() if key not in taken}
         if any(name.removesuffix(".weight") in self.dense for tie in ties.items() for name in tie):
             for module in model.modules():
