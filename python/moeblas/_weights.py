@@ -104,6 +104,7 @@ class Weights:
 
     def _adopt(self, native: _core.Weights, shape: tuple[int, ...], device: str, threads: int) -> Weights:
         self._native, self._threads, self._handle = native, threads, _handles.register(self)
+        self._variable_handle = self._handle  # moeblas.torch replaces it where a module owns the weights
         self.shape, self.device = shape, device
         self.type, self.nbytes = native.describe()
         return self

@@ -1,6 +1,7 @@
 """The modules and operators as PyTorch sees them."""
 
 import copy
+import dataclasses
 import io
 import threading
 
@@ -112,6 +113,8 @@ def test_opcheck(device):
         (operators.route, (x, None, None, 2, "softmax", True, 1.0, 0, 0)),
         (operators.gemm, (x, bias, weights._handle, 24, "auto", False)),
         (operators.gemm_backward, (frozen[:, :24], weights._handle, HIDDEN)),
+        (operators.expand, (frozen, weights._handle, 24, HIDDEN)),
+        (operators.dequantize, (torch.tensor(weights.unpack().blocks), "q4_0", HIDDEN)),
     ):
         torch.library.opcheck(operator.default, arguments)
 
@@ -133,6 +136,47 @@ def test_compile(device, backend):
         assert error(*(torch.autograd.grad(out.sum(), x)[0] for out in (y, expected))) < 1e-6
     with torch.no_grad():
         assert torch.equal(compiled(x, logits), model(x, logits))
+
+
+class Block(torch.nn.Module):
+    def __init__(self, seed, device):
+        super().__init__()
+        self.moe = MoELayer(dataclasses.replace(make_recipe(), experts=make_experts(seed=seed)), device)
+        self.linear = moeblas.torch.Linear(moeblas.quantize(normal(HIDDEN, HIDDEN, seed=seed), "q8_0"), None, device)
+
+    def forward(self, x):
+        return self.moe(self.linear(x))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_one_compiled_graph_serves_all_layers(device, gradients):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    counter, x = CompileCounterWithBackend("aot_eager"), tensor(5, HIDDEN, device=device, requires_grad=gradients)
+    for seed in range(3):
+        block = Block(seed, device)
+        y, expected = torch.compile(block, fullgraph=True, backend=counter)(x), block(x)
+        assert torch.equal(y, expected)
+        if gradients:
+            assert torch.equal(*(torch.autograd.grad(out.sum(), x)[0] for out in (y, expected)))
+    assert counter.frame_count == 1
+
+
+def test_each_layer_replays_its_own_cuda_graph(cuda):
+    torch.compiler.reset()
+    blocks = [Block(seed, cuda) for seed in range(3)]
+    compiled = [torch.compile(block, fullgraph=True, mode="reduce-overhead") for block in blocks]
+    for seed in range(4):
+        x = tensor(5, HIDDEN, device=cuda, seed=seed)
+        for ours, block in zip(compiled, blocks, strict=True):
+            assert torch.equal(ours(x), block(x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    block, x = Block(0, "cpu"), tensor(3, HIDDEN)
+    assert torch.equal(torch.export.export(block, (x,), strict=strict).module()(x), block(x))
 
 
 def test_tracing_sees_the_operator():

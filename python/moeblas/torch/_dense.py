@@ -16,7 +16,7 @@ from .._names import PRECISIONS, instance, number_of
 from .._weights import Quantized, Weights, dequantize, portable, quantize, type_info
 from ._float_view import FloatView
 from ._layer import torch_device
-from ._operators import unwatched
+from ._operators import traced_handle, unwatched, variable_handle
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -213,13 +213,13 @@ class Linear(QuantizedModule, nn.Linear):
     def _store(self, weights: Quantized, like: Tensor) -> None:
         self._precision = number_of(self.precision, PRECISIONS, "precision")
         self.packed = Weights(weights, like.device, threads=self.threads or torch.get_num_threads())
-        self._handle = self.packed._handle
+        self._handle = variable_handle(self.packed)
 
     def _blocks(self) -> Quantized:
         return self.packed.unpack()
 
     def _decoded(self) -> Tensor:
-        return torch.ops.moeblas.expand(self._like, self._handle, *self._shape)
+        return torch.ops.moeblas.expand(self._like, traced_handle(self.packed, self._handle), *self._shape)
 
     @property
     def nbytes(self) -> int:
@@ -239,7 +239,8 @@ class Linear(QuantizedModule, nn.Linear):
 
     def _product(self, x: Tensor, bias: Tensor | None, wide: bool) -> Tensor:
         refuse_tangents(x, bias)
-        return torch.ops.moeblas.gemm(x, bias, self._handle, self.out_features, self.precision, wide)
+        handle = traced_handle(self.packed, self._handle)
+        return torch.ops.moeblas.gemm(x, bias, handle, self.out_features, self.precision, wide)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, type={self.type}"

@@ -11,7 +11,7 @@ from .._arrays import refuse_tangents
 from .._model import FilePath, Model
 from .._recipe import Experts, Recipe, named_arrays, replace_arrays
 from .._weights import Quantized, Weights, type_info
-from ._operators import gemm, route, run_layer, unwatched
+from ._operators import gemm, route, run_layer, traced_handle, unwatched, variable_handle
 
 
 def _key(name: str, value: Any) -> str:
@@ -99,7 +99,10 @@ class MoELayer(nn.Module):
         self.packed = _layer.MoELayer(
             recipe, device, precision=self.precision, threads=threads, borrow=borrow, kernels=kernels
         )
-        self.device, self._handle = device, self.packed._handle
+        self.device, self._handle = device, variable_handle(self.packed)
+        for weights in named_arrays(self.packed._packed).values():
+            if isinstance(weights, Weights):
+                weights._variable_handle = variable_handle(weights)
         self._routing_constants = {
             name: None if (values := getattr(recipe, name)) is None else torch.tensor(values, device=device)
             for name in ("router_bias", "selection_bias", "expert_scale")
@@ -116,7 +119,7 @@ class MoELayer(nn.Module):
         if unwatched(x) and (ids is None or type(ids) is Tensor) and (weights is None or type(weights) is Tensor):
             return run_layer(self.packed, x, ids, weights, float32)
         refuse_tangents(x, weights)
-        return torch.ops.moeblas.moe(x, ids, weights, self._handle, float32)
+        return torch.ops.moeblas.moe(x, ids, weights, traced_handle(self.packed, self._handle), float32)
 
     def _forward_with_gradients(self, x: Tensor, ids: Tensor | None, weights: Tensor | None, float32: bool) -> Tensor:
         refuse_tangents(x, weights)
@@ -134,7 +137,8 @@ class MoELayer(nn.Module):
         def through(experts: Experts, ids: Tensor, weights: Tensor, shared: bool) -> Tensor:
             sizes = 1 if experts.gate is None else 2, experts.up.shape[1]
             wide = float32 or recipe.shared is not None
-            return torch.ops.moeblas.experts(rows, ids, weights, self._handle, shared, wide, *sizes, self.precision)[0]
+            handle = traced_handle(self.packed, self._handle)
+            return torch.ops.moeblas.experts(rows, ids, weights, handle, shared, wide, *sizes, self.precision)[0]
 
         router = None if recipe.router is None else own_router
         rows, ids, weights = routed_rows(x, ids, weights, self.packed.hidden, recipe.routing.top_k, router)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import sym_node
 
 from .. import _handles, _operations
 from .._arrays import refuse_tangents
@@ -12,6 +13,22 @@ from .._layer import MoELayer
 from .._recipe import Routing
 from .._weights import Weights
 from . import _training
+
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # new in PyTorch 2.7
+
+
+def variable_handle(packed: MoELayer | Weights) -> int:
+    """A handle that torch.compile takes as an input of its graph, so that one graph serves all of a model's layers.
+
+    CUDA graphs stay right, since Inductor records one for each value of a graph's integer inputs. PyTorch before 2.10
+    has no such integers, and compiles each layer anew.
+    """
+    return getattr(sym_node, "DynamicInt", int)(packed._handle)
+
+
+def traced_handle(packed: MoELayer | Weights, variable: int) -> int:
+    """The handle for an operator's call. An exported graph can have no inputs but its caller's."""
+    return packed._handle if _is_exporting() else variable
 
 
 def unwatched(x: Tensor) -> bool:
@@ -162,7 +179,8 @@ def gemm(
     if not isinstance(weights, Weights):
         raise TypeError(f"weights must be a Weights, but is a {type(weights).__name__}")
     refuse_tangents(x, bias)
-    return torch.ops.moeblas.gemm(x, bias, weights._handle, weights.shape[-2], precision, float32)
+    handle = traced_handle(weights, weights._variable_handle)
+    return torch.ops.moeblas.gemm(x, bias, handle, weights.shape[-2], precision, float32)
 
 
 @functools.lru_cache
