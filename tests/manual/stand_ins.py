@@ -24,7 +24,7 @@ CHANGES = [
     (r"^(cmake (?!--install)|pip )", None, "builds the project"),
     (r"build-sanitize|bin/fuzz_", None, "needs the sanitized build"),
     (r"\b(PEER|GGML)\b", None, "needs a peer's benchmark"),
-    (r"^(bench/python_transformers|examples/train_lora)\.py", None, "needs a trained model"),
+    (r"^(bench/python_(transformers|quality)|examples/train_lora)\.py", None, "needs a trained model"),
     (r"^bench/(cuda_table|python_gpu)\.py|moeblas_conformance .*(cuda|vulkan)", None, "needs a GPU"),
     (r"^(\S*moeblas .*)--device (?!cpu)\S+([^#]*).*", OPTIONS_ONLY, "needs a GPU; its options were checked"),
     (r" \[--device cuda\]", "", None),
@@ -67,6 +67,13 @@ def gguf_model(architecture="qwen3moe", expert_type="f16", **sizes):
     return lambda path: write_model(path, architecture, Sizes(**{"layers": 4} | sizes), expert_type=expert_type)
 
 
+def chat_model(path):
+    from test_transformers import add_chat_template, change
+
+    gguf_model(expert_type="q4_0", layers=1)(path)
+    change(path, add_chat_template, path)
+
+
 def whole_checkpoint(model_type, in_fp8=False):
     def write(path):
         from test_transformers import DIALECTS, random_model, rewrite
@@ -95,7 +102,7 @@ FILES = {
     **{name: link_to(BUILD) for name in ("build", "build-install")},
     "model.gguf": gguf_model(ff=64),
     "floats.gguf": gguf_model(layers=2, ff=64),
-    "Qwen3-30B-A3B-Q4_K_M.gguf": gguf_model(expert_type="q4_0", layers=1),
+    "Qwen3-30B-A3B-Q4_K_M.gguf": chat_model,
     "Qwen3-30B-A3B": Checkpoint(floats(np.float16), HIDDEN, 256).save,
     "Qwen3-30B-A3B-GPTQ-Int4": Checkpoint(gptq(128), HIDDEN, 256).save,
     "Qwen3-30B-A3B-FP8": whole_checkpoint("qwen3_moe", in_fp8=True),
