@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/gguf/reader.hpp"
+#include "checkpoint/safetensors/last_folder.hpp"
 #include "checkpoint/safetensors/reader.hpp"
 #include "os/parallel.hpp"
 
@@ -85,9 +86,10 @@ std::string Model::moe_layers_text() const {
     return runs.empty() ? "none" : fmt::format("{}", fmt::join(runs, ", "));
 }
 
-std::unique_ptr<Model> open_model(const std::string& path) {
-    auto model = std::make_unique<Model>();
-    (safetensors::recognizes(path) ? safetensors::read : gguf::read)(path, *model);
+std::shared_ptr<const Model> open_model(const std::string& path) {
+    if (safetensors::recognizes(path)) return safetensors::open_folder(path);
+    auto model = std::make_shared<Model>();
+    gguf::read(path, *model);
     return model;
 }
 

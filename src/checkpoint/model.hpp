@@ -58,6 +58,6 @@ struct Model {
     std::string moe_layers_text() const;
 };
 
-std::unique_ptr<Model> open_model(const std::string& path);
+std::shared_ptr<const Model> open_model(const std::string& path);
 
 }  // namespace moeblas::impl

@@ -88,6 +88,14 @@ void MappedFile::require_unchanged() const {
         refuse_file(path_, "has changed since the model was opened: open the model again");
 }
 
+std::optional<FileStamp> stamp_of(const std::string& path) {
+    struct stat status {};
+    if (stat(path.c_str(), &status) != 0) return {};
+    FileStamp stamp{status.st_dev, status.st_ino, status.st_size, {}};
+    stamp.changed += std::chrono::seconds(status.st_ctim.tv_sec) + std::chrono::nanoseconds(status.st_ctim.tv_nsec);
+    return stamp;
+}
+
 bool is_there(const std::string& path) {
     struct stat status {};
     return lstat(path.c_str(), &status) == 0;

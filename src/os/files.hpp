@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <ctime>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -35,6 +37,17 @@ private:
     void* data_ = nullptr;
     size_t size_ = 0;
 };
+
+// What tells one state of a file or folder from another. Unlike the time of writing, no program can set `changed`.
+struct FileStamp {
+    uint64_t device, inode;
+    int64_t bytes;
+    std::chrono::time_point<std::chrono::system_clock, std::chrono::nanoseconds> changed;
+
+    bool operator==(const FileStamp&) const = default;
+};
+// Of what a link leads to. Empty if that is not there.
+std::optional<FileStamp> stamp_of(const std::string& path);
 
 // True for a broken link too, so that opening it says what is wrong.
 bool is_there(const std::string& path);

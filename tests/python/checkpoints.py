@@ -49,6 +49,16 @@ def fp8(height=128, width=128, name="weight_scale_inv", dtype=np.float32):
     return pack, {"quant_method": "fp8"} | ({"weight_block_size": [height, width]} if width else {})
 
 
+def mxfp8(method, name="weight_scale"):
+    """The scales are plain bytes, and the settings do not say how many weights share one."""
+
+    def pack(random, n, k):
+        tensors, exact = fp8(1, 32, name, float8_e8m0fnu)[0](random, n, k)
+        return tensors | {name: tensors[name].view(np.uint8)}, exact
+
+    return pack, {"quant_method": method}
+
+
 def int4(random, n, k, group, symmetric, shuffled, dtype=np.float16, size=1, bits=4):
     index = np.arange(k) // (group if group > 0 else k)
     index = random.permutation(index) if shuffled else index
@@ -89,7 +99,7 @@ def packed_int4(group, symmetric=True, act_order=False, dtype=bfloat16, size=1, 
             "weight_scale": scales,
             "weight_shape": np.array([n, k]),
         }
-        tensors |= {} if symmetric else {"weight_zero_point": words(zeros, 0)}
+        tensors |= {} if symmetric else {"weight_zero_point": words(zeros, 0, bits=bits)}
         return tensors | ({"weight_g_idx": index} if act_order else {}), exact
 
     weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "group_size": group if group > 0 else None}
@@ -104,13 +114,43 @@ def auto_round(dialect, packing):
     return pack, kept | {"quant_method": "auto-round", "data_type": "int", "packing_format": packing}
 
 
-def plain_int8(group, zero_points=False):
+def plain_int8(group, zero_points=False, symmetric=True, dtype=bfloat16):
     def pack(random, n, k):
-        codes, scales, zeros, _, exact = int4(random, n, k, group, True, False, bfloat16, 1, 8)
+        codes, scales, zeros, _, exact = int4(random, n, k, group, symmetric, False, dtype, 1, 8)
         tensors = {"weight": (codes - 128).astype(np.int8), "weight_scale": scales}
         return tensors | ({"weight_zero_point": (zeros - 128).astype(np.int8)} if zero_points else {}), exact
 
-    return pack, packed_int4(group, bits=8)[1] | {"format": "int-quantized"}
+    return pack, packed_int4(group, symmetric, bits=8)[1] | {"format": "int-quantized"}
+
+
+def quark_settings(dtype, scheme, method="reorder", **more):
+    weight = {"dtype": dtype, "qscheme": scheme, "symmetric": not dtype.startswith("u")} | more
+    return {"quant_method": "quark", "global_quant_config": {"weight": weight}, "export": {"pack_method": method}}
+
+
+def quark(dtype, group, method="reorder"):
+    """A group of -1 is a row, and None is the whole."""
+    bits, signed = int(dtype[-1]), dtype.startswith("int")
+
+    def store(values):
+        values = values - signed * 2 ** (bits - 1)
+        if bits == 8:
+            return values.astype(dtype)
+        return words(values % 16, -1, (0, 4, 1, 5, 2, 6, 3, 7) if method == "reorder" else None)
+
+    def pack(random, n, k):
+        codes, scales, zeros, _, exact = int4(random, n, k, group or -1, signed, False, bfloat16, 1, bits)
+        if group is None:
+            scales, zeros, exact = scales[0, 0], zeros[0, 0], float(scales[0, 0]) * (codes - zeros[0, 0])
+        elif group < 0:
+            scales, zeros = scales[:, 0], zeros[:, 0]
+        else:
+            codes, scales, zeros = codes.T, scales.T, zeros.T
+        tensors = {"weight": store(codes), "weight_scale": scales, "weight_zero_point": store(zeros)}
+        return {role: np.asarray(tensor) for role, tensor in tensors.items()}, exact
+
+    scheme = "per_tensor" if group is None else "per_channel" if group < 0 else "per_group"
+    return pack, quark_settings(dtype, scheme, method, group_size=group)
 
 
 def mxfp4(codes_name="weight_packed", scales_name="weight_scale"):

@@ -71,6 +71,10 @@ class ModelInfo(Sized):
     )
 
 
+class TensorInfo(Sized):
+    _fields_ = fields(("name type", c_void_p), ("rank", c_int64), ("shape", c_void_p), ("expert_layer", c_int64))
+
+
 class LoadOptions(Sized):
     _fields_ = fields(("experts", POINTER(c_int32)), ("expert_count quantize threads outline", c_int32))
 
@@ -182,6 +186,11 @@ class Model:
         values, count = POINTER(kind)(), c_int64()
         call("model_texts" if kind is c_char_p else "model_numbers", self.handle, name, byref(values), byref(count))
         return values[: count.value]
+
+    def address_of_a_name(self):
+        info = TensorInfo()
+        call("model_tensor_at", self.handle, 0, info)
+        return info.name
 
     def files(self):
         info, path = ModelInfo(), c_char_p()

@@ -5,12 +5,30 @@ import json
 import os
 import resource
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
 
-from checkpoints import BLOCK, Checkpoint, auto_round, awq, floats, fp8, gptq, mxfp4, nvfp4, packed_int4, plain_int8
+from checkpoints import (
+    BLOCK,
+    Checkpoint,
+    auto_round,
+    awq,
+    floats,
+    fp8,
+    gptq,
+    mxfp4,
+    mxfp8,
+    nvfp4,
+    packed_int4,
+    plain_int8,
+    quark,
+    quark_settings,
+)
 from library import Model, Refused, block, decode, dequantize, quantize
 from support import Contents, moeblas, normal, refusal, row_errors
 
@@ -23,6 +41,9 @@ DIALECTS = {
     "fp8 powers of two": (fp8(name="scale", dtype=float8_e8m0fnu), "fp8"),
     "fp8 rows": (fp8(1, None, "weight_scale"), "fp8"),
     "fp8 whole": (fp8(None, None, "weight_scale"), "fp8"),
+    "fp8 blocks of 64": (fp8(64, 64), "fp8_g32"),
+    "mxfp8": (mxfp8("mxfp8", "weight_scale_inv"), "fp8_g32"),
+    "mxfp8 modelopt": (mxfp8("modelopt"), "fp8_g32"),
     "gptq symmetric": (gptq(128, symmetric=True), "int4_g128"),
     "gptq symmetric 64": (gptq(64, symmetric=True), "q4_0"),
     "gptq rows": (gptq(-1), "int4_g128"),
@@ -34,11 +55,32 @@ DIALECTS = {
     "gptq 3 bits symmetric": (gptq(64, symmetric=True, bits=3), "q4_0"),
     "gptq 8 bits": (gptq(128, symmetric=True, act_order=True, bits=8), "q8_0"),
     "packed 8 bits": (packed_int4(-1, bits=8), "q8_0"),
+    "gptq 8 bits with zero points": (gptq(128, act_order=True, whole_words=True, bits=8), "int8_g32"),
+    "packed 8 bits with zero points": (packed_int4(64, symmetric=False, bits=8), "int8_g32"),
+    "packed 3 bits": (packed_int4(32, symmetric=False, bits=3), "int4_g32"),
+    "packed 6 bits": (packed_int4(128, bits=6), "q8_0"),
+    "packed 7 bits": (packed_int4(32, symmetric=False, bits=7), "int8_g32"),
     "auto-round as gptq": (auto_round(gptq(64, symmetric=True), "auto_round:auto_gptq"), "q4_0"),
     "auto-round as gptq v2": (auto_round(gptq(128, version="gptq_v2"), "auto_round"), "int4_g128"),
     "auto-round as awq": (auto_round(awq(128), "auto_round:auto_awq"), "int4_g128"),
     "w8a8": (plain_int8(-1), "q8_0"),
     "w8a8 groups and zero points of 0": (plain_int8(64, zero_points=True), "q8_0"),
+    "w8a8 f32 scales": (plain_int8(-1, dtype=np.float32), "int8_g32"),
+    "w8a8 zero points": (plain_int8(-1, zero_points=True, symmetric=False), "int8_g32"),
+    "int8 modelopt": ((plain_int8(64)[0], {"quant_method": "modelopt", "group_size": 64}), "q8_0"),
+    "quark int4": (quark("int4", 32), "q4_0"),
+    "quark uint4": (quark("uint4", 64, "order"), "int4_g32"),
+    "quark uint4 rows": (quark("uint4", -1), "int4_g128"),
+    "quark int8 whole": (quark("int8", None), "q8_0"),
+    "quark uint8": (quark("uint8", 64), "int8_g32"),
+    "quark fp8": (
+        (fp8(32, 64, "weight_scale")[0], quark_settings("fp8_e4m3", "per_block", block_size=[32, 64])),
+        "fp8_g32",
+    ),
+    "quark mxfp4": (
+        (mxfp4("weight")[0], quark_settings("fp4", "per_group", group_size=32, scale_format="e8m0")),
+        "mxfp4",
+    ),
     "awq": (awq(128), "int4_g128"),
     "awq 64": (awq(64), "int4_g32"),
     "packed": (packed_int4(32), "q4_0"),
@@ -129,7 +171,7 @@ def test_stacked_floats_with_square_matrices(agrees, tmp_path, transposed, width
     agrees(checkpoint.save(tmp_path / "model"), checkpoint.expected(X))
 
 
-@pytest.mark.parametrize("sizes", [(128, 128), (1, None), (64, 256)])
+@pytest.mark.parametrize("sizes", [(128, 128), (1, None), (64, 256), (64, 64)])
 def test_stacked_fp8_that_is_stored_inputs_first(agrees, tmp_path, sizes):
     checkpoint = Checkpoint(fp8(*sizes), hidden=192, width=384)
     stored, checkpoint.tensors = checkpoint.tensors, {BLOCK + "gate.weight": checkpoint.tensors[BLOCK + "gate.weight"]}
@@ -137,6 +179,21 @@ def test_stacked_fp8_that_is_stored_inputs_first(agrees, tmp_path, sizes):
         for role, suffix in ("weight", ""), ("weight_scale_inv", "_scale_inv"):
             stack = [np.concatenate([stored[f"{BLOCK}experts.{e}.{p}_proj.{role}"] for p in parts]).T for e in range(3)]
             checkpoint.tensors[f"{BLOCK}experts.{name}_proj{suffix}"] = np.stack(stack)
+    agrees(checkpoint.save(tmp_path / "model"), checkpoint.expected(X))
+
+
+@pytest.mark.parametrize("dialect", [fp8(None, None, "weight_scale"), nvfp4("modelopt")], ids=["fp8", "nvfp4"])
+def test_modelopts_stacks_share_one_scale(agrees, tmp_path, dialect):
+    """As it exports Llama 4 and gpt-oss: inputs first, and with its scales named after the stack."""
+    checkpoint = Checkpoint(dialect, width=192)
+    checkpoint.tensors = {BLOCK + "gate.weight": checkpoint.tensors[BLOCK + "gate.weight"]}
+    for name, parts in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+        tensors, exact = checkpoint.pack(checkpoint.random, 3 * len(parts) * 192, 192)
+        for role, tensor in tensors.items():
+            stack = tensor.reshape(3, -1, tensor.shape[1]).swapaxes(1, 2) if tensor.ndim else tensor
+            checkpoint.tensors[f"{BLOCK}experts.{name}_proj_{role}".removesuffix("_weight")] = stack
+        stems = [f"{BLOCK}experts.{expert}.{part}_proj" for expert in range(3) for part in parts]
+        checkpoint.exact |= zip(stems, exact.reshape(-1, 192, 192), strict=True)
     agrees(checkpoint.save(tmp_path / "model"), checkpoint.expected(X))
 
 
@@ -279,6 +336,21 @@ def test_the_files_that_transformers_would_take(plain, agrees, refused, tmp_path
     assert "another shard has it too" in refused(folder)
 
 
+def test_the_index_overrules_what_a_reused_shard_still_holds(plain, agrees, tmp_path):
+    """A quantized model keeps its source's shard for the tensors that have not changed."""
+    old = (plain.save(tmp_path / "model") / "model.safetensors").rename(tmp_path / "model/old.safetensors")
+    new = Checkpoint(gptq(32))
+    new.tensors[BLOCK + "gate.weight"] = new.tensors[BLOCK + "gate.weight"][::-1]
+    new.exact[BLOCK + "gate"] = new.exact[BLOCK + "gate"][::-1]
+    new.tensors = {name: tensor for name, tensor in new.tensors.items() if name.startswith(BLOCK)}
+    (new.save(tmp_path / "model") / "model.safetensors").rename(tmp_path / "model/new.safetensors")
+    places = dict.fromkeys(new.tensors, "new.safetensors") | {"model.layers.0.self_attn.q_proj.weight": old.name}
+    del places[UP + "scales"]  # which lies with its kin, and so counts
+    (tmp_path / "model/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    agrees(tmp_path / "model", new.expected(X))
+    assert UP + "weight" not in moeblas("inspect", tmp_path / "model", "--tensors")
+
+
 @pytest.mark.parametrize("name", ["model-{:05}-of-00011.safetensors", "model-{}-of-11.safetensors"])
 @pytest.mark.parametrize("missing", [1, 9, 11])
 def test_a_missing_shard_without_an_index(plain, agrees, refused, tmp_path, name, missing):
@@ -365,6 +437,46 @@ def test_a_shard_that_is_replaced_lives_on(plain, tmp_path):
     np.testing.assert_array_equal(model.values(UP + "weight", (320, 192)), plain.exact[UP[:-1]])
 
 
+def test_a_folder_is_read_again_only_if_it_has_changed(plain, tmp_path):
+    def rewrite(file, old, new):
+        """In place, and with its size and its time of writing kept."""
+        before = file.stat()
+        file.write_bytes(file.read_bytes().replace(old, new))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def up(model):
+        return model.values(UP + "weight", (320, 192))
+
+    same, config, shard, index, added = (plain.save(tmp_path / name, shards=3) for name in "abcde")
+    time.sleep(2.1)  # newer files are always read again
+
+    first, second = Model(same), Model(same)
+    assert first.address_of_a_name() == second.address_of_a_name()
+    del first, second
+    assert str(same) not in Path("/proc/self/maps").read_text()
+    with ThreadPoolExecutor(4) as threads:
+        for values in threads.map(lambda _: up(Model(same)), range(100)):
+            np.testing.assert_array_equal(values, plain.exact[UP[:-1]])
+
+    Model(config)
+    rewrite(config / "config.json", b'"num_experts_per_tok": 2', b'"num_experts_per_tok": 1')
+    assert Model(config).key("num_experts_per_tok") == 1
+    Model(shard)
+    for file in shard.glob("*.safetensors"):
+        rewrite(file, b'"F16"', b'"I16"')
+    with pytest.raises(Refused, match="has type i16"):
+        up(Model(shard))
+    Model(index)
+    rewrite(index / "model.safetensors.index.json", b"00001-of", b"00009-of")
+    with pytest.raises(Refused, match="model-00009-of-00003"):
+        Model(index)
+    still_open = Model(added)
+    (added / "adapter_config.json").write_text("{}")
+    with pytest.raises(Refused, match="adapter_config.json"):
+        up(Model(added))
+    np.testing.assert_array_equal(up(still_open), plain.exact[UP[:-1]])
+
+
 def test_a_shard_is_never_overwritten(plain, tmp_path):
     shard = plain.save(tmp_path / "model") / "model.safetensors"
     assert "is a model" in refusal("run", shard, "--layer", 1, "--input", tmp_path / "x.npy", "--output", shard)
@@ -394,6 +506,13 @@ def test_gptq_settings_in_a_file_of_their_own(agrees, tmp_path):
     agrees(tmp_path / "model", checkpoint.expected(X))
 
 
+def test_modelopts_settings_in_a_file_of_their_own(agrees, tmp_path):
+    checkpoint = Checkpoint((plain_int8(64)[0], None))
+    settings = {"quantization": {"quant_algo": "INT8_PB_WO", "group_size": 64}}
+    (checkpoint.save(tmp_path / "model") / "hf_quant_config.json").write_text(json.dumps(settings))
+    agrees(tmp_path / "model", checkpoint.expected(X))
+
+
 def test_a_lone_file_has_tensors_but_no_recipe(plain, compute, refused, tmp_path):
     (plain.save(tmp_path / "model") / "config.json").unlink()
     file = tmp_path / "model/model.safetensors"
@@ -416,7 +535,7 @@ def test_faults_of_shards(plain, refused, tmp_path):
         second.read_bytes()[:-1]: "is truncated",
         second.read_bytes()[:100]: "is truncated",
         b"version https://git-lfs.github.com/spec/v1\n": "Git LFS pointer",
-        first.read_bytes(): "another shard has it too",
+        first.read_bytes(): "which lacks it",
         struct.pack("<Q", 2) + b"{}": "which lacks it",
     }.items():
         second.write_bytes(content)
@@ -489,7 +608,7 @@ def first_set_to(value):
         (floats(np.float16), "weight", np.float32, "must be alike"),
         (floats(np.float16), "weight_scale", lambda _: normal(1), "has no place"),
         (fp8(), "weight", lambda weight: weight.view(float8_e5m2), "has type f8_e5m2"),
-        (fp8(), "weight", lambda weight: weight.view(np.int8), "8-bit integers are not supported"),
+        (fp8(), "weight", lambda weight: weight.view(np.int8), "integers of that kind are not supported"),
         (fp8(), "weight_scale_inv", np.transpose, "has shape [2, 3], where [3, 2]"),
         (gptq(32), "qzeros", None, "is missing"),
         (gptq(32), "scales", lambda scales: scales[:3], "has shape [3, 320], where [6, 320]"),
@@ -502,7 +621,9 @@ def first_set_to(value):
         (packed_int4(32), "weight_shape", lambda shape: shape // [1, 2], "says 320 by 96"),
         (packed_int4(32), "weight_scale", lambda scales: scales.astype(np.float32) / 3, "finer than the f16"),
         (packed_int4(32, symmetric=False), "weight_zero_point", None, "is missing"),
-        (plain_int8(-1, zero_points=True), "weight_zero_point", first_set_to(3), "must be symmetric"),
+        (plain_int8(-1, zero_points=True), "weight_zero_point", first_set_to(3), "config.json says that all are"),
+        (quark("uint4", 32), "weight_zero_point", None, "is missing"),
+        (quark("int8", -1), "input_rotation", lambda _: np.eye(32, dtype=np.int8), "has no place"),
         (mxfp4(), "weight_scale", first_set_to(255), "NaN or negative in row 0, group 0"),
         (nvfp4("modelopt"), "weight_scale", first_set_to(float8_e4m3fn(-1)), "NaN or negative"),
         (nvfp4("modelopt"), "weight_scale_2", None, "is missing"),
@@ -525,8 +646,13 @@ def test_a_bad_tensor_is_named(refused, tmp_path, dialect, role, change, words):
         (gptq(32, symmetric=True), {"bits": 8}, "has shape"),
         (auto_round(gptq(32), "mlx"), {}, 'packing_format is "mlx"'),
         (auto_round(gptq(32), "auto_round"), {"data_type": "mx_fp"}, 'data_type is "mx_fp"'),
-        (gptq(32, bits=8), {}, "only if they are symmetric"),
-        (gptq(32, bits=8), {"sym": None}, "must be symmetric"),
+        (packed_int4(32, bits=1), {}, "has 1 bits a weight"),
+        (quark("int4", 32), quark_settings("fp6_e2m3", "per_group"), 'dtype is "fp6_e2m3"'),
+        (quark("int4", 32), quark_settings("fp4", "per_group", scale_format="e5m3"), 'scale_format is "e5m3"'),
+        (quark("int8", -1), quark_settings("int8", "per_channel", ch_axis=1), "ch_axis 1"),
+        (quark("int4", 32), {"layer_quant_config": {"*": {"weight": {"dtype": "uint4"}}}}, "both int4 and uint4"),
+        (quark("int4", 32), {"export": {"pack_method": "zigzag"}}, '"zigzag"'),
+        (quark("int4", 32), {"algo_config": [{"name": "quarot"}]}, "rotates"),
         (awq(32), {"bits": 8}, "has 8 bits a weight"),
         (gptq(128), {"dynamic": {"+:.*up.*": {"group_size": 96}}}, "fits groups of both"),
         (gptq(32), {"checkpoint_format": "marlin"}, '"marlin"'),
@@ -536,7 +662,7 @@ def test_a_bad_tensor_is_named(refused, tmp_path, dialect, role, change, words):
         (gptq(32), {"bits": "four"}, "must be a number"),
         (gptq(16), {}, "every 16 weights"),
         (awq(32), {"version": "gemv"}, '"gemv"'),
-        (fp8(64, 64), {}, "every 64 columns"),
+        (fp8(16, 16), {}, "every 16 columns"),
         (fp8(), {"weight_block_size": [0, 128]}, "0 by 128"),
     ],
 )
@@ -546,8 +672,7 @@ def test_unsupported_settings(refused, tmp_path, dialect, settings, words):
     message = refused(checkpoint.save(tmp_path / "model"))
     assert f'"{BLOCK}experts.0.' in message
     assert words in message
-    if settings != {"sym": None}:  # which only the data can tell
-        assert "layer 1: cannot run" in moeblas("inspect", tmp_path / "model")
+    assert "layer 1: cannot run" in moeblas("inspect", tmp_path / "model")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 They are large, so `make deps` leaves them out, and these tests are skipped without them."""
 
+import copy
 import importlib.util
 import json
 import sys
@@ -9,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from library import Model
+from library import Model, dequantize
 from model_types import ARCHITECTURES, HEADS, SMALL, block_result
 from support import moeblas, refusal, row_errors
 
@@ -72,24 +73,37 @@ def test_a_router_that_ours_cannot_follow(run, tmp_path, model_type, changes, la
 
 
 @pytest.mark.parametrize(
-    "preset",
-    ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"],
+    ("preset", "changes"),
+    [
+        *((f"W{bits}A16", {"symmetric": symmetric}) for bits in range(2, 9) for symmetric in (True, False)),
+        *((name, {}) for name in ("W8A8", "W4A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "NVFP4A16", "MXFP4A16")),
+        ("W8A8", {"symmetric": False}),
+        ("W8A8", {"strategy": "tensor"}),
+        ("FP8_BLOCK", {"block_structure": [64, 64]}),
+        ("FP8", {"strategy": "group", "group_size": 64}),
+    ],
+    ids=str,
 )
-def test_compressed_tensors(tmp_path, preset):
+def test_compressed_tensors(tmp_path, preset, changes):
     package = pytest.importorskip("compressed_tensors")
-    from compressed_tensors.quantization import apply_quantization_config, fake_quantize
+    from compressed_tensors.quantization import (
+        QuantizationArgs,
+        apply_quantization_config,
+        fake_quantize,
+        preset_name_to_scheme,
+    )
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     torch.manual_seed(0)
     model = torch.nn.ModuleDict({"linear": torch.nn.Linear(384, 256, bias=False)}).requires_grad_(False)
-    apply_quantization_config(model, package.QuantizationConfig(config_groups={preset: ["Linear"]}))
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = QuantizationArgs(**scheme.weights.model_dump(exclude_none=True) | changes)
+    apply_quantization_config(model, package.QuantizationConfig(config_groups={"group": scheme}))
     linear, args = model.linear, model.linear.quantization_scheme.weights
     rows, columns = (1, 1, *linear.weight_scale.shape)[-2:]
     groups = linear.weight.reshape(rows, 256 // rows, columns, -1)
     whole = generate_gparam(groups.min(), groups.max()) if hasattr(linear, "weight_global_scale") else None
     scales, zeros = calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), args, whole)
-    if preset in ("W8A16", "W8A8", "W4A8"):  # as a bf16 model has them; finer ones are refused
-        scales = scales.bfloat16()
     for name, value in {"weight_scale": scales, "weight_zero_point": zeros, "weight_global_scale": whole}.items():
         if hasattr(linear, name):
             getattr(linear, name).data.copy_(value.reshape(getattr(linear, name).shape))
@@ -124,8 +138,6 @@ def on_a_grid(groups, bits=4):
     """A layer whose weights are quantized already, with its scales and zero points as [N][groups]."""
     torch.manual_seed(0)
     scales, zeros = torch.randint(64, 128, (256, 3)) / 4096, torch.randint(1, 2**bits, (256, 3))
-    if bits == 8:
-        zeros.fill_(128)
     linear = torch.nn.Linear(384, 256, bias=False).requires_grad_(False)
     linear.weight.copy_(scales[:, groups] * (torch.randint(2**bits, (256, 384)) - zeros[:, groups]))
     return linear, scales, zeros
@@ -140,7 +152,7 @@ def test_auto_gptq(tmp_path, monkeypatch, act_order, bits):
     groups = ((torch.randperm if act_order else torch.arange)(384) // 128).int()
     linear, scales, zeros = on_a_grid(groups, bits)
     packed.pack(linear, scales, zeros.float(), groups)
-    settings = {"quant_method": "gptq", "bits": bits, "group_size": 128, "sym": bits == 8, "desc_act": act_order}
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": 128, "sym": False, "desc_act": act_order}
     np.testing.assert_array_equal(read_back(tmp_path, packed.state_dict(), settings), linear.weight)
 
 
@@ -165,7 +177,58 @@ def test_autoawq(tmp_path, monkeypatch):
     np.testing.assert_array_equal(read_back(tmp_path, packed.state_dict(), settings), linear.weight)
 
 
-def test_modelopt(tmp_path):
+def causal_model(model_type):
+    torch.manual_seed(0)
+    width = {"moe_intermediate_size" if model_type == "qwen3_moe" else "intermediate_size": 256}
+    sizes = SMALL | HEADS | ARCHITECTURES[model_type] | width | {"num_hidden_layers": 1, "head_dim": 64}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **sizes))
+    model.config.architectures = [type(model).__name__]
+    return model.eval().requires_grad_(False)
+
+
+def expert_matrices(folder):
+    """Gate, up and down of layer 0, as the library would multiply by them."""
+    model = Model(folder)
+    experts = model.load(0).experts[0]
+    for name in "gate", "up", "down":
+        values, scales = dequantize(getattr(experts, name)[0]), getattr(experts, f"{name}_scales")
+        yield values * np.float32(scales[: len(values)])[:, None, None] if scales else values
+
+
+@pytest.mark.parametrize(
+    ("model_type", "recipe"),
+    [
+        *(("qwen3_moe", name) for name in ("FP8_DEFAULT", "FP8_2D_BLOCKWISE_WEIGHT_ONLY", "INT8_WEIGHT_ONLY")),
+        *(("qwen3_moe", name) for name in ("MXFP8_DEFAULT", "MXFP4_DEFAULT", "NVFP4_DEFAULT")),
+        *(("llama4_text", name) for name in ("FP8_DEFAULT", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4_DEFAULT")),
+        *(("gpt_oss", name) for name in ("FP8_DEFAULT", "NVFP4_DEFAULT")),
+    ],
+)
+def test_modelopt(tmp_path, model_type, recipe):
+    """It has no reader of its exports on the CPU. So the weights are ones that its types hold exactly."""
+    package = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = causal_model(model_type)
+    experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
+    # Nearly surely, every block has the largest level.
+    levels = (
+        [-127, -5, 0, 64, 127] if "INT8" in recipe else [-6, -1.5, 0.5, 4, 6] if "FP4" in recipe else [-448, 3, 448]
+    )
+    levels = torch.tensor(levels + [levels[0], levels[-1]] * 3) * 2.0**-12
+    for stack in experts.gate_up_proj, experts.down_proj:
+        stack.copy_(levels[torch.randint(len(levels), stack.shape)])
+    both, down = (
+        s.clone() if model_type == "qwen3_moe" else s.mT.clone() for s in (experts.gate_up_proj, experts.down_proj)
+    )
+    halves = (both[:, ::2], both[:, 1::2]) if model_type == "gpt_oss" else both.chunk(2, 1)
+    package.quantize(model, copy.deepcopy(getattr(package, f"{recipe}_CFG")), lambda m: m(torch.randint(64, (2, 32))))
+    export_hf_checkpoint(model, export_dir=tmp_path)
+    for values, expected in zip(expert_matrices(tmp_path), (*halves, down), strict=True):
+        np.testing.assert_allclose(values, expected, rtol=3e-7)
+
+
+def test_modelopts_nvfp4_scales(tmp_path):
     quantizer = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
     torch.manual_seed(0)
     packed, scales, whole = quantizer.quantize(torch.randn(256, 384), 16)
@@ -174,3 +237,33 @@ def test_modelopt(tmp_path):
     np.testing.assert_allclose(
         values, packed.dequantize(scale=scales, double_scale=whole, block_sizes={-1: 16}), rtol=3e-7
     )
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "int4_wo_32",
+        "uint4_wo_128",
+        "int4_wo_per_channel",
+        "uint4_wo_per_channel",
+        "int8",
+        "fp8",
+        "ptpc_fp8",
+        "mxfp4",
+        "nvfp4",
+    ],
+)
+def test_quark(tmp_path, scheme):
+    package = pytest.importorskip("quark.torch")
+    torch.manual_seed(0)
+    sizes = SMALL | HEADS | {"num_hidden_layers": 1, "head_dim": 64, "intermediate_size": 256}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().eval()
+    quantizer = package.ModelQuantizer(package.LLMTemplate.get("llama").get_config(scheme))
+    model = quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(torch.randint(64, (2, 8)))))
+    linear = model.model.layers[0].mlp.up_proj
+    # Freezing has rounded the weights already, unless there are two stages.
+    expected = (linear.get_quant_weight(linear.weight) if scheme == "nvfp4" else linear.weight).detach().clone()
+    package.export_safetensors(model, tmp_path)
+    values = Model(tmp_path).values("model.layers.0.mlp.up_proj.weight", (256, 128))
+    # Quark rounds its weights to the model's type.
+    torch.testing.assert_close(torch.from_numpy(values).bfloat16(), expected, rtol=0, atol=0)

@@ -34,8 +34,10 @@ void Config::add_file(const std::string& path, std::string_view prefix) {
 Config::Config(const std::string& folder) {
     const std::string start = folder.ends_with('/') ? folder : folder + "/";
     if (is_there(start + "config.json")) add_file(start + "config.json", "");
-    // Older GPTQ and AWQ tools keep their settings in a file of their own.
-    for (const auto& [name, method] : {std::pair{"quantize_config.json", "gptq"}, {"quant_config.json", "awq"}}) {
+    // Older versions of these tools keep their settings in a file of their own.
+    for (const auto& [name, method] : {std::pair{"quantize_config.json", "gptq"},
+                                       {"quant_config.json", "awq"},
+                                       {"hf_quant_config.json", "modelopt"}}) {
         if (any_starts_with("quantization_config.") || !is_there(start + name)) continue;
         add_file(start + name, "quantization_config.");
         if (!text("quantization_config.quant_method")) values_["quantization_config.quant_method"] = method;

@@ -220,13 +220,7 @@ private:
             to.down.push_back(read_projection(down));
             return;
         }
-        // [2I][H] and [H][I], or transposed [H][2I] and [I][H]. No sizes fit both.
-        bool transposed = false;
-        if (both.has("weight") && down.has("weight")) {
-            const TensorView first = both.take("weight").of_rank(2, "outputs, inputs");
-            transposed = (first.is_float() || first.type() == "f8_e4m3") &&
-                         first.shape()[1] == 2 * down.take("weight").of_rank(2, "outputs, inputs").shape()[0];
-        }
+        const bool transposed = are_transposed(both, down, quantization_);
         const LinearWeight matrix = read_projection(both, transposed);
         const bool interleaved = architecture_.activation == MOEBLAS_SWIGLU_OAI;
         to.gate.push_back(matrix.half(0, interleaved));

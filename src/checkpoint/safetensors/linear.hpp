@@ -7,10 +7,11 @@
 
 namespace moeblas::impl::safetensors {
 
-// The tensors STEM.weight, STEM.weight_scale and so on, or for a bare parameter STEM, STEM_scale and so on.
+// The tensors STEM.weight, STEM.weight_scale and so on, or for a bare parameter STEM, then STEM_scale or
+// STEM_weight_scale, and so on.
 class LinearModule {
 public:
-    // With `experts`, each tensor is a stack of that many, and this is one of them.
+    // With `experts`, each tensor is a stack of that many, and this is one of them. They may share a single scale.
     LinearModule(LayerTensors& tensors, std::string stem, int64_t expert = 0, int64_t experts = 0)
         : tensors_(&tensors), stem_(std::move(stem)), expert_(expert), experts_(experts) {}
 
@@ -28,15 +29,20 @@ private:
     int64_t expert_, experts_;
 };
 
-// Without its bias. Only floats and FP8 may be `transposed`, as [K][N].
+// Whether the tensors that hold gate and up, and down, are stored inputs first.
+bool are_transposed(const LinearModule& gate_and_up, const LinearModule& down, const QuantizationConfig& quantization);
+
+// Without its bias. Only floats, FP8 and FP4 may be `transposed`, as [K][N].
 LinearWeight read_linear(const LinearModule& module, const QuantizationConfig& quantization, bool transposed = false);
 
-// In packed_ints.cpp. The codes have two axes, and are i32 for all but the last.
+// In packed_ints.cpp. The codes have two axes, and are i32, or bytes for the last.
 LinearWeight read_gptq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization);
 LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const QuantizationConfig& quantization);
 LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& module,
                                  const QuantizationConfig& quantization);
-LinearWeight read_int_quantized(const TensorView& codes, const LinearModule& module,
-                                const QuantizationConfig& quantization);
+LinearWeight read_quark_int4(const TensorView& codes, const LinearModule& module,
+                             const QuantizationConfig& quantization);
+LinearWeight read_int_bytes(const TensorView& codes, const LinearModule& module,
+                            const QuantizationConfig& quantization);
 
 }  // namespace moeblas::impl::safetensors

@@ -1,4 +1,4 @@
-// GPTQ, AWQ and compressed-tensors: w = scale * (code - zero), packed in three ways.
+// GPTQ, AWQ, compressed-tensors and Quark: w = scale * (code - zero), packed in three ways.
 //
 // Each puts eight 4-bit codes into an i32, lowest nibble first. They differ in which eight, for output n and input k:
 //
@@ -6,8 +6,10 @@
 //     AWQ                  word [k][n / 8]    n+0 n+2 n+4 n+6 n+1 n+3 n+5 n+7
 //     compressed-tensors   word [n][k / 8]    k+0 k+1 k+2 k+3 k+4 k+5 k+6 k+7
 //
-// Other widths are packed alike, and codes of 3 bits run on from one word into the next. Those of 2 and 3 bits become
-// 4-bit ones, and symmetric ones of 8 bits become Q8_0. So do the plain signed bytes of W8A8.
+// Quark packs groups as AWQ does and whole rows as compressed-tensors does, in either order of the eight.
+//
+// Other widths are packed alike, and a code may run on from one word into the next. Codes of 2 and 3 bits become 4-bit
+// ones, and those of 5 to 7 bits become 8-bit ones. W8A8 and its like store plain bytes.
 //
 // So a dialect only says how to get a row's codes and zero points. IntLinear puts those into planes, and the target
 // format's own codec joins the planes into blocks. No weight is rounded on the way.
@@ -24,6 +26,8 @@ namespace {
 
 int nibble(uint32_t word, int64_t index) { return static_cast<int>(word >> 4 * index & 15); }
 
+int even_first(int64_t index) { return static_cast<int>(index % 8 / 2 + index % 2 * 4); }
+
 // Value `index` of those that are packed into the words `first`, `first + step` and so on.
 int field(const TensorView& words, int64_t first, int64_t step, int64_t bits, int64_t index) {
     const int64_t at = first + index * bits / 32 * step;
@@ -34,7 +38,10 @@ int field(const TensorView& words, int64_t first, int64_t step, int64_t bits, in
 
 // All the values in `count` of those words.
 void unpack_words(const TensorView& words, int64_t first, int64_t step, int64_t count, int64_t bits, uint8_t* codes) {
-    for (int64_t k = 0; bits != 4 && k < count * 32 / bits; ++k) codes[k] = field(words, first, step, bits, k);
+    for (int64_t j = 0; bits == 8 && j < count; ++j)
+        std::memcpy(codes + 4 * j, words.data() + 4 * (first + j * step), 4);
+    for (int64_t k = 0; bits != 4 && bits != 8 && k < count * 32 / bits; ++k)
+        codes[k] = field(words, first, step, bits, k);
     for (int64_t j = 0; bits == 4 && j < count; ++j) {
         uint64_t spread = words.at<uint32_t>(first + j * step);
         spread = (spread | spread << 16) & 0x0000ffff0000ffff;
@@ -55,8 +62,6 @@ int64_t choose_bits(const TensorView& codes, const QuantizationConfig& quantizat
     if (!is_supported(bits))
         codes.refuse(MOEBLAS_UNSUPPORTED, "has {} bits a weight, and {} are supported", bits,
                      fmt::join(supported, " or "));
-    if (bits == 8 && quantization.asymmetric)
-        codes.refuse(MOEBLAS_UNSUPPORTED, "has 8 bits a weight, which are supported only if they are symmetric");
     return bits;
 }
 
@@ -67,17 +72,18 @@ struct IntLinear {
     int64_t bits = 4;
     int64_t group = 0, groups = 0;
     std::optional<TensorView> group_index{}, zeros{};
-    bool symmetric = false;
+    bool symmetric = false, one_scale = false;
     // A row's codes, rounded up to whole words.
     std::function<void(int64_t row, uint8_t* to)> read_codes{};
     std::function<int(int64_t row, int64_t group)> zero{};  // empty if all are in the middle
 
-    // Takes the one of the sizes that fits the scales' shape.
+    // Takes the one of the sizes that fits the scales' shape. One scale for the whole counts as one for each row.
     void choose_group(const std::vector<int64_t>& sizes) {
-        scales.of_floats();
+        one_scale = scales.of_floats().size() == 1 && scales_by_row;
         const auto fits = [&](int64_t size) {
             group = size > 0 ? std::min(size, columns) : columns;
             groups = ceil_div(columns, group);
+            if (groups == 1 && one_scale) return true;
             return scales_by_row ? scales.has_shape({rows, groups}) : scales.has_shape({groups, rows});
         };
         std::optional<int64_t> chosen;
@@ -134,8 +140,13 @@ struct IntLinear {
     }
 
     int middle() const { return 1 << (bits - 1); }
-    // What is added to narrower codes and their zero points, so that their middle is that of 4 bits.
-    int lift() const { return std::max(8 - middle(), 0); }
+    // What is added to narrower codes and their zero points, so that their middle is that of 4 or 8 bits.
+    int lift() const { return (bits > 4 ? 128 : 8) - middle(); }
+
+    // Of a group's value in the scales, or in a tensor of their shape.
+    int64_t place(int64_t row, int64_t index) const {
+        return one_scale ? 0 : scales_by_row ? row * groups + index : index * rows + row;
+    }
 
     RowConverter converter(const Format& format) const {
         const Layout& layout = format.layout;
@@ -147,7 +158,7 @@ struct IntLinear {
             const Planes planes = scratch[0];
             read_codes(row, sorted.empty() ? planes.codes : natural.data());
             for (size_t k = 0; k < sorted.size(); ++k) planes.codes[k] = natural[sorted[k]];
-            for (int64_t k = 0; bits < 4 && k < columns; ++k) planes.codes[k] += lift();
+            for (int64_t k = 0; lift() != 0 && k < columns; ++k) planes.codes[k] += lift();
             write_groups(format.layout, values, row, planes);
             format.codec.join(planes, columns, to);
         };
@@ -157,7 +168,7 @@ struct IntLinear {
     void write_groups(const Layout& layout, const std::vector<float>& values, int64_t row, const Planes& planes) const {
         for (int64_t block = 0; block * layout.group < columns; ++block) {
             const int64_t index = block * layout.group / group;
-            const float scale = values[scales_by_row ? row * groups + index : index * rows + row];
+            const float scale = values[place(row, index)];
             if (layout.scales == Scales::kF16) {
                 const uint16_t half = float_to_f16(scale);
                 std::memcpy(planes.scales + 2 * block, &half, 2);
@@ -171,30 +182,49 @@ struct IntLinear {
                     "has the zero point {}, and config.json says that all are {} (is its checkpoint_format right?)",
                     point, middle());
             }
-            if (bits == 8 && point != middle())
-                zeros->refuse(MOEBLAS_UNSUPPORTED, "has the zero point {}, and 8-bit weights must be symmetric", point);
             if (layout.offsets == Offsets::kZeroPoint) planes.minimums[block] = static_cast<uint8_t>(point + lift());
         }
     }
 
+    moeblas_type type() const {
+        if (bits > 4) return symmetric && scales.type() != "f32" ? MOEBLAS_Q8_0 : MOEBLAS_INT8_G32;
+        if (groups == 1 || group % 128 == 0) return MOEBLAS_INT4_G128;
+        return symmetric ? MOEBLAS_Q4_0 : MOEBLAS_INT4_G32;
+    }
+
     LinearWeight matrix() const {
-        const bool wide = groups == 1 || group % 128 == 0;
-        const Format* format = find_format(bits == 8   ? MOEBLAS_Q8_0
-                                           : wide      ? MOEBLAS_INT4_G128
-                                           : symmetric ? MOEBLAS_Q4_0
-                                                       : MOEBLAS_INT4_G32);
+        const Format* format = find_format(type());
         return {codes, format, rows, columns, [*this, format] { return converter(*format); }};
     }
 };
 
-// compressed-tensors stores scales and groups alike, whether or not it packs the codes.
-IntLinear compressed_linear(const TensorView& codes, int64_t columns, int64_t bits, const LinearModule& module,
-                            const QuantizationConfig& quantization) {
-    IntLinear source{codes, module.take("weight_scale"), codes.shape()[0], columns, true, bits};
+// compressed-tensors stores scales and groups alike, whether or not it packs the codes. So do ModelOpt and Quark.
+IntLinear with_weight_scale(const TensorView& codes, int64_t rows, int64_t columns, int64_t bits, bool by_row,
+                            const LinearModule& module, const QuantizationConfig& quantization) {
+    IntLinear source{codes, module.take("weight_scale"), rows, columns, by_row, bits};
     source.group_index = module.take_if_there("weight_g_idx");
     if (quantization.act_order) source.group_index = module.take("weight_g_idx");
     source.choose_group(quantization.groups);
     return source;
+}
+
+// Quark stores the codes and scales of groups with the inputs first, and those of whole rows with the outputs first.
+bool is_inputs_first(const LinearModule& module, const QuantizationConfig& quantization) {
+    return quantization.method == "quark" && module.take("weight_scale").shape().size() == 2;
+}
+
+// Of words [K][N/8]. Eight rows share a column of them, which is gathered once for them all.
+std::function<void(int64_t, uint8_t*)> read_across_rows(const TensorView& codes, bool even_rows_first, int flip) {
+    const int64_t columns = codes.shape()[0];
+    const int64_t words = codes.shape()[1];
+    return [=, gathered = int64_t{-1}, column = std::vector<uint32_t>()](int64_t row, uint8_t* to) mutable {
+        column.resize(columns);
+        for (int64_t k = 0; gathered != row / 8 && k < columns; ++k)
+            column[k] = codes.at<uint32_t>(k * words + row / 8);
+        gathered = row / 8;
+        const int64_t index = even_rows_first ? even_first(row) : row % 8;
+        std::ranges::transform(column, to, [=](uint32_t word) { return nibble(word, index) ^ flip; });
+    };
 }
 
 }  // namespace
@@ -241,18 +271,9 @@ LinearWeight read_awq(const TensorView& codes, const LinearModule& module, const
     IntLinear source{codes, module.take("scales"), 8 * words, columns, false};
     source.choose_group(quantization.groups);
     const TensorView zeros = module.take("qzeros").of_type({"i32"}).of_shape({source.groups, words});
-    const auto place = [](int64_t row) { return row % 8 / 2 + row % 2 * 4; };
-    // Eight rows share a column of words, which is gathered once for them all.
-    source.read_codes = [=, gathered = int64_t{-1}, column = std::vector<uint32_t>()](int64_t row,
-                                                                                      uint8_t* to) mutable {
-        column.resize(columns);
-        for (int64_t k = 0; gathered != row / 8 && k < columns; ++k)
-            column[k] = codes.at<uint32_t>(k * words + row / 8);
-        gathered = row / 8;
-        std::ranges::transform(column, to, [index = place(row)](uint32_t word) { return nibble(word, index); });
-    };
+    source.read_codes = read_across_rows(codes, true, 0);
     source.zero = [=](int64_t row, int64_t group) {
-        return nibble(zeros.at<uint32_t>(group * words + row / 8), place(row));
+        return nibble(zeros.at<uint32_t>(group * words + row / 8), even_first(row));
     };
     return source.matrix();
 }
@@ -271,45 +292,81 @@ LinearWeight read_pack_quantized(const TensorView& codes, const LinearModule& mo
     const auto fits = [&](int64_t width) {
         return shape ? axis(1) <= words * 32 / width && axis(1) > (words - 1) * 32 / width : width == 4;
     };
-    const int64_t bits = choose_bits(codes, quantization, {4, 8}, fits);
+    const int64_t bits = choose_bits(codes, quantization, {2, 3, 4, 5, 6, 7, 8}, fits);
     if (shape && (axis(0) != rows || !fits(bits))) {
         shape->refuse(MOEBLAS_BAD_FILE, "says {} by {}, but with {} bits a weight there are {} by {}", axis(0), axis(1),
                       bits, rows, words * 32 / bits);
     }
-    IntLinear source = compressed_linear(codes, shape ? axis(1) : words * 32 / bits, bits, module, quantization);
+    IntLinear source =
+        with_weight_scale(codes, rows, shape ? axis(1) : words * 32 / bits, bits, true, module, quantization);
     source.read_codes = [=](int64_t row, uint8_t* to) { unpack_words(codes, row * words, 1, words, bits, to); };
     source.symmetric = !quantization.asymmetric && !module.has("weight_zero_point");
     if (source.symmetric) return source.matrix();
     const TensorView zeros = module.take("weight_zero_point").of_type({"i32", "i8"});
-    if (bits == 8) zeros.refuse(MOEBLAS_UNSUPPORTED, "has zero points, and 8-bit weights must be symmetric");
     const bool packed = zeros.type() == "i32";
-    zeros.of_shape({packed ? ceil_div(rows, 8) : rows, source.groups});
-    source.zero = [=, groups = source.groups](int64_t row, int64_t group) {
-        if (packed) return nibble(zeros.at<uint32_t>(row / 8 * groups + group), row % 8);
-        const int point = zeros.at<int8_t>(row * groups + group) + 8;
-        if (point < 0 || point > 15)
-            zeros.refuse(MOEBLAS_BAD_FILE, "has the zero point {}, which needs more than 4 bits", point - 8);
+    zeros.of_shape({packed ? ceil_div(rows * bits, 32) : rows, source.groups});
+    source.zero = [=, groups = source.groups, middle = source.middle()](int64_t row, int64_t group) {
+        if (packed) return field(zeros, group, groups, bits, row);
+        const int point = zeros.at<int8_t>(row * groups + group) + middle;
+        if (point < 0 || point >= 2 * middle)
+            zeros.refuse(MOEBLAS_BAD_FILE, "has the zero point {}, which needs more than {} bits", point - middle,
+                         bits);
         return point;
     };
     return source.matrix();
 }
 
-// weight is signed bytes, [N][K], whatever the width of its values. Older files keep zero points that are all 0.
-LinearWeight read_int_quantized(const TensorView& codes, const LinearModule& module,
-                                const QuantizationConfig& quantization) {
-    const int64_t columns = codes.shape()[1];
-    IntLinear source = compressed_linear(codes, columns, 8, module, quantization);
-    source.read_codes = [=](int64_t row, uint8_t* to) {
-        for (int64_t k = 0; k < columns; ++k) to[k] = codes.at<uint8_t>(row * columns + k) ^ 0x80;
-    };
-    if (quantization.asymmetric || module.has("weight_zero_point")) {
-        const TensorView zeros =
-            module.take("weight_zero_point").of_type({"i8"}).of_shape({source.rows, source.groups});
-        source.zeros = zeros;
-        source.zero = [=, groups = source.groups](int64_t row, int64_t group) {
-            return zeros.at<int8_t>(row * groups + group) + 128;
+// For groups, weight is [K][N/8], and weight_zero_point [groups][N/8]. For whole rows they are [N][K/8] and [N/8].
+LinearWeight read_quark_int4(const TensorView& codes, const LinearModule& module,
+                             const QuantizationConfig& quantization) {
+    const bool inputs_first = is_inputs_first(module, quantization);
+    const bool reordered = quantization.even_nibbles_first;
+    const int flip = quantization.signed_nibbles ? 8 : 0;
+    const int64_t words = codes.shape()[1];
+    const int64_t rows = inputs_first ? 8 * words : codes.shape()[0];
+    const int64_t columns = inputs_first ? codes.shape()[0] : 8 * words;
+    IntLinear source = with_weight_scale(codes, rows, columns, 4, !inputs_first, module, quantization);
+    if (inputs_first) {
+        source.read_codes = read_across_rows(codes, reordered, flip);
+    } else {
+        source.read_codes = [=](int64_t row, uint8_t* to) {
+            for (int64_t k = 0; k < columns; ++k)
+                to[k] = nibble(codes.at<uint32_t>(row * words + k / 8), reordered ? even_first(k) : k % 8) ^ flip;
         };
     }
+    source.symmetric = quantization.symmetric;
+    if (source.symmetric && !module.has("weight_zero_point")) return source.matrix();
+    const int64_t zero_words = source.one_scale ? 1 : ceil_div(rows, 8);
+    const TensorView zeros = module.take("weight_zero_point").of_type({"i32"}).of_shape({source.groups, zero_words});
+    source.zeros = zeros;
+    source.zero = [=, one = source.one_scale](int64_t row, int64_t group) {
+        if (one) return nibble(zeros.at<uint32_t>(0), 0) ^ flip;
+        return nibble(zeros.at<uint32_t>(group * zero_words + row / 8), reordered ? even_first(row) : row % 8) ^ flip;
+    };
+    return source.matrix();
+}
+
+// weight is bytes, whatever the width of its values, and weight_zero_point has their type and the scales' shape.
+// Symmetric files may keep zero points that are all 0.
+LinearWeight read_int_bytes(const TensorView& codes, const LinearModule& module,
+                            const QuantizationConfig& quantization) {
+    const bool inputs_first = is_inputs_first(module, quantization);
+    const int64_t rows = codes.shape()[inputs_first ? 1 : 0];
+    const int64_t columns = codes.shape()[inputs_first ? 0 : 1];
+    const uint8_t flip = codes.type() == "i8" ? 0x80 : 0;
+    IntLinear source = with_weight_scale(codes, rows, columns, 8, !inputs_first, module, quantization);
+    source.read_codes = [=](int64_t row, uint8_t* to) {
+        for (int64_t k = 0; inputs_first && k < columns; ++k) to[k] = codes.at<uint8_t>(k * rows + row) ^ flip;
+        for (int64_t k = 0; !inputs_first && k < columns; ++k) to[k] = codes.at<uint8_t>(row * columns + k) ^ flip;
+    };
+    const bool has_zeros = quantization.asymmetric || flip == 0 || module.has("weight_zero_point");
+    source.symmetric = quantization.symmetric || !has_zeros;
+    if (!has_zeros) return source.matrix();
+    const TensorView zeros = module.take("weight_zero_point").of_type({codes.type()});
+    if (source.one_scale) zeros.of_shape({});
+    if (!source.one_scale) zeros.of_shape({inputs_first ? source.groups : rows, inputs_first ? rows : source.groups});
+    source.zeros = zeros;
+    source.zero = [=](int64_t row, int64_t group) { return zeros.at<uint8_t>(source.place(row, group)) ^ flip; };
     return source.matrix();
 }
 

@@ -1,6 +1,7 @@
 #include "checkpoint/safetensors/quantization.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cstring>
@@ -17,10 +18,20 @@ std::string lower_case(std::string_view text) {
     return lower;
 }
 
-void add_choice(std::vector<int64_t>& choices, int64_t value) {
+template <class T>
+void add_choice(std::vector<T>& choices, std::type_identity_t<T> value) {
     if (std::ranges::count(choices, value) == 0) choices.push_back(value);
     if (choices.size() > kMaxGroupSizes)
         fail(MOEBLAS_UNSUPPORTED, "it has over {} group sizes or widths", kMaxGroupSizes);
+}
+
+// `key` is that of a list of two numbers, or of nothing.
+void add_block(const Config& config, std::string_view key, QuantizationConfig& to) {
+    const std::optional<int64_t> rows = config.integer(fmt::format("{}.0", key));
+    if (!rows) return;
+    const int64_t columns = config.integer(fmt::format("{}.1", key)).value_or(0);
+    if (*rows < 1 || columns < 1) fail(MOEBLAS_UNSUPPORTED, "its blocks are {} by {}", *rows, columns);
+    add_choice(to.blocks, {*rows, columns});
 }
 
 // GPTQModel's and AutoRound's settings for the modules that match a pattern.
@@ -51,7 +62,7 @@ void read_auto_round(const Config& config, const std::string& prefix, Quantizati
     read_overrides(config, prefix + "extra_config.", to);
 }
 
-// compressed-tensors may treat groups of layers differently.
+// compressed-tensors may treat groups of layers differently. ModelOpt describes its layers in the same way.
 void read_config_groups(const Config& config, const std::string& prefix, QuantizationConfig& to) {
     std::vector<int64_t> bits;
     std::vector<int64_t> symmetric;
@@ -67,13 +78,63 @@ void read_config_groups(const Config& config, const std::string& prefix, Quantiz
             config.text(key) == "group")
             ++reordered;
         if (is("group_size")) add_choice(to.groups, value());
-        if (is("block_structure.0")) to.block_rows = value();
-        if (is("block_structure.1")) to.block_columns = value();
+        if (is("block_structure.0")) add_block(config, key.substr(0, key.rfind('.')), to);
     }
     if (!bits.empty()) to.bits.clear();
     for (const int64_t width : bits) add_choice(to.bits, width);
     to.asymmetric = !symmetric.empty() && std::ranges::count(symmetric, 0) == std::ssize(symmetric);
+    to.symmetric = !symmetric.empty() && std::ranges::count(symmetric, 0) == 0;
     to.act_order = reordered > 0 && reordered == bits.size();
+    to.groups.push_back(-1);
+}
+
+void read_modelopt(const Config& config, const std::string& prefix, QuantizationConfig& to) {
+    for (const std::string_view key : config.under(prefix)) {
+        if (key.ends_with(".group_size") && key.find(".config_groups.") == std::string_view::npos)
+            add_choice(to.groups, *config.integer(key));
+    }
+    read_config_groups(config, prefix, to);
+}
+
+// Quark has an object for each kind of weight, or a list of them for weights that are quantized twice.
+void read_quark_weights(const Config& config, const std::string& start, QuantizationConfig& to) {
+    const auto one_of = [&](const char* key, std::initializer_list<std::string_view> known) {
+        const std::string value = lower_case(config.text(start + key).value_or(*known.begin()));
+        if (std::ranges::count(known, value) == 0)
+            fail(MOEBLAS_UNSUPPORTED, "its weights' {} is {:?}, not one of {}", key, value, fmt::join(known, ", "));
+        return value;
+    };
+    one_of("dtype", {"int4", "uint4", "int8", "uint8", "fp8_e4m3", "fp4", "float16", "bfloat16"});
+    one_of("scale_format", {"float32", "e8m0", "e4m3"});
+    const std::string scheme = one_of("qscheme", {"per_tensor", "per_channel", "per_group", "per_block"});
+    const int64_t axis = config.integer(start + "ch_axis").value_or(scheme == "per_group" ? 1 : 0);
+    if ((scheme == "per_channel" && axis != 0 && axis != -2) || (scheme == "per_group" && axis != 1 && axis != -1))
+        fail(MOEBLAS_UNSUPPORTED, "its {} scales have the ch_axis {}", scheme, axis);
+    if (scheme == "per_group") add_choice(to.groups, config.integer(start + "group_size").value_or(-1));
+    if (scheme == "per_block") add_block(config, start + "block_size", to);
+}
+
+void read_quark(const Config& config, const std::string& prefix, QuantizationConfig& to) {
+    bool unsigned_nibbles = false;
+    to.symmetric = true;
+    for (const std::string_view key : config.under(prefix)) {
+        if (key.starts_with(prefix + "algo_config.") && key.ends_with(".name") &&
+            (config.text(key) == "rotation" || config.text(key) == "quarot"))
+            fail(MOEBLAS_UNSUPPORTED, "its algo_config rotates weights or activations");
+        if (!key.ends_with(".weight.dtype") && !key.ends_with(".weight.0.dtype") && !key.ends_with(".weight.1.dtype"))
+            continue;
+        const std::string start(key.substr(0, key.rfind('.') + 1));
+        read_quark_weights(config, start, to);
+        to.signed_nibbles = to.signed_nibbles || config.text(key) == "int4";
+        unsigned_nibbles = unsigned_nibbles || config.text(key) == "uint4";
+        if (config.text(key)->starts_with("uint") || config.integer(start + "symmetric") == 0) to.symmetric = false;
+    }
+    if (to.signed_nibbles && unsigned_nibbles)
+        fail(MOEBLAS_UNSUPPORTED, "it has both int4 and uint4 weights, whose tensors look alike");
+    const std::string packing = lower_case(config.text(prefix + "export.pack_method").value_or("reorder"));
+    if (packing != "reorder" && packing != "order")
+        fail(MOEBLAS_UNSUPPORTED, "its pack_method is {:?}, not reorder or order", packing);
+    to.even_nibbles_first = packing == "reorder";
     to.groups.push_back(-1);
 }
 
@@ -103,8 +164,7 @@ void QuantizationConfig::read(const Config& config) {
         return config.integer(prefix + key).value_or(otherwise);
     };
     method = text("quant_method", "");
-    block_rows = integer("weight_block_size.0", block_rows);
-    block_columns = integer("weight_block_size.1", block_columns);
+    add_block(config, prefix + "weight_block_size", *this);
     if (method == "gptq" || method == "awq" || method == "auto-round") {
         bits = {integer("bits", integer("w_bit", 4))};
         groups = {integer("group_size", integer("q_group_size", 128))};
@@ -128,13 +188,18 @@ void QuantizationConfig::read(const Config& config) {
         read_auto_round(config, prefix, *this);
     } else if (method == "compressed-tensors") {
         read_config_groups(config, prefix, *this);
-    } else if (!method.empty() && !method.starts_with("modelopt") && method != "fp8" && method != "fbgemm_fp8" &&
-               method != "mxfp4") {
+    } else if (method.starts_with("modelopt")) {
+        method = "modelopt";
+        read_modelopt(config, prefix, *this);
+    } else if (method == "quark") {
+        read_quark(config, prefix, *this);
+    } else if (!method.empty() && method != "fp8" && method != "fbgemm_fp8" && method != "mxfp4" && method != "mxfp8") {
         why_unsupported = fmt::format(
-            "its quant_method is {:?}, not fp8, gptq, awq, auto-round, compressed-tensors, mxfp4 or modelopt", method);
+            "its quant_method is {:?}, not fp8, gptq, awq, auto-round, compressed-tensors, modelopt, quark, mxfp4 or "
+            "mxfp8",
+            method);
     }
-    if (block_rows < 1 || block_columns < 1)
-        why_unsupported = fmt::format("its blocks are {} by {}", block_rows, block_columns);
+    if (blocks.empty()) blocks = {{128, 128}};
 }
 
 }  // namespace moeblas::impl::safetensors

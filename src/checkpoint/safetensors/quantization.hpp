@@ -1,6 +1,8 @@
 // What a checkpoint's quantization_config says that its tensors cannot, whichever tool wrote it.
 #pragma once
 
+#include <array>
+
 #include "checkpoint/safetensors/config.hpp"
 
 namespace moeblas::impl::safetensors {
@@ -15,12 +17,13 @@ struct QuantizationConfig {
     std::string method;
     std::string why_unsupported;  // why no quantized tensor can be read
     // Layers may differ, so these are all that it names, and a layer's tensors tell which are its own.
-    std::vector<int64_t> bits{4};                       // of integers
-    std::vector<int64_t> groups;                        // -1 is a whole row
-    bool symmetric = false, asymmetric = false;         // if it says so of all weights
-    bool act_order = false;                             // likewise: columns have their groups in a table
-    bool zeros_less_one = false, zeros_borrow = false;  // GPTQ's first format
-    int64_t block_rows = 128, block_columns = 128;      // of FP8
+    std::vector<int64_t> bits{4};                             // of integers
+    std::vector<int64_t> groups;                              // -1 is a whole row
+    bool symmetric = false, asymmetric = false;               // if it says so of all weights
+    bool act_order = false;                                   // likewise: columns have their groups in a table
+    bool zeros_less_one = false, zeros_borrow = false;        // GPTQ's first format
+    std::vector<std::array<int64_t, 2>> blocks;               // of FP8: rows and columns
+    bool signed_nibbles = false, even_nibbles_first = false;  // Quark's int4
 
 private:
     void read(const Config& config);

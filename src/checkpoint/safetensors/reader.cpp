@@ -128,7 +128,41 @@ bool starts_like_shard(std::string_view bytes) {
     return bytes.size() > 8 && bytes[8] == '{' && !bytes.starts_with("GGUF");
 }
 
-void read_shard(const std::string& path, Model& model) {
+// By tensor, its shard's name.
+using Index = std::map<std::string, std::string, std::less<>>;
+
+// A model that is derived from another may reuse its shards, which then still hold what has been replaced or removed.
+// An index may also lack tensors that were added later. So one that it lacks counts if it lies with its closest kin.
+class Leftovers {
+public:
+    Leftovers(const Index& index, std::string_view shard, const std::vector<Entry>& entries) : index_(index) {
+        for (const Entry& entry : entries) {
+            const auto found = index.find(entry.tensor.name);
+            if (found != index.end() && found->second == shard) own_.push_back(found->first);
+        }
+        std::ranges::sort(own_);
+    }
+
+    bool contains(std::string_view name) const {
+        if (std::ranges::binary_search(own_, name)) return false;
+        if (index_.contains(name)) return true;
+        for (size_t dot = name.rfind('.'); dot != std::string_view::npos && dot > 0; dot = name.rfind('.', dot - 1)) {
+            const std::string_view module = name.substr(0, dot + 1);
+            const auto kin = index_.lower_bound(module);
+            if (kin == index_.end() || !kin->first.starts_with(module)) continue;
+            const auto near = std::ranges::lower_bound(own_, module);
+            return near == own_.end() || !near->starts_with(module);
+        }
+        return false;
+    }
+
+private:
+    const Index& index_;
+    std::vector<std::string_view> own_;
+};
+
+void read_shard(const fs::path& folder, const std::string& shard, const Index& index, Model& model) {
+    const std::string path = folder / shard;
     const std::string_view bytes = model.files.emplace_back(path).bytes();
     if (!starts_like_shard(bytes)) refuse_file(path, "is not a safetensors file: {}", describe_stranger(bytes));
     uint64_t header_bytes = 0;
@@ -145,12 +179,14 @@ void read_shard(const std::string& path, Model& model) {
         refuse_file(path, "is truncated: its tensors need {} bytes, and it has {} (was the download cut off?)",
                     8 + header_bytes + entries.back().end(), bytes.size());
     }
+    const Leftovers leftovers(index, shard, entries);
     for (uint64_t end = 0; Entry & entry : entries) {
         const std::string name = entry.tensor.name;
         if (entry.begin() != end || entry.end() > data.size())
             refuse_file(path, "is damaged: tensor {:?} lies from byte {} to {}, and the one before it ends at {}", name,
                         entry.begin(), entry.end(), end);
         end = entry.end();
+        if (leftovers.contains(name)) continue;
         entry.tensor.bytes = data.substr(entry.begin(), entry.end() - entry.begin());
         if (!model.add(std::move(entry.tensor)))
             refuse_file(path, "has tensor {:?} twice, or another shard has it too", name);
@@ -164,9 +200,8 @@ bool stays_in_folder(std::string_view name) {
            !path.is_absolute() && std::find(path.begin(), path.end(), "..") == path.end();
 }
 
-// By tensor, its shard's name.
-std::map<std::string, std::string> read_index(const fs::path& path) {
-    std::map<std::string, std::string> shards;
+Index read_index(const fs::path& path) {
+    Index shards;
     read_json(path, MappedFile(path).bytes(), [&](JsonKeys keys, const JsonValue& value) {
         if (keys.size() != 2 || keys[0] != "weight_map") return;
         require_short(path, keys[1]);
@@ -247,11 +282,16 @@ bool recognizes(const std::string& path) {
            starts_like_shard(MappedFile(path).bytes());
 }
 
+std::string folder_of(const std::string& path) {
+    std::error_code error;
+    return fs::is_directory(path, error) ? fs::path(path) : fs::absolute(path).parent_path();
+}
+
 void read(const std::string& path, Model& model) {
     std::error_code error;
     const bool is_folder = fs::is_directory(path, error);
     if (!is_folder) MappedFile{path};  // so that a mistyped name does not open its neighbours
-    const fs::path folder = is_folder ? fs::path(path) : fs::absolute(path).parent_path();
+    const fs::path folder = folder_of(path);
     auto keys = std::make_unique<const Config>(folder);
     const Config& config = *keys;
     model.keys = std::move(keys);
@@ -261,7 +301,7 @@ void read(const std::string& path, Model& model) {
     const std::string first = names_weights ? fs::path(path).filename().string() : main_file(folder, config);
     const bool is_index = first.ends_with(".json");
     const fs::path index_path = folder / (is_index ? first : kIndexName);
-    std::map<std::string, std::string> index;
+    Index index;
     if (is_index || (names_weights && is_there(index_path))) index = read_index(index_path);
     if (is_there(index_path)) model.side_files.push_back(index_path);
     std::set<std::string> shards;
@@ -271,7 +311,7 @@ void read(const std::string& path, Model& model) {
         index.clear();
     }
     if (shards.size() > kMaxFiles) refuse_file(folder, "has {} shards, and the limit is {}", shards.size(), kMaxFiles);
-    for (const std::string& shard : shards) read_shard(folder / shard, model);
+    for (const std::string& shard : shards) read_shard(folder, shard, index, model);
     for (const auto& [tensor, shard] : index) {
         if (model.find(tensor) == nullptr)
             refuse_file(index_path, "puts tensor {:?} in {:?}, which lacks it", tensor, shard);

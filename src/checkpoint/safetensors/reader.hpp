@@ -9,6 +9,9 @@ namespace moeblas::impl::safetensors {
 // Whether the path is a folder, or a safetensors file.
 bool recognizes(const std::string& path);
 
+// The path itself, or the folder that has the file.
+std::string folder_of(const std::string& path);
+
 // Maps the shards, and fills in all of `model`.
 void read(const std::string& path, Model& model);
 
