@@ -1,6 +1,6 @@
 """Folders that transformers and each dialect's own package write, against those packages' own results.
 
-They are large, so `make deps` leaves them out, and these tests are skipped without them."""
+`make test` installs transformers and compressed-tensors. The others are large, so their tests may be skipped."""
 
 import copy
 import importlib.util

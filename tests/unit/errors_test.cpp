@@ -69,7 +69,7 @@ TEST(Errors, Devices) {
 
 TEST(Errors, Types) {
     EXPECT_EQ(find_type("q4_k").block_bytes, 144);
-    expect_refused([] { find_type("q3_z"); }, "int4_g128), but is \"q3_z\"", MOEBLAS_UNSUPPORTED);
+    expect_refused([] { find_type("q3_z"); }, "int8_g32), but is \"q3_z\"", MOEBLAS_UNSUPPORTED);
     expect_refused([] { describe_type(MOEBLAS_I32); }, "but is i32", MOEBLAS_UNSUPPORTED);
 }
 
