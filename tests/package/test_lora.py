@@ -80,7 +80,8 @@ def test_rounded_activations(device):
 def test_compiled(device):
     torch.compiler.reset()
     compiled = torch.compile(with_updates, fullgraph=True, dynamic=True, backend="aot_eager")
-    compare(routed_part("plain"), device, 50, call=compiled)
+    kept = []  # a compiled graph does not keep its layer alive for the backward pass
+    compare(routed_part("plain"), device, 50, call=lambda *arguments: kept.append(arguments) or compiled(*arguments))
 
 
 def test_the_operator(device):
