@@ -67,8 +67,9 @@ def test_bad_arguments():
     matrix, _ = make_matrix()
     with pytest.raises(IndexError):
         Embedding(matrix)(torch.tensor([ROWS]))
-    with pytest.raises(ValueError, match=r"x must have shape \(..., 256\)"):
-        Linear(matrix)(torch.ones(2, 128))
+    for kind in KINDS:
+        with pytest.raises(ValueError, match=r"x must have shape \(..., 256\)"):
+            Linear(make_matrix(kind)[0])(torch.ones(2, 512))
     with pytest.raises(ValueError, match=r"bias must have shape \(40,\)"):
         Linear(matrix, torch.ones(3))
     with pytest.raises(ValueError, match="order must name each of the 256 columns once"):
@@ -169,3 +170,15 @@ def test_moving(cuda):
     expected = model(IDS)
     assert error(model.to(cuda)(IDS.to(cuda)), expected) < 1e-5
     assert torch.equal(model.cpu()(IDS), expected)
+
+
+def test_a_files_matrices(make_model):
+    model = moeblas.Model(make_model())
+    for name in "output.weight", "blk.1.ffn_gate_inp.weight":
+        weights, scale, order = model.matrix(name)
+        assert (weights.type, scale, order) == (model.tensor(name).type, 1, None)
+        assert np.array_equal(weights.blocks, model.tensor(name).blocks)
+    with pytest.raises(ValueError, match="must be one matrix"):
+        model.matrix("blk.0.ffn_up_exps.weight")
+    with pytest.raises(ValueError, match="no tensor named"):
+        model.matrix("absent.weight")

@@ -83,6 +83,17 @@ def test_a_gguf_model_can_be_saved(make_model, tmp_path):
     for again in auto(tmp_path), from_pretrained(tmp_path), pickle.loads(pickle.dumps(model)), copy.deepcopy(model):
         assert torch.equal(logits(again), logits(model))
         assert again.get_memory_footprint() == model.get_memory_footprint()
+        again.lm_head.to_float()
+        assert again.get_memory_footprint() > model.get_memory_footprint()
+
+
+def test_a_model_without_its_head(folders):
+    folder, config = folders / "granitemoe", MoeblasConfig("q4_0")
+    body, report = transformers.AutoModel.from_pretrained(folder, quantization_config=config, output_loading_info=True)
+    assert not any(report.values())
+    assert torch.equal(body(TOKENS)[0], auto(folder, quantization_config=config).model(TOKENS)[0])
+    whole = auto(folder, quantization_config=config).get_memory_footprint()
+    assert whole - body.get_memory_footprint() == auto(folder, quantization_config=config).lm_head.nbytes
 
 
 def test_the_first_saved_format_still_opens():
@@ -281,6 +292,7 @@ def test_a_compiled_model_is_one_graph(folders):
 def test_a_gguf_file_is_enough_to_chat(make_model, tmp_path):
     path = change(make_model("granitemoe"), add_chat_template, tmp_path / "m.gguf")
     model = from_pretrained(path)
+    assert model.generation_config.eos_token_id == [2, 7]
     for tokenizer in load_tokenizer(path), load_tokenizer(tmp_path, gguf_file="m.gguf"):
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": "héllo"}], return_tensors="pt")
         assert tokenizer.decode(prompt.input_ids[0]) == "user: héllo</s>"

@@ -246,6 +246,8 @@ def add_chat_template(contents):
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}"
     contents.keys["tokenizer.chat_template"] = (template, gguf.GGUFValueType.STRING)
     contents.keys["tokenizer.ggml.tokens"][0][-1] = "\u2581"  # a space
+    for name, token in ("eos", 2), ("eot", 7):
+        contents.keys[f"tokenizer.ggml.{name}_token_id"] = (token, gguf.GGUFValueType.UINT32)
 
 
 def change(path, edit, to):

@@ -75,7 +75,7 @@ class QuantizedModule(nn.Module):
         raise NotImplementedError
 
     def _decoded(self) -> Tensor:
-        """The blocks' values in float32, on the module's device."""
+        """The blocks' values, on the module's device."""
         raise NotImplementedError
 
     def matrix(self) -> Matrix:
@@ -227,7 +227,9 @@ class Linear(QuantizedModule, nn.Linear):
         return self.packed.nbytes
 
     def forward(self, input: Tensor) -> Tensor:
-        x, bias = input if self._order is None else input.index_select(-1, self._order), self._parameters["bias"]
+        x, bias = input, self._parameters["bias"]
+        if self._order is not None and x.shape[-1] == self.in_features:  # the product refuses any other
+            x = x.index_select(-1, self._order)
         if self._scale != 1:
             # Before it is scaled, the product may be too large for float16.
             y = self._product(x, None, True) * self._scale
@@ -305,8 +307,9 @@ class Embedding(QuantizedModule, nn.Embedding):
         return Quantized(self.type, self._table.numpy(), self._shape[1])
 
     def _decoded(self) -> Tensor:
-        if self._like.is_cuda:  # a card decodes far faster than the host
-            return Weights(self._blocks(), self._like.device).expand(self._like.new_empty((1, *self._shape)).float())[0]
+        if self._like.is_cuda:  # a card decodes far faster than the host, and has less room for a wider copy
+            table = self._like.new_empty((1, *self._shape), dtype=None if self._scale == 1 else torch.float32)
+            return Weights(self._blocks(), self._like.device).expand(table)[0]
         return torch.ops.moeblas.dequantize(self._table, self.type, self._shape[1])
 
     @property

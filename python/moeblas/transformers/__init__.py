@@ -76,7 +76,12 @@ def from_pretrained(
     load_weights(model, packer.floats, source.needs_renaming, device, dtype)
     packer.finish(model, device, on_device)
 
-    if not isinstance(source, GgufSource) and (folder / "generation_config.json").exists():
+    if isinstance(source, GgufSource):
+        # Some chat models end a turn or a message with another token than they end a text with.
+        ends = [source.files.setting(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
+        if len(ends := [*dict.fromkeys(token for token in ends if token is not None)]) > 1:
+            model.generation_config.eos_token_id = ends
+    elif (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if saved:
         options.type, options.dense_type = options.type or saved.type, options.dense_type or saved.dense_type

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +53,8 @@ class MoeblasQuantizer(HfQuantizer):
         config, source = self.quantization_config, self._source(model.config, checkpoint_files or [])
         self.packer = Packer(model, source, type(config)(precision=config.precision) if self.pre_quantized else config)
         taken = [*(f"{name}." for name in self.packer.layers), *(f"{name}.weight" for name in self.packer.dense)]
-        ignored = {*(model._keys_to_ignore_on_load_unexpected or ()), *(f"^{re.escape(name)}" for name in taken)}
-        model._keys_to_ignore_on_load_unexpected = ignored
+        patterns = {rf"^({model.base_model_prefix}\.)?{re.escape(name)}" for name in taken}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
 
     def _source(self, config: transformers.PreTrainedConfig, shards: list[str]) -> Source:
         if not shards or not all(re.fullmatch(r"[^.]*\.safetensors", Path(shard).name) for shard in shards):
@@ -96,16 +95,13 @@ class MoeblasQuantizer(HfQuantizer):
 class MemoryFootprint:
     """transformers' `get_memory_footprint`, with the packed weights, which are no parameters."""
 
-    def __init__(self, model: transformers.PreTrainedModel | None) -> None:
-        # A cycle would keep the model's memory until the next garbage collection.
-        self.model = weakref.ref(self if model is None else model)
-
-    def __reduce__(self) -> tuple[type[MemoryFootprint], tuple[Any]]:
-        model = self.model()
-        return MemoryFootprint, (None if model is self else model,)
+    def __init__(self, model: transformers.PreTrainedModel) -> None:
+        # Holding the model itself would be a cycle, which keeps its memory until the next garbage collection.
+        self.contents = nn.Module()
+        self.contents.__dict__.update(_modules=model._modules, _parameters=model._parameters, _buffers=model._buffers)
 
     def __call__(self, return_buffers: bool = True) -> int:
-        model: Any = self.model()
+        model = self.contents
         packed = sum(module.packed.nbytes for module in model.modules() if isinstance(module, MoELayer))
         packed += sum(module.nbytes for module in model.modules() if isinstance(module, QuantizedModule))
         return packed + transformers.PreTrainedModel.get_memory_footprint(model, return_buffers)
