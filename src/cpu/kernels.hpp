@@ -88,13 +88,12 @@ struct FileRows {
     }
 };
 
-// Steps of a panel: packed, loose, row-major or staged.
+// Steps of a panel: packed, staged, or as they lie in a file.
 struct Chunk {
     const std::byte* data;
     int steps;
-    const CodeMap* code_maps;    // if loose or row-major
-    FileRows rows;               // if row-major
-    int begin = 0, end = steps;  // the steps that an integer tile multiplies
+    FileRows rows;               // in the place of `data`, for BlockKernels
+    int begin = 0, end = steps;  // the steps that an integer tile multiplies: all, or one
 };
 
 // sums[token][0..32) += a few tokens times a chunk.
@@ -130,16 +129,23 @@ struct ChunkReader {
     int direct_tokens = 0;  // the most for which that is the faster way
     TileKernels direct;
     void (*stage)(Staging& staging) = nullptr;
+    int stage_passes = 1;  // how often that walks the steps
 };
 
 // One layout in one precision.
 struct Pipeline {
     InputForm input;
     ChunkReader packed;
-    ChunkReader loose;      // absent unless it has a `stage`
-    ChunkReader row_major;  // only direct
     int stage_steps;
     TileKernels staged;
+};
+
+// For one order of a file's blocks, which they read in place.
+struct BlockKernels {
+    Layout layout;
+    int chunk_row_bytes;                       // that a whole chunk takes of a row in the file
+    ChunkReader reader;                        // for int8 products; absent unless it has a `stage`
+    void (*pack)(Staging& staging) = nullptr;  // writes a packed chunk, in `stage_passes`; may be absent
 };
 
 template <class T>
@@ -176,6 +182,7 @@ struct Runs {
 
 struct Kernels {
     std::array<std::array<Pipeline, 2>, kLayouts.size()> pipelines;  // by layout and Precision
+    Range<BlockKernels> blocks;
     void (*transpose)(TranspositionJob& job);
     void (*unstage)(const Chunk& floats, float* rows, int64_t stride);
     void (*widen)(const Runs& runs);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <ostream>
 #include <random>
@@ -89,7 +90,9 @@ public:
     MutableHostTensor mutable_tensor() { return describe_at(bytes_.data()); }
 
     std::unique_ptr<CpuWeights> pack(const InstructionSet& set, const PackOptions& options = {}) const {
-        return std::make_unique<CpuWeights>(tensor(), options, transpositions_, *set.kernels, 1);
+        if (!paths_.contains(set.kernels))
+            paths_[set.kernels] = find_fast_paths(format_.layout, format_.codec, *set.kernels);
+        return std::make_unique<CpuWeights>(tensor(), options, paths_[set.kernels], *set.kernels, 1);
     }
 
     // Of the first expert.
@@ -146,7 +149,7 @@ private:
     Shape shape_;
     std::vector<std::byte> bytes_;
     std::minstd_rand random_;
-    Transpositions transpositions_ = find_transpositions(format_.layout, format_.codec);
+    mutable std::map<const Kernels*, FastPaths> paths_;
 };
 
 }  // namespace cpu

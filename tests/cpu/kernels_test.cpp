@@ -88,22 +88,40 @@ TEST_P(KernelsTest, NoCodeSaturates) {
 TEST_P(KernelsTest, TheFastPackerAgreesWithThePlainOneOnRandomBits) {
     Matrices matrix(format_, {2, 45, awkward_columns()});
     matrix.randomize_bits();
-    const Transpositions found = find_transpositions(format_.layout, format_.codec);
-    if (format_.type == MOEBLAS_TQ1_0) GTEST_SKIP() << "digits in base 3 have no fast packer";
-    ASSERT_TRUE(found.exact);
-    EXPECT_EQ(found.loose.has_value(), can_be_loose(format_.layout));
-    // Neighbours that share a byte must be moved first.
-    const bool is_example = std::string_view(format_.name) == "q4_pairs";
-    EXPECT_EQ(found.row_major.has_value(), can_stay_row_major(format_.layout) && !is_example);
+    const FastPaths found = find_fast_paths(format_.layout, format_.codec, *set_.kernels);
+    ASSERT_TRUE(found.transposition || (found.blocks != nullptr && found.blocks->pack != nullptr));
     const auto fast = matrix.pack(set_);
-    const Transpositions none;
+    const FastPaths none;
     const CpuWeights plain(matrix.tensor(), {}, none, *set_.kernels, 1);
     ASSERT_EQ(fast->bytes(), plain.bytes());
     EXPECT_EQ(std::memcmp(fast->packed(0, 0, 0), plain.packed(0, 0, 0), plain.bytes()), 0);
 
+    if (format_.type == MOEBLAS_TQ1_0) return;  // several of its bytes have the same digits
     Matrices unpacked(format_, matrix.tensor().shape);
     fast->unpack(unpacked.mutable_tensor());
     EXPECT_EQ(unpacked.bytes(), matrix.bytes());
+}
+
+// The example has the layout and the size of Q4_0, in another order.
+TEST_P(KernelsTest, BlockKernelsServeTheFormatsThatHaveTheirOrder) {
+    const bool is_example = std::string_view(format_.name) == "q4_pairs";
+    const bool only_packs = std::string_view(set_.name) == "portable";
+    const bool must_be_packed = format_.layout.codes == Codes::kGrid || format_.type == MOEBLAS_TQ1_0;
+    EXPECT_EQ(find_fast_paths(format_.layout, format_.codec, *set_.kernels).blocks != nullptr,
+              has_integer_codes(format_.layout) && !is_example && (must_be_packed || !only_packs));
+}
+
+// A second term multiplies one step, from the middle of a block.
+TEST_P(KernelsTest, BorrowedWeightsMeetOutliersInEveryStep) {
+    if (!has_integer_codes(format_.layout)) GTEST_SKIP() << "floats need no second term";
+    const Matrices matrix(format_, {1, 45, awkward_columns()});
+    std::vector<float> x = gaussian(2 * awkward_columns());
+    for (size_t at = 5; at < x.size(); at += kStep) x[at] = 1000;
+    const auto borrowed = matrix.pack(set_, {.borrow = true});
+    const std::vector<float> both = gemm(*matrix.pack(set_), matrix, Precision::kAuto, x.data(), 2);
+    EXPECT_LT(relative_error(both, matrix.product(x)), 1e-4);
+    EXPECT_EQ(gemm(*borrowed, matrix, Precision::kAuto, x.data(), 2), both);
+    EXPECT_EQ(gemm(*borrowed, matrix, Precision::kAuto, x.data(), 1), std::vector(both.begin(), both.begin() + 45));
 }
 
 // With random bits, so with every code and every kind of scale.
@@ -150,7 +168,7 @@ TEST(Transposition, IsRefusedToAFormatThatComputes) {
         find_format("q8_0")->codec.split(row, columns, planes);
         planes.codes[5] += planes.codes[6];
     };
-    EXPECT_FALSE(find_transpositions(kUint8Direct, adding).exact);
+    EXPECT_FALSE(find_transposition(kUint8Direct, adding));
 }
 
 }  // namespace

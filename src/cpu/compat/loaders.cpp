@@ -92,8 +92,7 @@ void NibbleLoader::load(int64_t expert, int64_t row, int rows, int64_t column, i
         const int64_t chunk = column / kStep / kQuantizedChunkSteps;
         if (packed_->borrowed()) {
             const int64_t next = std::min(panel + 1, packed_->panels() - 1);
-            packed_->pack_chunk(expert, panel, chunk, packed_->transpositions().exact, to,
-                                packed_->memory(expert, next, chunk));
+            packed_->pack_chunk(expert, panel, chunk, to, packed_->memory(expert, next, chunk));
         } else {
             std::memcpy(to, packed_->packed(expert, panel, chunk), steps * (kScalesAt + kHalfCell));
         }

@@ -29,7 +29,7 @@ public:
           // The integer tiles are exact on inputs that come as integers.
           pipeline_(isa_.pipelines[layout_index(layout_)][static_cast<size_t>(
               problem.quantized_input() ? Precision::kAuto : problem.precision)]) {
-        if (is_tensor(problem)) transpositions_ = find_transpositions(layout_, problem.codec);
+        if (is_tensor(problem)) paths_ = find_fast_paths(layout_, problem.codec, isa_);
     }
 
     std::string kernels() const override {
@@ -66,7 +66,7 @@ public:
         if (is_tensor(problem_)) {
             const HostTensor tensor{layout_, problem_.codec, shape_, call.weights.address.pointer(),
                                     problem_.codec.bytes(problem_.storage.row_stride)};
-            return multiply(call, parts, team, CpuWeights(tensor, {.borrow = true}, transpositions_, isa_, 1), nullptr);
+            return multiply(call, parts, team, CpuWeights(tensor, {.borrow = true}, paths_, isa_, 1), nullptr);
         }
         const MatrixLoader gate_loader(isa_, call.weights);
         const MatrixLoader loader(isa_, call.weights, problem_.gated ? shape_.rows : 0);
@@ -98,7 +98,7 @@ private:
     Shape shape_;
     Layout layout_;
     const Pipeline& pipeline_;
-    Transpositions transpositions_;
+    FastPaths paths_;
 };
 
 }  // namespace

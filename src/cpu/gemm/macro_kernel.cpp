@@ -13,15 +13,6 @@ constexpr int64_t kResidentInputBytes = 160 << 10;
 // How far ahead packed weights are prefetched. Borrowed weights are a whole panel ahead.
 constexpr int64_t kLeadChunks = 2;
 
-// Spreads the prefetching of a chunk's worth of memory evenly over `steps` steps.
-Prefetch pace(Span span, uint32_t steps) {
-    if (span.bytes == 0) return {};
-    const uint32_t step_bytes = ceil_div(static_cast<uint32_t>(span.bytes), steps);
-    const uint32_t lines = ceil_div(step_bytes, kCacheLine);
-    const int64_t advance = ceil_div(step_bytes, lines);
-    return {span.data, advance, advance * lines};
-}
-
 // Cuts tokens into the fewest tiles, of sizes that differ by one at most.
 struct Tiling {
     Tiling(const TileKernels& kernels, int tokens)
@@ -32,31 +23,20 @@ struct Tiling {
     int count, small, large_count, passes;
 };
 
-// How a product reads its weights: borrowed ones with as little reordering as its kernels allow.
-struct ReadPath {
-    const ChunkReader& reader;
-    const std::optional<Transposition>& transposition;
-};
-
-ReadPath choose_path(const GemmParams& params) {
-    const Pipeline& pipeline = params.pipeline;
-    const CpuWeights& weights = *params.first.weights;
-    const auto& [exact, loose, row_major] = weights.transpositions();
-    if (weights.borrowed() && row_major && params.batch.tokens <= pipeline.row_major.direct_tokens)
-        return {pipeline.row_major, row_major};
-    if (weights.borrowed() && loose && pipeline.loose.stage != nullptr) return {pipeline.loose, loose};
-    return {pipeline.packed, exact};
+// Null if the product needs packed chunks.
+const ChunkReader* file_reader(const GemmParams& params) {
+    return params.pipeline.input.group != 0 ? params.first.weights->file_reader() : nullptr;
 }
 
 class MacroKernel {
 public:
-    // `borrowed` has room for a chunk, if the weights are borrowed.
+    // `borrowed` has room for a chunk, if those must be packed.
     MacroKernel(const GemmParams& params, float* sums, std::byte* borrowed)
         : params_(params),
           weights_(*params.first.weights),
-          path_(choose_path(params)),
-          direct_(params.batch.tokens <= path_.reader.direct_tokens),
-          kernels_(direct_ ? path_.reader.direct : params.pipeline.staged),
+          reader_(file_reader(params) != nullptr ? *file_reader(params) : params.pipeline.packed),
+          direct_(params.batch.tokens <= reader_.direct_tokens),
+          kernels_(direct_ ? reader_.direct : params.pipeline.staged),
           tiling_(kernels_, params.batch.tokens),
           sums_(sums),
           borrowed_(borrowed) {}
@@ -99,30 +79,37 @@ private:
         cursor = {params_.after, 0, true};
     }
 
+    // Takes from `ahead` what it has prefetched.
+    Chunk read_chunk(const Cursor& now, Span& ahead) const {
+        const auto& [weights, expert, panel] = now.at;
+        if (!weights->borrowed()) return {weights->packed(expert, panel, now.chunk), weights->steps(now.chunk)};
+        if (&reader_ != &params_.pipeline.packed) return weights->file_chunk(expert, panel, now.chunk);
+        // Each part prefetches in proportion to its time: packing a chunk takes about as long as one token.
+        const Span share{ahead.data, ahead.bytes / (1 + params_.batch.tokens)};
+        ahead = {ahead.data + share.bytes, ahead.bytes - share.bytes};
+        return weights->pack_chunk(expert, panel, now.chunk, borrowed_, share);
+    }
+
     void run_chunk(const Cursor& now, Span ahead) {
         const Pipeline& pipeline = params_.pipeline;
-        const int steps = weights_.steps(now.chunk);
-        Chunk chunk{nullptr, steps};
-        if (weights_.borrowed()) {
-            // Each part prefetches in proportion to its time: packing a chunk takes about as long as one token.
-            const bool row_major = &path_.reader == &pipeline.row_major;
-            const int64_t share = row_major ? 0 : ahead.bytes / (1 + params_.batch.tokens);
-            chunk = weights_.pack_chunk(now.at.expert, now.at.panel, now.chunk, path_.transposition, borrowed_,
-                                        {ahead.data, share});
-            ahead = {ahead.data + share, ahead.bytes - share};
-        } else {
-            chunk.data = weights_.packed(now.at.expert, now.at.panel, now.chunk);
-        }
-
+        // Made in place. A copy would wait for its stores, and so for the whole of the chunk before.
+        Tile tile{read_chunk(now, ahead), nullptr, 0, nullptr, paced_};
+        const int steps = tile.weights.steps;
+        if (!direct_) chunk_ = tile.weights;
         const int64_t panel = now.at.panel - params_.first.panel;
         const bool last_chunk = now.chunk + 1 == weights_.chunks();
-        Tile tile{chunk};
-        tile.prefetch = pace(ahead, steps * (tiling_.passes + (direct_ ? 0 : 1)));
+        // Pacing takes two divisions, and most chunks are like the one before.
+        if (ahead.bytes != paced_bytes_ || steps != paced_steps_) {
+            tile.prefetch = paced_ = pace(ahead, steps * (tiling_.passes + (direct_ ? 0 : reader_.stage_passes)));
+            paced_bytes_ = ahead.bytes;
+            paced_steps_ = steps;
+        }
+        tile.prefetch.next = ahead.data;
         for (int step = 0; step < steps; step += pipeline.stage_steps) {
             if (!direct_) {
                 tile.weights = {stage_, std::min(pipeline.stage_steps, steps - step)};
-                Staging staging{chunk, step, tile.weights.steps, stage_, tile.prefetch};
-                path_.reader.stage(staging);
+                Staging staging{chunk_, step, tile.weights.steps, stage_, tile.prefetch};
+                reader_.stage(staging);
                 tile.prefetch = staging.prefetch;
             }
             tile.input_offset = (weights_.first_step(now.chunk) + step) * step_bytes(pipeline.input);
@@ -168,12 +155,16 @@ private:
 
     const GemmParams& params_;
     const CpuWeights& weights_;
-    ReadPath path_;
+    const ChunkReader& reader_;
     bool direct_, in_turns_ = false;
     const TileKernels& kernels_;
     Tiling tiling_;
     float* sums_;
     std::byte* borrowed_;
+    Chunk chunk_{};  // that is being staged
+    Prefetch paced_;
+    int64_t paced_bytes_ = 0;
+    int paced_steps_ = 0;
     alignas(kCacheLine) std::byte stage_[kStageBytes];
 };
 

@@ -52,7 +52,7 @@ private:
     // Out of line, so that packed weights do not pay for this stack.
     [[gnu::noinline]] void load_borrowed(int64_t expert, int64_t panel, int64_t chunk, int step, float* cells) const {
         alignas(kCacheLine) std::byte room[kMaxChunkBytes];
-        load_step(weights_.pack_chunk(expert, panel, chunk, weights_.transpositions().exact, room, {}), step, cells);
+        load_step(weights_.pack_chunk(expert, panel, chunk, room, {}), step, cells);
     }
 
     // Reading goes down a column of steps, which no hardware prefetcher follows. This asks for the same step of the

@@ -7,6 +7,7 @@ namespace {
 
 struct Isa : Ymm<Isa> {
     static constexpr bool kUnsignedBytes = false;
+    static constexpr bool kAddsStart = true;
     static constexpr int code_limit(int largest) {
         return largest <= 15 ? 15 : largest <= 31 ? 31 : largest <= 63 ? 63 : 127;
     }

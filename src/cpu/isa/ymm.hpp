@@ -3,7 +3,6 @@
 
 #include <immintrin.h>
 
-#include "cpu/isa/ymm_row_major.hpp"
 #include "cpu/simd/vectors.hpp"
 
 namespace moeblas::impl::cpu {
@@ -13,9 +12,6 @@ struct Ymm {
     using F = float __attribute__((vector_size(32)));
     using U = uint32_t __attribute__((vector_size(32)));
     using I = int32_t __attribute__((vector_size(32)));
-
-    template <Layout kLayout>
-    using RowMajor = YmmRowMajor<Set, kLayout>;
 
     static constexpr int kLanes = 8;
     static constexpr bool kLookUpSkipsBits = true;
@@ -41,6 +37,10 @@ struct Ymm {
 
     static F load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
     static F from_halves(U bits) { return _mm256_cvtph_ps(low_shorts(bits)); }
+    MOEBLAS_INLINE static F gather_halves(const std::byte* const* rows, size_t offset) {
+        const auto half = [&](int lane) { return load<int16_t>(rows[lane] + offset); };
+        return _mm256_cvtph_ps(_mm_setr_epi16(half(0), half(1), half(2), half(3), half(4), half(5), half(6), half(7)));
+    }
     static void store_halves(void* to, F values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
     static U separate_halves(U words) {

@@ -99,7 +99,7 @@ public:
         program_.scale_width = cell_width(layout, kScales);
     }
 
-    std::optional<Transposition> exact() {
+    std::optional<Transposition> compile() {
         for (start(0); unit_ < program_.units; start(unit_ + 1)) {
             for (size_t next = 0; next < code_cells(); ++next) {
                 const Cell& cell = cells_[next];
@@ -110,57 +110,16 @@ public:
                     add_move(cell);
                 }
             }
-            add_scales(false);
+            add_scales();
         }
-        return finish();
-    }
-
-    std::optional<Transposition> row_major() {
-        if (!can_stay_row_major(layout_)) return {};
-        for (start(0); unit_ < program_.units; start(unit_ + 1)) {
-            for (int step = 0; step < program_.unit_steps; ++step) {
-                CodeMap& map = program_.code_maps.emplace_back();
-                if (!find_row_major(low_field(layout_), step, map.runs[0][0])) return {};
-                if (!find_row_major(high_field(layout_), step, map.runs[1][0])) return {};
-            }
-            if (!scale_stays_row_major(layout_)) {
-                add_scales(can_be_loose(layout_));
-            } else if (const Cell& scale = cells_.back(); is_lone_plain_scale(scale)) {
-                program_.code_maps.back().runs[0][1].offset = source(scale.sources[0] / 8);
-            } else {
-                return {};
-            }
-        }
-        return finish();
-    }
-
-    std::optional<Transposition> loose() {
-        if (!can_be_loose(layout_)) return {};
-        for (start(0); unit_ < program_.units; start(unit_ + 1)) {
-            for (int step = 0; step < program_.unit_steps; ++step) {
-                CodeMap& map = program_.code_maps.emplace_back();
-                for (int half = 0; half < 2; ++half) {
-                    if (!find_run(low_field(layout_), step, half, map.runs[0][half])) return {};
-                    if (!find_run(high_field(layout_), step, half, map.runs[1][half])) return {};
-                }
-            }
-            add_scales(true);
-        }
-        // Codes that share their bytes with something else would not fit.
-        if (std::ssize(program_.code_loads) * kLoadCells != cell_count(layout_, kCodes, chunk_steps(layout_)))
-            return {};
-        return finish();
+        if (std::ssize(program_.spare_loads) * kLoadCells * kWordCell > Transposition::kSpareBytes) return {};
+        return program_;
     }
 
 private:
     void start(int unit) {
         unit_ = unit;
         first_spare_load_ = program_.spare_loads.size();
-    }
-
-    std::optional<Transposition> finish() const {
-        if (std::ssize(program_.spare_loads) * kLoadCells * kWordCell > Transposition::kSpareBytes) return {};
-        return program_;
     }
 
     int source(int byte) const { return unit_ * unit_bytes_ + byte; }
@@ -172,71 +131,15 @@ private:
 
     size_t code_cells() const { return cell_count(layout_, kCodes, program_.unit_steps); }
 
-    void add_scales(bool loose) {
+    void add_scales() {
         for (size_t next = code_cells(); next < cells_.size(); ++next) {
             const Cell& cell = cells_[next];
-            if (loose && cell.width == 1) {
-                if (cell.index % 4 == 0) add_move(join_four(next));
-            } else if (is_lone_plain_scale(cell)) {
+            if (is_lone_plain_scale(cell)) {
                 program_.scale_loads.push_back({source(cell.sources[0] / 8), destination(cell)});
             } else {
                 add_move(cell);
             }
         }
-    }
-
-    // The bit of the unit that is a bit of a step's code, or -1 if its cell is not flipped by `flip`.
-    int code_source(const CodeField& field, int step, int code, int bit, uint32_t flip = 0) const {
-        const Cell& cell = cells_[step * layout_.bits + field.cell(code / 4)];
-        return cell.flip != flip ? -1 : cell.sources[code % 4 * 8 + field.shift(code / 4) + bit];
-    }
-
-    bool find_row_major(const CodeField& field, int step, CodeMap::Run& run) const {
-        if (field.width == 0) return true;
-        const FieldOrder order = row_major_order(layout_, field);
-        const uint32_t flip = field.width == 8 ? 0x80808080U : 0;
-        const int first = code_source(field, step, 0, 0, flip);
-        if (first < 0 || first % 8 > (order == FieldOrder::kBytes ? 8 - field.width : 0)) return false;
-        for (int code = 0; code < kStep; ++code) {
-            const int place = order == FieldOrder::kBytes     ? 8 * code
-                              : order == FieldOrder::kNibbles ? code % 16 * 8 + code / 16 * 4
-                                                              : code;
-            for (int bit = 0; bit < field.width; ++bit) {
-                if (code_source(field, step, code, bit, flip) != first + place + bit) return false;
-            }
-        }
-        run = {static_cast<uint32_t>(source(first / 8)), static_cast<uint32_t>(first % 8), field.mask() << first % 8};
-        return true;
-    }
-
-    // Whether a field of 16 codes lies at one place in 16 neighbouring bytes. Loads those, unless it already has.
-    bool find_run(const CodeField& field, int step, int half, CodeMap::Run& run) {
-        if (field.width == 0) return true;
-        const auto source_of = [&](int code, int bit) { return code_source(field, step, 16 * half + code, bit); };
-        const int first = source_of(0, 0);
-        if (first < 0 || first % 8 + field.width > 8) return false;
-        for (int code = 0; code < kLoadBytes; ++code) {
-            for (int bit = 0; bit < field.width; ++bit) {
-                if (source_of(code, bit) != first + 8 * code + bit) return false;
-            }
-        }
-        std::vector<Transposition::Load>& loads = program_.code_loads;
-        auto load =
-            std::find_if(loads.begin(), loads.end(), [&](const auto& load) { return load.from == source(first / 8); });
-        if (load == loads.end()) {
-            load = loads.insert(load, {source(first / 8), static_cast<int>(loads.size()) * kLoadCells * kWordCell});
-        }
-        run = {static_cast<uint32_t>(load->to), static_cast<uint32_t>(first % 8), field.mask() << first % 8};
-        return true;
-    }
-
-    Cell join_four(size_t first) const {
-        Cell word{cells_[first].plane, cells_[first].index / 4, 0, 4};
-        for (int byte = 0; byte < 4; ++byte) {
-            word.flip |= cells_[first + byte].flip << 8 * byte;
-            std::copy_n(cells_[first + byte].sources.begin(), 8, word.sources.begin() + 8 * byte);
-        }
-        return word;
     }
 
     // Whether the cell is the unit's bytes from bit `first` on, as they stand.
@@ -326,14 +229,13 @@ private:
 
 }  // namespace
 
-Transpositions find_transpositions(const Layout& layout, const RowCodec& codec) {
+std::optional<Transposition> find_transposition(const Layout& layout, const RowCodec& codec) {
     const auto steps = static_cast<int>(ceil_div(std::max<int64_t>(codec.block_values, layout.group), kStep));
     const auto bytes = static_cast<int>(codec.bytes(steps * kStep));
     if (bytes < kLoadBytes) return {};
     const std::vector<Cell> cells = Prober(layout, codec, steps, bytes).trace();
     if (cells.empty()) return {};
-    const auto compiler = [&] { return Compiler(layout, cells, steps, bytes); };
-    return {compiler().exact(), compiler().loose(), compiler().row_major()};
+    return Compiler(layout, cells, steps, bytes).compile();
 }
 
 }  // namespace moeblas::impl::cpu

@@ -13,43 +13,6 @@
 
 namespace moeblas::impl::cpu {
 
-// Where a step's codes are in a loose chunk: for the low and the high field, and for each half of the step, four cells
-// from `offset` bytes on, in the `mask` bits, which start at bit `shift` of each byte.
-struct CodeMap {
-    struct Run {
-        uint32_t offset, shift, mask;
-    };
-    Run runs[2][2];
-};
-
-constexpr bool can_be_loose(const Layout& layout) {
-    return layout.scales == Scales::kTwoLevel && layout.steps == Steps::kSigned;
-}
-
-// Codes can be multiplied where they are in a file if each field of a step lies in one of these ways.
-enum class FieldOrder : uint8_t {
-    kBytes,    // at the same bits of 32 neighbouring bytes. 8-bit codes are signed
-    kNibbles,  // in the low halves of 16 bytes, then in their high halves
-    kBits,     // in a string of 32 bits
-};
-
-constexpr FieldOrder row_major_order(const Layout& layout, const CodeField& field) {
-    if (can_be_loose(layout) || (layout.bits != 4 && layout.bits != 5)) return FieldOrder::kBytes;
-    return field.position == 0 ? FieldOrder::kNibbles : FieldOrder::kBits;
-}
-
-// Turning a step's only scale ahead of its codes would wait for their cache lines with nothing else to do.
-constexpr bool scale_stays_row_major(const Layout& layout) {
-    return layout.scales == Scales::kF16 && layout.group == kStep && layout.offsets == Offsets::kNone;
-}
-
-// Loose chunks are as fast for the layouts that have them and minimums.
-constexpr bool can_stay_row_major(const Layout& layout) {
-    if (can_be_loose(layout) && layout.has_minimum()) return false;
-    if (layout == kUint1Direct || layout == kUint2Fine || layout.has_wide_levels()) return false;  // have no FieldOrder
-    return has_integer_codes(layout) && layout.codes != Codes::kGrid && layout != kE2m1Fine;
-}
-
 // The program for a whole chunk, which is a row of units: a format's blocks, or steps if those are longer. Every list
 // has the same number of entries for each unit, in their order, so a shorter chunk runs the start of each.
 struct Transposition {
@@ -83,21 +46,9 @@ struct Transposition {
     std::vector<Load> spare_loads;  // into the spare room, for the moves
     std::vector<Move> moves;
     std::vector<Term> terms;
-    std::vector<CodeMap> code_maps;  // for each step, if the chunk is loose or row-major
 };
 
 // A format has none if it does more than move and flip bits, or has blocks that do not suit the program.
-struct Transpositions {
-    // Makes the chunk that pack_row makes.
-    std::optional<Transposition> exact;
-    // For the common two-level layouts, whose files interleave several steps. Makes a loose chunk, in half the time:
-    // the codes stay in the file's order, and a cell of scales or minimums holds those of four groups.
-    std::optional<Transposition> loose;
-    // Makes all but the codes, loose if they can be. The first run of each field gives its place in the file's row,
-    // and the low field's second that of a scale that stays.
-    std::optional<Transposition> row_major;
-};
-
-Transpositions find_transpositions(const Layout& layout, const RowCodec& codec);
+std::optional<Transposition> find_transposition(const Layout& layout, const RowCodec& codec);
 
 }  // namespace moeblas::impl::cpu

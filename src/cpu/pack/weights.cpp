@@ -14,13 +14,13 @@ namespace {
 constexpr int64_t kPackingGrainBytes = 4 << 20;
 constexpr int64_t kDequantizingGrainValues = 1 << 16;
 
-constinit const Transpositions kNoTranspositions;
+constinit const FastPaths kNoFastPaths;
 
 }  // namespace
 
-CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transpositions& transpositions,
+CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, const FastPaths& paths,
                        const Kernels& kernels, int threads)
-    : tensor_(tensor), transpositions_(transpositions), kernels_(kernels), threads_(threads) {
+    : tensor_(tensor), paths_(paths), kernels_(kernels), threads_(threads) {
     const int64_t steps = ceil_div(tensor.shape.columns, kStep);
     chunk_steps_ = chunk_steps(tensor.layout);
     panels_ = ceil_div(tensor.shape.rows, kPanelRows);
@@ -47,15 +47,14 @@ CpuWeights::CpuWeights(const HostTensor& tensor, const PackOptions& options, con
     Team(nullptr, threads_).for_each(total, ceil_div(kPackingGrainBytes, panel_bytes_), [&](int64_t index) {
         const int64_t next = std::min(index + 1, total - 1);
         for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-            pack_chunk(index / panels_, index % panels_, chunk, transpositions.exact,
-                       place(index / panels_, index % panels_, chunk),
+            pack_chunk(index / panels_, index % panels_, chunk, place(index / panels_, index % panels_, chunk),
                        source_memory(next / panels_, next % panels_, chunk));
         }
     });
 }
 
 CpuWeights::CpuWeights(const Layout& layout, const Shape& shape, const ChunkLoader& loader, const Kernels& kernels)
-    : CpuWeights({layout, {nullptr, nullptr, 1, 0}, shape}, {.borrow = true}, kNoTranspositions, kernels, 1) {
+    : CpuWeights({layout, {nullptr, nullptr, 1, 0}, shape}, {.borrow = true}, kNoFastPaths, kernels, 1) {
     loader_ = &loader;
 }
 
@@ -73,30 +72,44 @@ int CpuWeights::rows(int64_t panel) const {
     return static_cast<int>(std::min<int64_t>(kPanelRows, tensor_.shape.rows - panel * kPanelRows));
 }
 
-Chunk CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, const std::optional<Transposition>& path,
-                             std::byte* to, Span ahead) const {
+const ChunkReader* CpuWeights::file_reader() const {
+    const bool exists = borrowed() && paths_.blocks != nullptr && paths_.blocks->reader.stage != nullptr;
+    return exists ? &paths_.blocks->reader : nullptr;
+}
+
+// A last panel is filled up with its last row, whose extra results nobody reads.
+Chunk CpuWeights::file_chunk(int64_t expert, int64_t panel, int64_t chunk) const {
+    const std::byte* first = tensor_.row(expert, panel * kPanelRows) + chunk * source_chunk_bytes_;
+    return {nullptr, steps(chunk), {first, tensor_.row_stride, rows(panel) - 1}};
+}
+
+Chunk CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::byte* to, Span ahead) const {
     if (loader_ != nullptr) {
         loader_->load(expert, panel * kPanelRows, rows(panel), first_step(chunk) * kStep, columns(chunk), to);
         return {to, steps(chunk)};
     }
-    // A last panel is filled up with its last row, whose extra results nobody reads.
-    TranspositionJob job;
-    job.rows = {tensor_.row(expert, panel * kPanelRows) + chunk * source_chunk_bytes_, tensor_.row_stride,
-                rows(panel) - 1};
-    if (!path || (chunk + 1 == chunks_ && !last_is_whole_)) {
+    const Chunk file = file_chunk(expert, panel, chunk);
+    if (const BlockKernels* blocks = paths_.blocks; blocks != nullptr && blocks->pack != nullptr) {
+        Staging job{file, 0, file.steps, to, pace(ahead, file.steps * blocks->reader.stage_passes)};
+        blocks->pack(job);
+        return {to, file.steps};
+    }
+    if (!paths_.transposition || (chunk + 1 == chunks_ && !last_is_whole_)) {
         for (int row = 0; row < kPanelRows; ++row) {
-            pack_row(tensor_.layout, tensor_.codec, job.rows.row(row), columns(chunk), to, row);
+            pack_row(tensor_.layout, tensor_.codec, file.rows.row(row), columns(chunk), to, row);
         }
         return {to, steps(chunk)};
     }
 
-    const Transposition& program = *path;
+    const Transposition& program = *paths_.transposition;
     const int stored = chunk + 1 < chunks_ ? chunk_steps_ : last_stored_steps_;
     const int units = stored / program.unit_steps;
     const auto needed = [&]<class T>(const std::vector<T>& list) {
         return Range<T>{list.data(),
                         list.data() + (units == program.units ? list.size() : list.size() / program.units * units)};
     };
+    TranspositionJob job;
+    job.rows = file.rows;
     job.code_loads = needed(program.code_loads);
     job.scale_loads = needed(program.scale_loads);
     job.spare_loads = needed(program.spare_loads);
@@ -106,11 +119,10 @@ Chunk CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, const
     job.scale_width = program.scale_width;
     for (int plane = 0; plane < kPlanes; ++plane) job.planes[plane] = to + plane_step_offsets_[plane] * stored;
     const int64_t loads = job.code_loads.size() + job.scale_loads.size() + job.spare_loads.size();
-    if (loads == 0) return {to, steps(chunk), program.code_maps.data(), job.rows};
     job.prefetch = ahead.bytes > 0 ? ahead.data : to;
     job.prefetch_advance = ceil_div(ahead.bytes, loads * kPanelRows / TranspositionJob::kRowsPerPrefetch);
     kernels_.transpose(job);
-    return {to, steps(chunk), program.code_maps.data(), job.rows};
+    return {to, steps(chunk)};
 }
 
 Span CpuWeights::source_memory(int64_t expert, int64_t panel, int64_t chunk) const {
@@ -161,8 +173,8 @@ void CpuWeights::dequantize_panel(int64_t expert, int64_t panel, const View& to,
     alignas(kCacheLine) std::byte stage[kStageBytes];
     alignas(kCacheLine) float values[kPanelRows][kFloatChunkColumns];
     for (int64_t index = 0; index < chunks_; ++index) {
-        const Chunk chunk = borrowed() ? pack_chunk(expert, panel, index, transpositions_.exact, room, {})
-                                       : Chunk{place(expert, panel, index), steps(index)};
+        const Chunk chunk =
+            borrowed() ? pack_chunk(expert, panel, index, room, {}) : Chunk{place(expert, panel, index), steps(index)};
         for (int step = 0; step < chunk.steps; step += kFloatChunkSteps) {
             Staging staging{chunk, step, std::min(kFloatChunkSteps, chunk.steps - step), stage};
             // Packed f32 is its own stage.

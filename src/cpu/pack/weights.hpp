@@ -5,6 +5,7 @@
 
 #include "backend/device.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/pack/fast_paths.hpp"
 #include "cpu/runtime/threads.hpp"
 #include "os/pages.hpp"
 
@@ -14,6 +15,15 @@ struct Span {
     const std::byte* data = nullptr;
     int64_t bytes = 0;
 };
+
+// Spreads the prefetching of a chunk's worth of memory evenly over `steps` steps.
+inline Prefetch pace(Span span, uint32_t steps) {
+    if (span.bytes == 0) return {};
+    const uint32_t step_bytes = ceil_div(static_cast<uint32_t>(span.bytes), steps);
+    const uint32_t lines = ceil_div(step_bytes, kCacheLine);
+    const int64_t advance = ceil_div(step_bytes, lines);
+    return {span.data, advance, advance * lines};
+}
 
 // Makes the chunks of weights that lie in no format's rows.
 class ChunkLoader {
@@ -25,9 +35,9 @@ public:
 
 class CpuWeights final : public Weights {
 public:
-    // `transpositions` and `kernels` must outlive the weights.
-    CpuWeights(const HostTensor& tensor, const PackOptions& options, const Transpositions& transpositions,
-               const Kernels& kernels, int threads);
+    // `paths` and `kernels` must outlive the weights.
+    CpuWeights(const HostTensor& tensor, const PackOptions& options, const FastPaths& paths, const Kernels& kernels,
+               int threads);
     // Borrowed, and good for products alone. The loader must outlive the weights, and does its own prefetching.
     CpuWeights(const Layout& layout, const Shape& shape, const ChunkLoader& loader, const Kernels& kernels);
 
@@ -43,10 +53,11 @@ public:
     int steps(int64_t chunk) const { return chunk + 1 < chunks_ ? chunk_steps_ : last_steps_; }
 
     const std::byte* packed(int64_t expert, int64_t panel, int64_t chunk) const { return place(expert, panel, chunk); }
-    const Transpositions& transpositions() const { return transpositions_; }
-    // Makes a chunk from the tensor's own memory with one of those, prefetching `ahead` meanwhile.
-    Chunk pack_chunk(int64_t expert, int64_t panel, int64_t chunk, const std::optional<Transposition>& path,
-                     std::byte* to, Span ahead) const;
+    // Makes a chunk from the tensor's own memory, prefetching `ahead` meanwhile.
+    Chunk pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::byte* to, Span ahead) const;
+    // What multiplies borrowed weights by int8 inputs without packing them, if anything does, and a chunk for that.
+    const ChunkReader* file_reader() const;
+    Chunk file_chunk(int64_t expert, int64_t panel, int64_t chunk) const;
 
     // What to prefetch for a chunk. If borrowed, that is its share of the panel's rows, taken in the order of memory,
     // so a whole panel must be prefetched before any of it is read.
@@ -63,7 +74,7 @@ private:
     void place_on_nodes(std::span<const int32_t> nodes) const;
 
     HostTensor tensor_;  // its data is read after the constructor only if borrowed
-    const Transpositions& transpositions_;
+    const FastPaths& paths_;
     const Kernels& kernels_;
     int threads_;
     int chunk_steps_, last_steps_, last_stored_steps_;

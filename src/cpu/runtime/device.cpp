@@ -53,7 +53,7 @@ public:
     void wait(Stream /*stream*/) override {}
 
     std::unique_ptr<Weights> pack(const HostTensor& tensor, const PackOptions& options) override {
-        return std::make_unique<CpuWeights>(tensor, options, transpositions(tensor), *context_.set.kernels,
+        return std::make_unique<CpuWeights>(tensor, options, fast_paths(tensor), *context_.set.kernels,
                                             context_.threads);
     }
 
@@ -99,18 +99,18 @@ public:
 private:
     // Found once for each format, in about a millisecond. The lock is not held meanwhile, since a child that another
     // thread forks would inherit it.
-    const Transpositions& transpositions(const HostTensor& tensor) {
+    const FastPaths& fast_paths(const HostTensor& tensor) {
         const std::pair format{layout_index(tensor.layout), reinterpret_cast<uintptr_t>(tensor.codec.split)};
-        if (const std::lock_guard lock(mutex_); transpositions_.contains(format)) return transpositions_[format];
-        Transpositions found = find_transpositions(tensor.layout, tensor.codec);
+        if (const std::lock_guard lock(mutex_); fast_paths_.contains(format)) return fast_paths_[format];
+        FastPaths found = find_fast_paths(tensor.layout, tensor.codec, *context_.set.kernels);
         const std::lock_guard lock(mutex_);
-        return transpositions_.try_emplace(format, std::move(found)).first->second;
+        return fast_paths_.try_emplace(format, std::move(found)).first->second;
     }
 
     Context context_;
     std::unique_ptr<CompatKernels> compat_ = make_compat_kernels(context_);
     std::mutex mutex_;
-    std::map<std::pair<size_t, uintptr_t>, Transpositions> transpositions_;
+    std::map<std::pair<size_t, uintptr_t>, FastPaths> fast_paths_;
 };
 
 }  // namespace

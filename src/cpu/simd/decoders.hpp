@@ -6,12 +6,45 @@
 
 namespace moeblas::impl::cpu {
 
-template <class Isa>
-MOEBLAS_INLINE typename Isa::U signed_byte(typename Isa::U words, uint32_t byte) {
-    return as<typename Isa::U>(as<typename Isa::I>(words << (24 - 8 * byte)) >> 24);
-}
+// The planes of a packed chunk.
+template <class Isa, Layout kLayout>
+class ChunkPlanes {
+public:
+    using U = typename Isa::U;
 
-template <class Isa, Layout kLayout, bool kLoose = false>
+    MOEBLAS_INLINE ChunkPlanes(const Chunk& chunk, int row) : data_(chunk.data), steps_(chunk.steps), row_(row) {}
+
+    MOEBLAS_INLINE U codes(size_t step, int quad, int vector) const {
+        constexpr CodeField kHigh = high_field(kLayout);
+        U codes = field({0, low_field(kLayout).width, kLayout.code_shift()}, step, quad, vector);
+        if constexpr (kHigh.width > 0) codes |= field(kHigh, step, quad, vector);
+        return codes;
+    }
+    template <int kPlane>
+    MOEBLAS_INLINE U integers(size_t index, int vector) const {
+        return cells<kPlane>().integers(index, vector);
+    }
+    template <int kPlane>
+    MOEBLAS_INLINE typename Isa::F floats(size_t index, int vector) const {
+        return cells<kPlane>().floats(index, vector);
+    }
+
+private:
+    template <int kPlane>
+    MOEBLAS_INLINE Cells<Isa, kLayout, kPlane> cells() const {
+        return {{data_, steps_}, row_};
+    }
+
+    MOEBLAS_INLINE U field(CodeField field, size_t step, int quad, int vector) const {
+        const U bits = load<U>(cells<kCodes>().at(step * kLayout.bits, vector) + field.cell(quad) * kWordCell);
+        return shift_right(bits, field.shift(quad) - field.position) & field.mask() << field.position;
+    }
+
+    const std::byte* data_;
+    int steps_, row_;
+};
+
+template <class Isa, Layout kLayout, class Planes = ChunkPlanes<Isa, kLayout>>
 class PackedCodes {
 public:
     using F = typename Isa::F;
@@ -20,19 +53,11 @@ public:
     static constexpr bool kStaged = false;
     static_assert(!kLayout.has_minimum() || code_bias<Isa>(kLayout) == 0);
 
-    MOEBLAS_INLINE PackedCodes(const Chunk& chunk, int row)
-        : codes_(chunk, row),
-          scales_(chunk, row),
-          minimums_(chunk, row),
-          super_scales_(chunk, row),
-          super_minimums_(chunk, row),
-          maps_(chunk.code_maps) {}
+    MOEBLAS_INLINE explicit PackedCodes(const Planes& planes) : planes_(planes) {}
+    MOEBLAS_INLINE PackedCodes(const Chunk& chunk, int row) : planes_(chunk, row) {}
 
     MOEBLAS_INLINE U codes(size_t step, int quad, int vector) const {
-        constexpr CodeField kLow{0, low_field(kLayout).width, kLayout.code_shift()};
-        constexpr CodeField kHigh = high_field(kLayout);
-        U codes = field(kLow, step, quad, vector);
-        if constexpr (kHigh.width > 0) codes |= field(kHigh, step, quad, vector);
+        const U codes = planes_.codes(step, quad, vector);
         if constexpr (kLayout.codes != Codes::kUint) return Isa::look_up(&kCodeTable, codes);
         return kForm.is_signed() ? codes ^ 0x80808080U : codes;
     }
@@ -41,22 +66,23 @@ public:
     MOEBLAS_INLINE F scale(size_t step, int group, int vector) const {
         const size_t index = group_index(step, group);
         if constexpr (kLayout.scales == Scales::kF16) {
-            return scales_.floats(index, vector);
+            return floats<kScales>(index, vector);
         } else if constexpr (kLayout.scales == Scales::kF32) {
-            return as<F>(scales_.integers(index, vector) & ~3U);
+            return as<F>(integers<kScales>(index, vector) & ~3U);
         } else if constexpr (kLayout.scales == Scales::kE8m0) {
-            const U bits = scales_.integers(index, vector) & 255;
+            const U bits = integers<kScales>(index, vector) & 255;
             return as<F>(as<I>(bits) < 2 ? (bits + 1) << 21 : (bits - 1) << 23);
         } else if constexpr (kLayout.scales == Scales::kE4m3) {
-            const U bits = scales_.integers(index, vector);
+            const U bits = integers<kScales>(index, vector);
             const F normal = as<F>(((bits & 127) << 20) + (119U << 23));
             const F subnormal = Isa::fma(normal, splat<F>(2.0F), splat<F>(-0x1p-7F));
             return bits == 127 ? F{} : as<F>(as<I>(subnormal) < as<I>(normal) ? as<I>(subnormal) : as<I>(normal));
         } else {
-            U small = small_integers(scales_, index, vector);
+            // Its product with an f16 is exact: 8 bits times 11.
+            U small = integers<kScales>(index, vector);
             if constexpr (kLayout.steps == Steps::kSixBits) small -= 32;
             if constexpr (kLayout.steps == Steps::kFourBits) small &= 15;
-            return to_float<Isa>(small) * super_scales_.floats(step / kSuperblockSteps, vector);
+            return to_float<Isa>(small) * floats<kSuperScales>(step / kSuperblockSteps, vector);
         }
     }
 
@@ -65,61 +91,47 @@ public:
         if constexpr (kLayout.offsets == Offsets::kZeroPoint) {
             return to_float<Isa>(zero_point(step, vector) + kCodeBias) * scale(step, group, vector);
         } else if constexpr (kLayout.scales == Scales::kF16) {
-            return -minimums_.floats(index, vector);
+            return -floats<kMinimums>(index, vector);
         } else {
-            const U small = kLayout.steps == Steps::kFourBits ? scales_.integers(index, vector) >> 4 & 15
-                                                              : small_integers(minimums_, index, vector);
-            return to_float<Isa>(small) * super_minimums_.floats(step / kSuperblockSteps, vector);
+            const U small = kLayout.steps == Steps::kFourBits ? integers<kScales>(index, vector) >> 4 & 15
+                                                              : integers<kMinimums>(index, vector);
+            return to_float<Isa>(small) * floats<kSuperMinimums>(step / kSuperblockSteps, vector);
         }
     }
 
     // With these two, a weight is rounded once.
     MOEBLAS_INLINE U zero_point(size_t step, int vector) const {
-        const U bytes = minimums_.integers(group_index(step, 0), vector);
+        const U bytes = integers<kMinimums>(group_index(step, 0), vector);
         return kLayout.has_wide_levels() ? bytes & 255 : bytes;
     }
-    MOEBLAS_INLINE F whole_scale(size_t step, int vector) const { return scales_.floats(group_index(step, 0), vector); }
+    MOEBLAS_INLINE F whole_scale(size_t step, int vector) const {
+        return floats<kScales>(group_index(step, 0), vector);
+    }
 
-protected:
+private:
+    using I = typename Isa::I;
+    static constexpr auto kCodeBias = static_cast<uint32_t>(code_bias<Isa>(kLayout));
     static constexpr auto kCodeTable = [] {
         auto table = kLayout.codes == Codes::kE2m1 ? kE2m1Doubled : kNonlinearLevels;
         for (int8_t& code : table) code = static_cast<int8_t>(code + code_bias<Isa>(kLayout));
         return table;
     }();
 
-private:
-    using I = typename Isa::I;
-    static constexpr auto kCodeBias = static_cast<uint32_t>(code_bias<Isa>(kLayout));
-    template <int kPlane>
-    using GroupCells = Cells<Isa, kLayout, kPlane, kLoose ? 4 : cell_width(kLayout, kPlane)>;
-
     MOEBLAS_INLINE static size_t group_index(size_t step, int group) {
         constexpr int kGroups = kForm.groups();
         return kLayout.group > kStep ? step / (kLayout.group / kForm.group) : step * kGroups + group;
     }
 
-    MOEBLAS_INLINE U field(CodeField field, size_t step, int quad, int vector) const {
-        if constexpr (kLoose) {
-            const CodeMap::Run& run = maps_[step].runs[field.position == 0 ? 0 : 1][quad / 4];
-            return (load<U>(codes_.at(quad % 4, vector) + run.offset) & run.mask) >> run.shift << field.position;
-        }
-        const U bits = load<U>(codes_.at(step * kLayout.bits, vector) + field.cell(quad) * kWordCell);
-        const int right = field.shift(quad) - field.position;
-        return (right >= 0 ? bits >> right : bits << -right) & field.mask() << field.position;
+    template <int kPlane>
+    MOEBLAS_INLINE U integers(size_t index, int vector) const {
+        return planes_.template integers<kPlane>(index, vector);
+    }
+    template <int kPlane>
+    MOEBLAS_INLINE F floats(size_t index, int vector) const {
+        return planes_.template floats<kPlane>(index, vector);
     }
 
-    // Their product with an f16 is exact: 8 bits times 11.
-    template <class Plane>
-    MOEBLAS_INLINE static U small_integers(const Plane& cells, size_t index, int vector) {
-        return kLoose ? signed_byte<Isa>(cells.integers(index / 4, vector), index % 4) : cells.integers(index, vector);
-    }
-
-    Cells<Isa, kLayout, kCodes> codes_;
-    GroupCells<kScales> scales_;
-    GroupCells<kMinimums> minimums_;
-    Cells<Isa, kLayout, kSuperScales> super_scales_;
-    Cells<Isa, kLayout, kSuperMinimums> super_minimums_;
-    const CodeMap* maps_;
+    Planes planes_;
 };
 
 // A code a byte and f32 scales. Each step holds its 8 cells of codes, its scales, then its minimums.
@@ -151,31 +163,35 @@ public:
             prefetch_step(prefetch);
 #pragma GCC unroll 1
             for (int vector = 0; vector < kPanelRows / Isa::kLanes; ++vector) {
-                U codes[kQuads];
-                MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) codes[quad] = packed.codes(step, quad, vector);
-                if constexpr (requires { Isa::arrange_for_stage(codes); }) Isa::arrange_for_stage(codes);
-                MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-                    store(stage + at(step, quad, vector), codes[quad]);
-                }
-                MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
-                    store(stage + at(step, kQuads + group, vector), packed.scale(step, group, vector));
-                    if constexpr (kForm.has_minimum) {
-                        store(stage + at(step, kQuads + kGroups + group, vector), packed.minimum(step, group, vector));
-                    }
-                }
+                write(packed, step, vector, stage + at(step, 0, vector));
             }
         }
         job.prefetch = prefetch;
+    }
+
+    // One step of one vector, whose first cell is at `to`.
+    template <class Packed>
+    MOEBLAS_INLINE static void write(const Packed& packed, int step, int vector, std::byte* to) {
+        U codes[kQuads];
+        MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) codes[quad] = packed.codes(step, quad, vector);
+        if constexpr (requires { Isa::arrange_for_stage(codes); }) Isa::arrange_for_stage(codes);
+        MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) store(to + quad * kWordCell, codes[quad]);
+        MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
+            store(to + (kQuads + group) * kWordCell, packed.scale(step, group, vector));
+            if constexpr (kForm.has_minimum) {
+                store(to + (kQuads + kGroups + group) * kWordCell, packed.minimum(step, group, vector));
+            }
+        }
+    }
+
+    MOEBLAS_INLINE static size_t at(size_t step, int cell, int vector) {
+        return step * kCells * kWordCell + cell * kWordCell + vector * sizeof(U);
     }
 
 private:
     static constexpr int kGroups = kForm.groups();
     static constexpr int kCells = kQuads + kGroups * (kForm.has_minimum ? 2 : 1);
     static_assert(kQuantizedChunkSteps * kCells * kWordCell <= kStageBytes);
-
-    MOEBLAS_INLINE static size_t at(size_t step, int cell, int vector) {
-        return step * kCells * kWordCell + cell * kWordCell + vector * sizeof(U);
-    }
 
     const std::byte* stage_;
 };

@@ -69,8 +69,6 @@ private:
         return seven | ((parity ^ parity << 4) & 0xf0000000U);
     }
 
-    MOEBLAS_INLINE static U shift_right(U bits, int right) { return right >= 0 ? bits >> right : bits << -right; }
-
     // A cell of four low bytes becomes two of 16-bit indices: the even ones, and the odd.
     MOEBLAS_INLINE void join_indices(size_t step, int vector) {
         constexpr int kBits = kOrder.top_bits;
@@ -85,8 +83,8 @@ private:
 
     MOEBLAS_INLINE U digits(size_t step, int index, int vector) const {
         if constexpr (kOrder.top_bits == 0) {
-            return Isa::template gather<uint8_t>(digits_, codes_.at(step * kOrder.cells + index / 4, vector),
-                                                 index % 4);
+            using Index = std::conditional_t<kVectors == 1, PairedByte, uint8_t>;
+            return Isa::template gather<Index>(digits_, codes_.at(step * kOrder.cells + index / 4, vector), index % 4);
         } else {
             return Isa::template gather<uint16_t>(digits_, &indices_[step][vector][index / 4 * 2 + index % 2],
                                                   index / 2 % 2);

@@ -17,7 +17,13 @@ namespace moeblas::impl::cpu {
 // applies the scale then takes the origin away again, exactly, since a scale has at most 22 significant bits.
 template <class Isa>
 constexpr uint32_t dot_origin(const CodeForm& form) {
+    // With a minimum, nothing else needs a start, so where that takes an addition a conversion is cheaper.
+    if (form.has_minimum && requires { Isa::kAddsStart; }) return 0;
     return Isa::kFusedMultiplyAdd && !form.extreme_scales ? kIntegerOriginBits : 0;
+}
+
+MOEBLAS_INLINE uint32_t dot_start(const CodeForm& form, uint32_t origin, const TokenStep& token, int group) {
+    return form.has_minimum ? origin : token.terms[group];
 }
 
 // What Isa::dot multiplies: one group of one step.
@@ -38,19 +44,66 @@ struct DotOperands {
     MOEBLAS_INLINE const int8_t* activations(int token, int quad) const {
         return tokens[token][step].codes + 4 * (group * kGroupQuads + quad);
     }
-    MOEBLAS_INLINE uint32_t start(int token) const {
-        return kForm.has_minimum ? kOrigin : tokens[token][step].terms[group];
+    MOEBLAS_INLINE uint32_t start(int token) const { return raised() != 0 ? 0 : true_start(token); }
+    MOEBLAS_INLINE uint32_t true_start(int token) const {
+        return dot_start(kForm, kOrigin, tokens[token][step], group);
+    }
+    // A source may leave a step's codes this many bits up, since lowering their sum takes one shift and not eight.
+    MOEBLAS_INLINE int raised() const {
+        if constexpr (requires { source.raised(step); }) return source.raised(step);
+        return 0;
     }
 };
 
+// The scales of one group of one vector of rows. Every integer kernel applies them here, and so gives the same bits.
+template <class Isa, CodeForm kForm>
+struct GroupScales {
+    using F = typename Isa::F;
+
+    template <class Source>
+    MOEBLAS_INLINE GroupScales(const Source& source, size_t step, int group, int vector)
+        : scale(source.scale(step, group, vector)) {
+        if constexpr (kForm.has_minimum) minimum = source.minimum(step, group, vector);
+    }
+
+    MOEBLAS_INLINE F add(F sum, typename Isa::U dot, const TokenStep& token, int group) const {
+        if constexpr (kForm.extreme_scales) return Isa::fma(to_float<Isa>(dot), scale * token.scale, sum);
+        F scaled = dot_origin<Isa>(kForm) != 0 ? Isa::fma(as<F>(dot), scale, scale * -kIntegerOrigin)
+                                               : to_float<Isa>(dot) * scale;
+        if constexpr (kForm.has_minimum)
+            scaled = Isa::fma(-minimum, splat<F>(load<float>(&token.terms[group])), scaled);
+        return Isa::fma(scaled, splat<F>(token.scale), sum);
+    }
+
+    F scale, minimum{};
+};
+
 // Bound by the integer multipliers: a group of 32 takes 8 dot products and 2 multiply-adds, or 3 with a minimum.
+template <class Isa, class Source, class F, int kTokens, int kVectors>
+MOEBLAS_INLINE void add_step(const Source& source, const TokenStep* const* tokens, size_t step,
+                             F (&sums)[kTokens][kVectors]) {
+    constexpr CodeForm kForm = Source::kForm;
+    constexpr int kGroups = kForm.groups();
+    MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
+        const DotOperands<Source, dot_origin<Isa>(kForm)> operands{source, tokens, step, group};
+        typename Isa::U dots[kTokens][kVectors];
+        Isa::dot(operands, dots);
+        MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
+            const GroupScales<Isa, kForm> scales(source, step, group, v);
+            MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
+                auto dot = dots[t][v];
+                if (operands.raised() != 0) {
+                    dot = as<typename Isa::U>(as<typename Isa::I>(dot) >> operands.raised()) + operands.true_start(t);
+                }
+                sums[t][v] = scales.add(sums[t][v], dot, tokens[t][step], group);
+            }
+        }
+    }
+}
+
 template <class Isa, class Source, int kTokens, int kVectors>
 void integer_tile(Tile& tile) {
     using F = typename Isa::F;
-    constexpr CodeForm kForm = Source::kForm;
-    constexpr uint32_t kOrigin = dot_origin<Isa>(kForm);
-    constexpr int kGroups = kForm.groups();
-
     const TokenStep* tokens[kTokens];
     MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
         tokens[t] = reinterpret_cast<const TokenStep*>(tile.inputs[t] + tile.input_offset);
@@ -68,31 +121,7 @@ void integer_tile(Tile& tile) {
         }
         for (size_t step = tile.weights.begin, end = tile.weights.end; step < end; ++step) {
             prefetch_step(prefetch);
-            MOEBLAS_UNROLL for (int group = 0; group < kGroups; ++group) {
-                typename Isa::U dots[kTokens][kVectors];
-                if constexpr (requires { Source::kRowMajor; }) {
-                    dots[0][0] = source.dot(tokens[0][step], step, group);
-                } else {
-                    Isa::dot(DotOperands<Source, kOrigin>{source, tokens, step, group}, dots);
-                }
-                MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) {
-                    const F scale = source.scale(step, group, v);
-                    MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
-                        const TokenStep& token = tokens[t][step];
-                        if constexpr (kForm.extreme_scales) {
-                            sums[t][v] = Isa::fma(to_float<Isa>(dots[t][v]), scale * token.scale, sums[t][v]);
-                        } else {
-                            F scaled = kOrigin != 0 ? Isa::fma(as<F>(dots[t][v]), scale, scale * -kIntegerOrigin)
-                                                    : to_float<Isa>(dots[t][v]) * scale;
-                            if constexpr (kForm.has_minimum) {
-                                scaled = Isa::fma(-source.minimum(step, group, v),
-                                                  splat<F>(load<float>(&token.terms[group])), scaled);
-                            }
-                            sums[t][v] = Isa::fma(scaled, splat<F>(token.scale), sums[t][v]);
-                        }
-                    }
-                }
-            }
+            add_step<Isa>(source, tokens, step, sums);
         }
         MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
             MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cpu/simd/decoders.hpp"
+#include "cpu/simd/file_blocks.hpp"
 #include "cpu/simd/grids.hpp"
 #include "cpu/simd/micro_kernels.hpp"
 #include "cpu/simd/rows.hpp"
@@ -20,6 +21,7 @@ class KernelTable {
 public:
     static consteval Kernels make() {
         return {.pipelines = pipelines(std::make_index_sequence<kLayouts.size()>()),
+                .blocks = {kBlocks.data(), kBlocks.data() + kBlocks.size()},
                 .transpose = Transposer<Isa>::run,
                 .unstage = unstage<Isa>,
                 .widen = Widener<Isa>::widen,
@@ -104,19 +106,13 @@ private:
                           .stage_steps = kQuantizedChunkSteps,
                           .staged = integer_tiles<StagedCodes<Isa, kForm>>(Count<Isa::tile_tokens(kForm)>())};
         if constexpr (kLayout.codes == Codes::kGrid && Isa::kDirectTileTokens > 0) {
-            // More rows at once would not fit the registers.
-            constexpr int kVectors = 2;
+            // More rows at once would not fit the registers. Entries of four values take twice the look-ups, so there
+            // the registers are better spent on pairs of indices.
+            constexpr int kVectors = kLayout == kGridIq3Xxs && Isa::kLanes == 8 ? 1 : 2;
             pipeline.packed.direct_tokens = 1;
             pipeline.packed.direct = {1,
                                       {integer_tile<Isa, PackedGrid<Isa, kLayout, kVectors>, 1, kVectors>},
                                       {kPanelRows / Isa::kLanes / kVectors}};
-        }
-        if constexpr (can_stay_row_major(kLayout) && requires { typename Isa::template RowMajor<kLayout>; }) {
-            using Source = typename Isa::template RowMajor<kLayout>;
-            pipeline.row_major = {1, {1, {integer_tile<Isa, Source, 1, 1>}, {kPanelRows / Isa::kLanes}}};
-        }
-        if constexpr (can_be_loose(kLayout)) {
-            pipeline.loose = integer_reader<PackedCodes<Isa, kLayout, true>, std::min(kDirectTokens, 2)>();
         }
         return pipeline;
     }
@@ -125,6 +121,22 @@ private:
     static constexpr auto pipelines(std::index_sequence<kIndex...> /*layouts*/) {
         return std::array{pipelines_for<kLayouts[kIndex]>()...};
     }
+
+    template <class Order>
+    static constexpr BlockKernels block_kernels() {
+        using Blocks = FileBlocks<Isa, Order>;
+        constexpr int kPasses = kPanelRows / Isa::kLanes;
+        BlockKernels blocks{Order::kLayout, kQuantizedChunkSteps / Order::kSteps * Order::kBytes};
+        if constexpr (Order::kLayout.codes != Codes::kGrid && Isa::kDirectTileTokens > 0) {
+            blocks.reader = {1, {1, {Blocks::multiply}, {kPasses}}, Blocks::stage};
+        }
+        if constexpr (Order::kPacks) blocks.pack = Blocks::pack;
+        blocks.reader.stage_passes = kPasses;
+        return blocks;
+    }
+
+    static constexpr auto kBlocks =
+        std::apply([]<class... Order>(Order...) { return std::array{block_kernels<Order>()...}; }, block_orders::All());
 
     // Four streams and early prefetches: one plain stream leaves part of the bandwidth unused.
     static uint32_t read_memory(const std::byte* from, int64_t bytes) {

@@ -32,13 +32,6 @@ private:
     using U = typename Isa::U;
     static constexpr int kVectors = kPanelRows / Isa::kLanes;
 
-    template <int kWidth>
-    MOEBLAS_INLINE static void store_cell(std::byte* to, U values) {
-        if constexpr (kWidth == 4) store(to, values);
-        if constexpr (kWidth == 2) Isa::store_shorts(to, values);
-        if constexpr (kWidth == 1) Isa::store_bytes(to, values);
-    }
-
     // Out of line, so that each loop has all the registers for its row pointers.
     template <int kWidth, bool kFlip>
     [[gnu::noinline]] static void load_cells(TranspositionJob& job, Range<Transposition::Load> loads, int row,
@@ -58,7 +51,8 @@ private:
             Isa::transpose(rows, load->from, words);
             constexpr int kWanted = kWidth == 4 ? Transposition::kLoadCells : 1;
             std::byte* const to = cells + load->to;
-            MOEBLAS_UNROLL for (int i = 0; i < kWanted; ++i) store_cell<kWidth>(to + i * kWordCell, words[i] ^ flip);
+            MOEBLAS_UNROLL for (int i = 0; i < kWanted; ++i)
+                store_cell<Isa, kWidth>(to + i * kWordCell, words[i] ^ flip);
         }
         job.prefetch = prefetch;
     }
@@ -100,7 +94,8 @@ private:
 
     template <int kWidth>
     MOEBLAS_INLINE static void store_whole_cell(std::byte* to, const U (&cell)[kVectors]) {
-        MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v) store_cell<kWidth>(to + v * Isa::kLanes * kWidth, cell[v]);
+        MOEBLAS_UNROLL for (int v = 0; v < kVectors; ++v)
+            store_cell<Isa, kWidth>(to + v * Isa::kLanes * kWidth, cell[v]);
     }
 };
 

@@ -14,12 +14,18 @@
 //     transpose                  16 bytes of kLanes rows, as four vectors with a row in each lane
 //     dot                        start + the products of a group's codes and activations, for a tile
 //
+// and, where they hold,
+//
+//     kAddsStart                 that start costs `dot` an addition
+//     gather_halves              the f16 at one offset in each of kLanes rows
+//
 // As the struct is private, so is every instantiation, and the linker cannot hand one set's code to another.
 #pragma once
 
 #include <climits>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "cpu/kernels.hpp"
 
@@ -27,12 +33,19 @@
 #ifdef MOEBLAS_SANITIZE
 #define MOEBLAS_UNROLL
 #define MOEBLAS_INLINE inline
+#define MOEBLAS_INLINE_LAMBDA
 #else
 #define MOEBLAS_UNROLL _Pragma("GCC unroll 32")
 #define MOEBLAS_INLINE [[gnu::always_inline]] inline
+#define MOEBLAS_INLINE_LAMBDA __attribute__((always_inline))
 #endif
 
 namespace moeblas::impl::cpu {
+
+template <class T, size_t kBytes>
+struct VectorOf {
+    using Type [[gnu::vector_size(kBytes)]] = T;
+};
 
 template <class T>
 MOEBLAS_INLINE T load(const void* from) {
@@ -62,9 +75,33 @@ MOEBLAS_INLINE typename Isa::F to_float(typename Isa::U integers) {
     return __builtin_convertvector(as<typename Isa::I>(integers), typename Isa::F);
 }
 
+// Or left, by a negative count.
+template <class U>
+MOEBLAS_INLINE U shift_right(U bits, int right) {
+    return right >= 0 ? bits >> right : bits << -right;
+}
+
+// A vector's part of a cell that has kWidth bytes a row.
+template <class Isa, int kWidth>
+MOEBLAS_INLINE void store_cell(std::byte* to, typename Isa::U values) {
+    if constexpr (kWidth == 4) store(to, values);
+    if constexpr (kWidth == 2) Isa::store_shorts(to, values);
+    if constexpr (kWidth == 1) Isa::store_bytes(to, values);
+}
+
+// An index of one byte that shares its load with its neighbour: fewer loads, for more registers and arithmetic.
+enum class PairedByte : uint8_t {};
+
 template <class Index>
 MOEBLAS_INLINE uint32_t gather_one(const uint32_t* table, const void* words, int part, int lane) {
-    return table[load<Index>(static_cast<const std::byte*>(words) + 4 * lane + sizeof(Index) * part)];
+    const std::byte* const word = static_cast<const std::byte*>(words) + 4 * lane;
+    if constexpr (std::is_same_v<Index, PairedByte>) {
+        uint32_t pair = load<uint16_t>(word + (part & 2));
+        asm("" : "+r"(pair));  // or the compiler would split the load again
+        return table[part % 2 == 0 ? pair & 255 : pair >> 8];
+    } else {
+        return table[load<Index>(word + sizeof(Index) * part)];
+    }
 }
 
 // Adding n to the bits of this float adds n to its value, for |n| up to 2^22.

@@ -1,0 +1,50 @@
+#include "cpu/pack/fast_paths.hpp"
+
+#include <random>
+#include <span>
+
+#include "cpu/pack/packing.hpp"
+
+namespace moeblas::impl::cpu {
+namespace {
+
+// Each row is a trial of its own.
+bool has_the_same_order(const BlockKernels& blocks, const RowCodec& codec, const Kernels& kernels) {
+    const Layout& layout = blocks.layout;
+    const int steps = chunk_steps(layout);
+    const int64_t row_bytes = codec.bytes(steps * kStep);
+    if (row_bytes != blocks.chunk_row_bytes) return false;
+
+    std::vector<std::byte> file(kPanelRows * row_bytes);
+    std::minstd_rand random;
+    for (std::byte& byte : file) byte = static_cast<std::byte>(random() >> 8);
+    const FileRows rows{file.data(), row_bytes, kPanelRows - 1};
+    std::vector<std::byte> packed(chunk_bytes(layout, steps));
+    for (int row = 0; row < kPanelRows; ++row)
+        pack_row(layout, codec, rows.row(row), steps * kStep, packed.data(), row);
+
+    const auto result_of = [&](void (*kernel)(Staging&), size_t bytes) {
+        std::vector<std::byte> result(bytes);
+        Staging job{{packed.data(), steps, rows}, 0, steps, result.data()};
+        kernel(job);
+        return result;
+    };
+    if (blocks.pack != nullptr) return result_of(blocks.pack, packed.size()) == packed;
+    if (blocks.reader.stage == nullptr) return false;
+    const Pipeline& pipeline = kernels.pipelines[layout_index(layout)][static_cast<size_t>(Precision::kAuto)];
+    return result_of(blocks.reader.stage, kStageBytes) == result_of(pipeline.packed.stage, kStageBytes);
+}
+
+}  // namespace
+
+FastPaths find_fast_paths(const Layout& layout, const RowCodec& codec, const Kernels& kernels) {
+    FastPaths paths;
+    for (const BlockKernels& blocks : std::span(kernels.blocks.begin, kernels.blocks.end)) {
+        if (blocks.layout == layout && has_the_same_order(blocks, codec, kernels)) paths.blocks = &blocks;
+    }
+    if (paths.blocks == nullptr || paths.blocks->pack == nullptr)
+        paths.transposition = find_transposition(layout, codec);
+    return paths;
+}
+
+}  // namespace moeblas::impl::cpu

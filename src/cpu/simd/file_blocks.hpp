@@ -1,0 +1,168 @@
+// The kernels that read borrowed weights in a file's own order, one vector of rows and one block at a time:
+//
+//     row 0   | 16 bytes | 16 bytes | ...        transposed in registers       word 0   | row 0 | row 1 | ...
+//     row 1   | 16 bytes | 16 bytes | ...        ---------------------->       word 1   | row 0 | row 1 | ...
+//
+// A lane then owns a row, as in a packed chunk, and the same arithmetic gives the same bits. An order asks for each
+// word where it needs it. The steps of a block are unrolled, so the compiler makes each transposition once, and drops
+// the words that nobody wants. Bound by the vector units: transposing adds about three operations for each bit of a
+// code.
+#pragma once
+
+#include "cpu/simd/block_orders.hpp"
+#include "cpu/simd/decoders.hpp"
+#include "cpu/simd/micro_kernels.hpp"
+
+namespace moeblas::impl::cpu {
+
+// One block of each of a vector of rows. Reads nothing outside it, since it may begin or end a file.
+template <class Isa, int kBytes>
+struct BlockWords {
+    using U = typename Isa::U;
+
+    const std::byte* const* rows;
+    size_t offset;
+
+    MOEBLAS_INLINE U operator()(int first, int index) const {
+        const int start = first + index / 4 * 16;
+        const int back = start + 16 > kBytes ? (start + 19 - kBytes) / 4 : 0;
+        U words[4];
+        Isa::transpose(rows, offset + start - 4 * back, words);
+        return words[index % 4 + back];
+    }
+    // The rest of a word, from byte first + `byte` on.
+    MOEBLAS_INLINE U from(int first, int byte) const { return (*this)(first, byte / 4) >> byte % 4 * 8; }
+};
+
+template <class Isa, class Order>
+class FileBlocks {
+public:
+    static void multiply(Tile& tile) {
+        const auto* const token = reinterpret_cast<const TokenStep*>(tile.inputs[0] + tile.input_offset);
+        Prefetch prefetch = tile.prefetch;
+#pragma GCC unroll 1
+        for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
+            F sums[1][1] = {{load<F>(tile.sums + row)}};
+            for_each_step(tile.weights, row, [&](Words block, size_t first, int step) MOEBLAS_INLINE_LAMBDA {
+                prefetch_step(prefetch);
+                const TokenStep* const tokens[] = {token + first};
+                add_step<Isa>(std::conditional_t<Order::kHasBitPairs, RaisedPairs, Decoder>(Planes{block}), tokens,
+                              step, sums);
+            });
+            store(tile.sums + row, sums[0][0]);
+        }
+        tile.prefetch = prefetch;
+    }
+
+    static void stage(Staging& job) { stage_to(job, job.stage); }
+    static void pack(Staging& job) { pack_to(job, job.stage); }
+
+private:
+    using F = typename Isa::F;
+    using U = typename Isa::U;
+    using Words = BlockWords<Isa, Order::kBytes>;
+    static constexpr Layout kLayout = Order::kLayout;
+    static constexpr int kSteps = Order::kSteps;
+
+    // Stands in for ChunkPlanes, in a chunk of one block.
+    struct Planes {
+        Words block;
+
+        MOEBLAS_INLINE U codes(size_t step, int quad, int /*vector*/) const { return Order::codes(block, step, quad); }
+        template <int kPlane>
+        MOEBLAS_INLINE U integers(size_t index, int /*vector*/) const {
+            return Order::cell(block, kPlane, index);
+        }
+        template <int kPlane>
+        MOEBLAS_INLINE F floats(size_t index, int /*vector*/) const {
+            if constexpr (Order::kLoneHalf >= 0 && requires { Isa::gather_halves(nullptr, 0); }) {
+                return Isa::gather_halves(block.rows, block.offset + Order::kLoneHalf);
+            }
+            const U bits = Order::cell(block, kPlane, index);
+            return cell_width(kLayout, kPlane) == 2 ? Isa::from_halves(bits) : as<F>(bits);
+        }
+    };
+    using Decoder = PackedCodes<Isa, kLayout, Planes>;
+
+    // Two steps share a nibble, and so a shift.
+    struct RaisedPairs : Decoder {
+        MOEBLAS_INLINE explicit RaisedPairs(const Planes& planes) : Decoder(planes), block(planes.block) {}
+        MOEBLAS_INLINE int raised(size_t step) const { return step % 2 * 2; }
+        MOEBLAS_INLINE U codes(size_t step, int quad, int /*vector*/) const {
+            static_assert(Decoder::kForm.largest >= 12);
+            return Order::codes(block, step, quad, raised(step));
+        }
+
+        Words block;
+    };
+
+    struct Rows {
+        MOEBLAS_INLINE Rows(const Chunk& chunk, int row) {
+            const std::byte* start = chunk.rows.row(row);
+            MOEBLAS_UNROLL for (int lane = 0; lane < Isa::kLanes; ++lane) {
+                starts[lane] = start;
+                start += row + lane < chunk.rows.last ? chunk.rows.stride : 0;
+            }
+        }
+        MOEBLAS_INLINE Words block(size_t index) const { return {starts, index * Order::kBytes}; }
+
+        const std::byte* starts[Isa::kLanes];
+    };
+
+    // Calls visit(a block, its first step in the chunk, a step of the block). Only a step with outliers, or the end of
+    // a row that stops inside a group, is not part of a whole block.
+    template <class Visit>
+    MOEBLAS_INLINE static void for_each_step(const Chunk& chunk, int row, Visit visit) {
+        const Rows rows(chunk, row);
+        const size_t end = chunk.end;
+        size_t next = chunk.begin;
+        for (size_t block = next / kSteps; next + kSteps <= end; ++block, next += kSteps) {
+            MOEBLAS_UNROLL for (int step = 0; step < kSteps; ++step) visit(rows.block(block), next, step);
+        }
+        for (; kSteps > 1 && next < end; ++next) visit(rows.block(next / kSteps), next - next % kSteps, next % kSteps);
+    }
+
+    // Only as a parameter does __restrict tell GCC that a store leaves the words that it has transposed as they are.
+    [[gnu::noinline]] static void stage_to(Staging& job, std::byte* __restrict stage) {
+        Prefetch prefetch = job.prefetch;
+#pragma GCC unroll 1
+        for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
+            for_each_step(job.chunk, row, [&](Words block, size_t first, int step) MOEBLAS_INLINE_LAMBDA {
+                using Staged = StagedCodes<Isa, Decoder::kForm>;
+                prefetch_step(prefetch);
+                Staged::write(Decoder(Planes{block}), step, 0, stage + Staged::at(first + step, 0, 0) + 4 * row);
+            });
+        }
+        job.prefetch = prefetch;
+    }
+
+    [[gnu::noinline]] static void pack_to(Staging& job, std::byte* __restrict chunk) {
+        Prefetch prefetch = job.prefetch;
+        const int steps = job.chunk.steps;
+#pragma GCC unroll 1
+        for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
+            const Rows rows(job.chunk, row);
+            for (int block = 0; block < steps / kSteps; ++block) {
+                for (int step = 0; step < kSteps; ++step) prefetch_step(prefetch);
+                [&]<int... kPlane>(std::integer_sequence<int, kPlane...>) MOEBLAS_INLINE_LAMBDA {
+                    (pack_plane<kPlane>(rows.block(block), block, steps, row, chunk), ...);
+                }
+                (std::make_integer_sequence<int, kPlanes>());
+            }
+        }
+        job.prefetch = prefetch;
+    }
+
+    template <int kPlane>
+    MOEBLAS_INLINE static void pack_plane(Words words, int block, int steps, int row, std::byte* chunk) {
+        constexpr int kWidth = cell_width(kLayout, kPlane);
+        constexpr int kCells = cell_count(kLayout, kPlane, kSteps);
+        constexpr int kOffset = plane_step_offset(kLayout, kPlane);
+        std::byte* const to = chunk + kOffset * steps + (block * kCells * kPanelRows + row) * kWidth;
+        MOEBLAS_UNROLL for (int cell = 0; cell < kCells; ++cell) {
+            store_cell<Isa, kWidth>(to + cell * kPanelRows * kWidth, Order::cell(words, kPlane, cell));
+        }
+    }
+};
+
+}  // namespace moeblas::impl::cpu
