@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -105,12 +106,28 @@ struct Tile {
     Prefetch prefetch;
 };
 
-inline constexpr int kMaxTileTokens = 8;
+inline constexpr int kMaxTileTokens = 16;
+
+// The shapes of a matrix unit's registers, in the form that AMX loads and stores.
+struct alignas(kCacheLine) TileConfig {
+    uint8_t palette, start_row, reserved[14];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+};
+static_assert(sizeof(TileConfig) == 64);
+
+// Kernels for `least_tokens` or more need a matrix unit, and may run only between these two calls.
+struct MatrixUnit {
+    int least_tokens = INT_MAX;
+    void (*enter)(TileConfig& saved) = nullptr;
+    void (*leave)(const TileConfig& saved) = nullptr;
+};
 
 struct TileKernels {
     int tokens = 0;                                   // the most that one call takes
     std::array<void (*)(Tile&), kMaxTileTokens> run;  // for 1, 2, ... tokens
     std::array<int, kMaxTileTokens> passes;           // how often each walks the steps
+    MatrixUnit unit;
 };
 
 inline constexpr int kStageBytes = 24 << 10;
@@ -207,9 +224,12 @@ struct InstructionSet {
     const char* name;
     bool available;
     const Kernels* kernels;
+    bool (*request)() = nullptr;  // asks the system for what the set needs
+
+    bool make_ready() const { return available && (request == nullptr || request()); }
 };
 
-// Those of this build, best first.
+// Those of this build, in the order in which they are preferred.
 std::vector<InstructionSet> instruction_sets();
 // The one that is named, or else the best available.
 InstructionSet choose_instruction_set(const KernelChoice& wanted = {});

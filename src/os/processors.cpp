@@ -4,6 +4,8 @@
 #include <sched.h>
 #include <strings.h>
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -86,6 +88,12 @@ std::string processor_name() {
 #ifdef __aarch64__
 bool has_arm_dot_products() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 bool has_arm_i8mm() { return (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
+#elif defined(__x86_64__)
+bool request_tile_registers() {
+    // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, which headers older than Linux 5.16 lack.
+    constexpr long kRequestPermission = 0x1023, kTileData = 18;
+    return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 #endif
 
 std::optional<int> cgroup_quota(const std::filesystem::path& root) {

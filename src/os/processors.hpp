@@ -14,6 +14,9 @@ std::string processor_name();
 // Only on Arm, where a program must ask the system what its processor can do.
 bool has_arm_dot_products();
 bool has_arm_i8mm();
+// Only on x86-64. Asks the system to save AMX's registers for every thread of this process, and says whether it will.
+// A signal then takes 8 KiB more of its stack.
+bool request_tile_registers();
 
 // OMP_NUM_THREADS, or else the processors that both this thread's affinity and the cgroups' quotas allow. In a program
 // that runs OpenMP itself, it is at most OpenMP's current count.

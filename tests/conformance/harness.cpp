@@ -9,11 +9,12 @@
 namespace moeblas::test {
 namespace {
 
-constexpr std::array<Target, 14> kTargets = {{
+constexpr std::array<Target, 15> kTargets = {{
     {"cpu", "MOEBLAS_ISA", "portable"},
     {"cpu", "MOEBLAS_ISA", "avx2"},
     {"cpu", "MOEBLAS_ISA", "avx-vnni"},
     {"cpu", "MOEBLAS_ISA", "avx512"},
+    {"cpu", "MOEBLAS_ISA", "amx"},
     {"cpu", "MOEBLAS_ISA", "neon"},
     {"cpu", "MOEBLAS_ISA", "neon-i8mm"},
     {"cuda", "MOEBLAS_CUDA_KERNELS", "wgmma"},

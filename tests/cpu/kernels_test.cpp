@@ -19,7 +19,7 @@ namespace {
 class KernelsTest : public testing::TestWithParam<std::tuple<InstructionSet, Format>> {
 protected:
     void SetUp() override {
-        if (!set_.available) GTEST_SKIP() << "this processor has no " << set_.name;
+        if (!set_.make_ready()) GTEST_SKIP() << "this processor has no " << set_.name;
     }
 
     std::vector<float> gemm(const CpuWeights& weights, const Matrices& matrix, Precision precision, const float* x,

@@ -29,7 +29,7 @@ void on_a_small_stack(std::function<void()> work) {
 
 struct SmallStack : testing::TestWithParam<InstructionSet> {
     void SetUp() override {
-        if (!GetParam().available) GTEST_SKIP() << "this processor lacks the instruction set";
+        if (!GetParam().make_ready()) GTEST_SKIP() << "this processor lacks the instruction set";
     }
 };
 INSTANTIATE_TEST_SUITE_P(All, SmallStack, testing::ValuesIn(instruction_sets()),

@@ -49,10 +49,14 @@ public:
         Cursor now{params_.first};
         Cursor ahead = now;
         for (int64_t lead = weights_.borrowed() ? chunks : kLeadChunks; lead > 0; --lead) advance(ahead);
+        const bool uses_unit = tiling_.small + (tiling_.large_count > 0 ? 1 : 0) >= kernels_.unit.least_tokens;
+        TileConfig saved;
+        if (uses_unit) kernels_.unit.enter(saved);
         for (; !now.beyond; advance(now), advance(ahead)) {
             const auto& [weights, expert, panel] = ahead.at;
             run_chunk(now, weights != nullptr ? weights->memory(expert, panel, ahead.chunk) : Span{});
         }
+        if (uses_unit) kernels_.unit.leave(saved);
     }
 
 private:

@@ -8,7 +8,9 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include "cpu/isa/amx.hpp"
 #include "cpu/isa/vnni.hpp"
+#include "cpu/simd/matrix_kernel.hpp"
 #include "cpu/simd/table.hpp"
 
 namespace moeblas::impl::cpu::avx512 {
@@ -88,5 +90,6 @@ struct Isa : Vnni<Isa> {
 }  // namespace
 
 extern constinit const Kernels kKernels = KernelTable<Isa>::make();
+extern constinit const Kernels kKernelsWithAmx = MatrixKernelTable<Isa, Amx<Isa>>::add_to(KernelTable<Isa>::make());
 
 }  // namespace moeblas::impl::cpu::avx512

@@ -14,7 +14,7 @@
 namespace moeblas::impl::cpu {
 
 // clang-format off
-namespace avx512 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels, kKernelsWithAmx; }
 namespace avx_vnni { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace neon_i8mm { extern const Kernels kKernels; }
@@ -31,6 +31,8 @@ std::vector<InstructionSet> instruction_sets() {
     [[maybe_unused]] const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
     [[maybe_unused]] const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                                              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+    constexpr unsigned kAmxTileAndInt8 = 3U << 24;
+    [[maybe_unused]] const bool has_amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (~d & kAmxTileAndInt8) == 0;
 #elif defined(__aarch64__)
     [[maybe_unused]] const bool has_dot = has_arm_dot_products();
     [[maybe_unused]] const bool has_i8mm = has_arm_i8mm();
@@ -38,6 +40,8 @@ std::vector<InstructionSet> instruction_sets() {
     return {
 #ifdef MOEBLAS_WITH_AVX512
         {"avx512", has_avx2 && has_avx512, &avx512::kKernels},
+        // Only by name, since it has never run on a processor.
+        {"amx", has_avx2 && has_avx512 && has_amx, &avx512::kKernelsWithAmx, request_tile_registers},
 #endif
 #ifdef MOEBLAS_WITH_AVX_VNNI
         {"avx-vnni", has_avx2 && has_avx_vnni, &avx_vnni::kKernels},
@@ -59,7 +63,7 @@ InstructionSet choose_instruction_set(const KernelChoice& wanted) {
     std::vector<std::string_view> available;
     for (const InstructionSet& set : instruction_sets()) {
         if (!set.available) continue;
-        if (wanted.name.empty() || wanted.name == set.name) return set;
+        if (wanted.name.empty() || wanted.name == set.name) return set.make_ready() ? set : choose_instruction_set();
         available.emplace_back(set.name);
     }
     fail(MOEBLAS_UNSUPPORTED, "{} is {:?}, but this processor and build have only {}", wanted.source, wanted.name,
