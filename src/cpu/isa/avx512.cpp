@@ -87,9 +87,38 @@ struct Isa : Vnni<Isa> {
     }
 };
 
+// AMD's gathers are microcode.
+struct IsaWithoutGathers : Isa {
+    template <class Index>
+    MOEBLAS_INLINE static U gather(const uint32_t* table, const void* words, int part) {
+        const auto entry = [&](int lane) { return static_cast<int>(gather_one<Index>(table, words, part, lane)); };
+        const auto four = [&](int lane) MOEBLAS_INLINE_LAMBDA {
+            const __m128i two = _mm_insert_epi32(_mm_cvtsi32_si128(entry(lane)), entry(lane + 1), 1);
+            return _mm_insert_epi32(_mm_insert_epi32(two, entry(lane + 2), 2), entry(lane + 3), 3);
+        };
+        return as<U>(_mm512_inserti64x4(_mm512_castsi256_si512(_mm256_set_m128i(four(4), four(0))),
+                                        _mm256_set_m128i(four(12), four(8)), 1));
+    }
+
+    // vpermt2w reads six bits of an index, and the other two choose among four of its results.
+    MOEBLAS_INLINE static U look_up_halves(const void* table, U halves) {
+        const auto indices = as<__m512i>(halves);
+        const auto quarter = [&](int index) MOEBLAS_INLINE_LAMBDA {
+            const auto* const first = static_cast<const std::byte*>(table) + 128 * index;
+            return _mm512_permutex2var_epi16(load<__m512i>(first), indices, load<__m512i>(first + 64));
+        };
+        const __mmask32 odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+        return as<U>(_mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(128)),
+                                             _mm512_mask_blend_epi16(odd, quarter(0), quarter(1)),
+                                             _mm512_mask_blend_epi16(odd, quarter(2), quarter(3))));
+    }
+};
+
 }  // namespace
 
 extern constinit const Kernels kKernels = KernelTable<Isa>::make();
+extern constinit const Kernels kKernelsWithoutGathers =
+    GridReaders<IsaWithoutGathers>::replace_in(KernelTable<Isa>::make());
 extern constinit const Kernels kKernelsWithAmx = MatrixKernelTable<Isa, Amx<Isa>>::add_to(KernelTable<Isa>::make());
 
 }  // namespace moeblas::impl::cpu::avx512

@@ -17,6 +17,10 @@ struct AllTables {
                 to.digits[index] |= static_cast<uint32_t>(book.digit(index, place)) << (place % 4 * 8 + (place & 4));
             }
         }
+        for (size_t index = 0; index < to.folded.size(); ++index) {
+            to.folded[index] =
+                static_cast<uint16_t>(to.digits[index] | to.digits[index] >> 16 << (16 - grid_fold(book.width)));
+        }
         const bool shifted = name == Grid::kIq1;
         const size_t flag = size_t{1} << grid_flag_bit(book.width);
         for (size_t digit = 0; digit < flag; ++digit) {

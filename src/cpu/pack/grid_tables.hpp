@@ -14,9 +14,13 @@ constexpr int grid_bias(Grid::Book book) { return book == Grid::kIq3S || book ==
 // The bit above a digit.
 constexpr int grid_flag_bit(int width) { return width == 8 ? 2 : 3; }
 
-struct GridTables {
+constexpr int grid_fold(int width) { return width == 8 ? 14 : 12; }
+
+struct alignas(64) GridTables {
     // By index. Byte b has the digit of value b in its low nibble, and that of value b + 4, if any, in its high one.
     std::array<uint32_t, 2048> digits;
+    // The first of those in 16 bits: the high half is shifted down by grid_fold, into the gaps of the low one.
+    std::array<uint16_t, 256> folded;
     // q + grid_bias, by digit. The flag negates q, or in a book without signs, shifts it down.
     std::array<uint8_t, 16> codes;
 };

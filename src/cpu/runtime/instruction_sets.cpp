@@ -14,7 +14,7 @@
 namespace moeblas::impl::cpu {
 
 // clang-format off
-namespace avx512 { extern const Kernels kKernels, kKernelsWithAmx; }
+namespace avx512 { extern const Kernels kKernels, kKernelsWithoutGathers, kKernelsWithAmx; }
 namespace avx_vnni { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace neon_i8mm { extern const Kernels kKernels; }
@@ -39,7 +39,8 @@ std::vector<InstructionSet> instruction_sets() {
 #endif
     return {
 #ifdef MOEBLAS_WITH_AVX512
-        {"avx512", has_avx2 && has_avx512, &avx512::kKernels},
+        {"avx512", has_avx2 && has_avx512,
+         __builtin_cpu_is("amd") ? &avx512::kKernelsWithoutGathers : &avx512::kKernels},
         // Only by name, since it has never run on a processor.
         {"amx", has_avx2 && has_avx512 && has_amx, &avx512::kKernelsWithAmx, request_tile_registers},
 #endif

@@ -19,6 +19,7 @@ public:
         : codes_(chunk, row), scales_(chunk, row), tops_(chunk, row), super_scales_(chunk, row) {
         const GridTables& tables = grid_tables(kGrid.book);
         digits_ = tables.digits.data();
+        folded_ = &tables.folded;
         code_table_ = &tables.codes;
         for (int step = chunk.begin; kOrder.top_bits > 0 && step < chunk.end; ++step) {
             MOEBLAS_UNROLL for (int vector = 0; vector < kVectors; ++vector) join_indices(step, vector);
@@ -82,7 +83,13 @@ private:
     }
 
     MOEBLAS_INLINE U digits(size_t step, int index, int vector) const {
-        if constexpr (kOrder.top_bits == 0) {
+        if constexpr (kOrder.top_bits == 0 && requires { Isa::look_up_halves(nullptr, U{}); }) {
+            // Indices 0 and 2 of a cell share a look-up, and so do 1 and 3.
+            const U both =
+                Isa::look_up_halves(folded_, codes_.integers(step * kOrder.cells + index / 4, vector) >> index % 2 * 8);
+            const U entry = index % 4 < 2 ? both & 0xffffU : both >> 16;
+            return (entry | entry << grid_fold(kGrid.width)) & (kGrid.width == 8 ? 0x33333333U : 0x07070707U);
+        } else if constexpr (kOrder.top_bits == 0) {
             using Index = std::conditional_t<kVectors == 1, PairedByte, uint8_t>;
             return Isa::template gather<Index>(digits_, codes_.at(step * kOrder.cells + index / 4, vector), index % 4);
         } else {
@@ -110,7 +117,7 @@ private:
     Cells<Isa, kLayout, kTops> tops_;
     Cells<Isa, kLayout, kSuperScales> super_scales_;
     const uint32_t* digits_;
-    const void* code_table_;
+    const void *folded_, *code_table_;
     U indices_[kOrder.top_bits > 0 ? kQuantizedChunkSteps : 1][kVectors][kOrder.indices / 2];
 };
 

@@ -16,6 +16,32 @@
 
 namespace moeblas::impl::cpu {
 
+// Apart from the table, so that a set can have a second one that differs only in its look-ups.
+template <class Isa>
+struct GridReaders {
+    template <Layout kLayout>
+    static constexpr void set(ChunkReader& reader) {
+        if constexpr (kLayout.codes == Codes::kGrid && Isa::kDirectTileTokens > 0) {
+            // More rows at once would not fit the registers. Entries of four values take twice the look-ups, so there
+            // the registers are better spent on pairs of indices.
+            constexpr int kVectors = kLayout == kGridIq3Xxs && Isa::kLanes == 8 ? 1 : 2;
+            reader = {1,
+                      {1,
+                       {integer_tile<Isa, PackedGrid<Isa, kLayout, kVectors>, 1, kVectors>},
+                       {kPanelRows / Isa::kLanes / kVectors}},
+                      StagedCodes<Isa, code_form<Isa>(kLayout)>::template fill<PackedGrid<Isa, kLayout>>};
+        }
+    }
+
+    static consteval Kernels replace_in(Kernels kernels) {
+        [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+            (set<kLayouts[kIndex]>(kernels.pipelines[kIndex][static_cast<size_t>(Precision::kAuto)].packed), ...);
+        }
+        (std::make_index_sequence<kLayouts.size()>());
+        return kernels;
+    }
+};
+
 template <class Isa>
 class KernelTable {
 public:
@@ -105,15 +131,7 @@ private:
                           .packed = integer_reader<Decoder<kLayout>, kDirectTokens>(),
                           .stage_steps = kQuantizedChunkSteps,
                           .staged = integer_tiles<StagedCodes<Isa, kForm>>(Count<Isa::tile_tokens(kForm)>())};
-        if constexpr (kLayout.codes == Codes::kGrid && Isa::kDirectTileTokens > 0) {
-            // More rows at once would not fit the registers. Entries of four values take twice the look-ups, so there
-            // the registers are better spent on pairs of indices.
-            constexpr int kVectors = kLayout == kGridIq3Xxs && Isa::kLanes == 8 ? 1 : 2;
-            pipeline.packed.direct_tokens = 1;
-            pipeline.packed.direct = {1,
-                                      {integer_tile<Isa, PackedGrid<Isa, kLayout, kVectors>, 1, kVectors>},
-                                      {kPanelRows / Isa::kLanes / kVectors}};
-        }
+        if constexpr (kLayout.codes == Codes::kGrid) GridReaders<Isa>::template set<kLayout>(pipeline.packed);
         return pipeline;
     }
 

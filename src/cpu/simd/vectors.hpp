@@ -18,6 +18,7 @@
 //
 //     kAddsStart                 that start costs `dot` an addition
 //     gather_halves              the f16 at one offset in each of kLanes rows
+//     look_up_halves             replaces each 16-bit half by the entry that its low byte names in a table of 256
 //
 // As the struct is private, so is every instantiation, and the linker cannot hand one set's code to another.
 #pragma once
