@@ -191,7 +191,7 @@ private:
         const auto say = options_.json ? show_progress : announce;
         if (!report_) {
             say("measuring the device's ceilings");
-            report_.emplace(target_, target_.device.measure_ceilings(), options_.json);
+            report_.emplace(target_, options_.json);
         }
         say(fmt::format("preparing {}, {}", name, types));
     }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "floors.hpp"
 #include "timing.hpp"
 
 namespace moeblas::cli {
@@ -16,8 +17,7 @@ struct BenchRow {
 
 class BenchReport {
 public:
-    BenchReport(const Target& target, const moeblas_ceilings& ceilings, bool json)
-        : target_(target), ceilings_(ceilings), json_(json) {}
+    BenchReport(const Target& target, bool json) : target_(target), floors_(target), json_(json) {}
     BenchReport(const BenchReport&) = delete;
     BenchReport& operator=(const BenchReport&) = delete;
     // Closes the list, so that the rows before a failure can still be read.
@@ -26,14 +26,14 @@ public:
     void add(const BenchRow& row);
 
 private:
-    void add_to_table(const BenchRow& row, double floor_seconds);
-    void add_to_list(const BenchRow& row, double floor_seconds) const;
+    void add_to_table(const BenchRow& row, const Floor& floor);
+    void add_to_list(const BenchRow& row, const Floor& floor) const;
 
     const Target& target_;
-    moeblas_ceilings ceilings_;
+    Floors floors_;
     bool json_;
     int64_t rows_ = 0;
-    std::string heading_;
+    std::string ceilings_line_, heading_;
 };
 
 }  // namespace moeblas::cli

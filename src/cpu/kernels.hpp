@@ -215,7 +215,7 @@ struct Kernels {
     void (*quantize)(const float* from, int steps, const InputForm& form, const QuantizedSteps& to);
 
     // For the ceilings. Each returns something that depends on all its work.
-    uint32_t (*read_memory)(const std::byte* from, int64_t bytes);
+    uint32_t (*read_memory)(const std::byte* from, int64_t bytes, int streams);
     uint32_t (*repeat_dot)(int64_t rounds);
     int dot_operations;  // of one round
 };

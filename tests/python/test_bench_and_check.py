@@ -105,11 +105,18 @@ def test_bench_lists_every_cell(device):
             row["bytes"] / row["ceiling_bytes_per_second"], row["operations"] / row["ceiling_operations_per_second"]
         )
         assert row["floor_us"] == pytest.approx(floor * 1e6, abs=1e-3)
+        assert device != "cpu" or row["busy"] or not row["cold"] or row["floor_us"] <= row["median_us"]
 
     expert_values = 3 * 512 * 1024
     assert (rows[0]["bytes"], rows[0]["operations"]) == (2 * expert_values * 18 // 32, 2 * 2 * expert_values)
     assert rows[2]["bytes"] == 16 * expert_values * 18 // 32
     assert (rows[-1]["bytes"], rows[-1]["operations"]) == (4096 * 1056 * 18 // 32, 2 * 200 * 4096 * 1056)
+
+
+def test_bench_says_when_its_threads_lack_cores():
+    crowded = ("--shape", "256/256", "--type", "q4_0", "--tokens", 1, "--threads", 2 * len(os.sched_getaffinity(0)))
+    (row,), _ = bench(*crowded)
+    assert row["busy"] is True
 
 
 def test_skewed_routing_touches_fewer_experts():

@@ -2,8 +2,11 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 #include <map>
 #include <mutex>
+#include <numeric>
+#include <random>
 
 #include "backend/registry.hpp"
 #include "base/error.hpp"
@@ -24,11 +27,15 @@ double seconds_of(Work work) {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-// The least, since a ceiling is what the machine can do when nothing disturbs it.
+// The least of many short runs, since a ceiling is what the machine can do when nothing disturbs it.
 template <class Work>
-double best_seconds_of(Work work) {
-    double best = seconds_of(work);
-    for (int run = 1; run < 6; ++run) best = std::min(best, seconds_of(work));
+double best_seconds_of(double budget, Work work) {
+    double best = std::numeric_limits<double>::infinity();
+    for (int run = 0; run < 4 || budget > 0; ++run) {
+        const double seconds = seconds_of(work);
+        best = std::min(best, seconds);
+        budget -= seconds;
+    }
     return best;
 }
 
@@ -73,21 +80,35 @@ public:
     CompatKernels* compat() override { return compat_.get(); }
 
     Ceilings measure_ceilings() override {
-        constexpr int64_t kPieceBytes = 2 << 20;
-        constexpr int64_t kPieces = 512;
-        constexpr int64_t kRounds = 2000;
+        constexpr int64_t kPieceBytes = 512 << 10;
+        constexpr int64_t kPieces = 1536;
+        constexpr int64_t kRounds = 200;
         const Kernels& kernels = *context_.set.kernels;
         const Team team(nullptr, context_.threads);
         const Pages memory(kPieces * kPieceBytes);
         const auto piece = [&](int64_t index) { return memory.data() + index * kPieceBytes; };
         team.for_each(kPieces, 1, [&](int64_t index) { std::memset(piece(index), 0x5a, kPieceBytes); });
 
-        const double reading = best_seconds_of(
-            [&] { team.for_each(kPieces, 1, [&](int64_t index) { kernels.read_memory(piece(index), kPieceBytes); }); });
+        // Pieces are drawn at random from as much memory as `moeblas bench` draws experts from, so a large cache helps
+        // both alike. Which number of streams is the fastest depends on the processor.
+        std::vector<int64_t> order(kPieces);
+        std::iota(order.begin(), order.end(), 0);
+        std::minstd_rand random;
+        const int64_t drawn = std::clamp<int64_t>(int64_t{32} * team.size(), 128, kPieces);
+        double reading = std::numeric_limits<double>::infinity();
+        for (const int streams : {1, 2, 4}) {
+            reading = std::min(reading, best_seconds_of(0.15, [&] {
+                                   for (int64_t index = 0; index < drawn; ++index)
+                                       std::swap(order[index], order[index + random() % (kPieces - index)]);
+                                   team.for_each(drawn, 1, [&](int64_t index) {
+                                       kernels.read_memory(piece(order[index]), kPieceBytes, streams);
+                                   });
+                               }));
+        }
         const int64_t tasks = int64_t{32} * team.size();
-        const double multiplying =
-            best_seconds_of([&] { team.for_each(tasks, 1, [&](int64_t /*index*/) { kernels.repeat_dot(kRounds); }); });
-        return {static_cast<double>(memory.bytes()) / reading,
+        const double multiplying = best_seconds_of(
+            0.1, [&] { team.for_each(tasks, 1, [&](int64_t /*index*/) { kernels.repeat_dot(kRounds); }); });
+        return {static_cast<double>(drawn * kPieceBytes) / reading,
                 static_cast<double>(tasks * kRounds * kernels.dot_operations) / multiplying};
     }
 

@@ -156,16 +156,15 @@ private:
     static constexpr auto kBlocks =
         std::apply([]<class... Order>(Order...) { return std::array{block_kernels<Order>()...}; }, block_orders::All());
 
-    // Four streams and early prefetches: one plain stream leaves part of the bandwidth unused.
-    static uint32_t read_memory(const std::byte* from, int64_t bytes) {
-        constexpr int kStreams = 4;
-        constexpr int kAhead = 8192;
+    // Prefetches as far ahead as the products do, but not into memory that is not counted.
+    static uint32_t read_memory(const std::byte* from, int64_t bytes, int streams) {
+        const int64_t length = bytes / streams;
+        const int64_t ahead = (16 << 10) / streams;
         U sum{};
-        for (int64_t at = 0; at < bytes / kStreams; at += kCacheLine) {
-            MOEBLAS_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
-                const std::byte* line = from + stream * (bytes / kStreams) + at;
-                prefetch_line(line + kAhead);
-                sum ^= load<U>(line);
+        for (int64_t at = -ahead; at < length; at += kCacheLine) {
+            for (const std::byte* stream = from; stream != from + bytes; stream += length) {
+                if (at + ahead < length) prefetch_line(stream + at + ahead);
+                if (at >= 0) sum ^= load<U>(stream + at);
             }
         }
         return sum[0];
