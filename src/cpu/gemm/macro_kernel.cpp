@@ -41,7 +41,18 @@ public:
           sums_(sums),
           borrowed_(borrowed) {}
 
-    void run() {
+    void run() { direct_ ? run_chunks() : run_with_stage(); }
+
+private:
+    // Out of line, so that direct kernels do not pay for this stack.
+    [[gnu::noinline]] void run_with_stage() {
+        alignas(kCacheLine) std::byte stage[kStageBytes];
+        stage_ = stage;
+        run_chunks();
+        stage_ = nullptr;
+    }
+
+    [[gnu::noinline]] void run_chunks() {
         const int64_t chunks = weights_.chunks();
         const int64_t input_bytes =
             weights_.first_step(chunks) * step_bytes(params_.pipeline.input) * params_.batch.tokens;
@@ -59,7 +70,6 @@ public:
         if (uses_unit) kernels_.unit.leave(saved);
     }
 
-private:
     struct Cursor {
         PanelRef at;
         int64_t chunk = 0;
@@ -169,17 +179,13 @@ private:
     Prefetch paced_;
     int64_t paced_bytes_ = 0;
     int paced_steps_ = 0;
-    alignas(kCacheLine) std::byte stage_[kStageBytes];
+    std::byte* stage_ = nullptr;
 };
-
-[[gnu::noinline]] void run_macro_kernel(const GemmParams& params, float* sums, std::byte* borrowed) {
-    MacroKernel(params, sums, borrowed).run();
-}
 
 // Out of line, so that packed weights do not pay for this stack.
 [[gnu::noinline]] void run_on_borrowed(const GemmParams& params, float* sums) {
     alignas(kCacheLine) std::byte chunk[kMaxChunkBytes];
-    run_macro_kernel(params, sums, chunk);
+    MacroKernel(params, sums, chunk).run();
 }
 
 }  // namespace
@@ -201,7 +207,7 @@ void multiply(const GemmParams& params, float* sums) {
         std::memset(sums + token * kSumsStride, 0, params.panels * kPanelRows * sizeof(float));
     }
     if (params.first.weights->borrowed()) return run_on_borrowed(params, sums);
-    run_macro_kernel(params, sums, nullptr);
+    MacroKernel(params, sums, nullptr).run();
 }
 
 }  // namespace moeblas::impl::cpu

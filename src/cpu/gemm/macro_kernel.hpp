@@ -1,7 +1,7 @@
 // The main loop: one thread's GEMM of up to 64 tokens by a few panels, as loops around the micro-kernels.
 //
 //     for each panel, and each of its chunks              16 KiB at most, which leaves half of L1 to the tokens
-//         if the weights are borrowed, pack the chunk     on the stack
+//         if the weights are borrowed, pack the chunk     on the stack, unless it can be read where it lies
 //         if the tokens are many, stage it                decode once, to a byte a code
 //         for each tile of a few tokens, run a micro-kernel
 //         for each step that has outliers, run one more
