@@ -9,8 +9,11 @@
 namespace moeblas::ggml {
 namespace {
 
-// Borrowed weights are reordered on each use. For most types, that pays only from some tokens a matrix on.
+// Borrowed weights are reordered on each use. Where that loses to ggml at one token, or has not been timed against it,
+// it must be shared by some tokens a matrix.
 int least_tokens_to_borrow(moeblas_type type) {
+    static const bool timed =
+        std::string_view(cpu().info().kernels).starts_with("avx") || std::string_view(cpu().info().kernels) == "amx";
     switch (type) {
         case MOEBLAS_Q4_0:
         case MOEBLAS_Q5_0:
@@ -18,29 +21,15 @@ int least_tokens_to_borrow(moeblas_type type) {
         case MOEBLAS_Q4_K:
         case MOEBLAS_MXFP4:
             return 0;
-        case MOEBLAS_Q6_K: {
-            static const bool wide = std::string_view(cpu().info().kernels) == "avx512";
-            return wide ? 0 : 1;
-        }
-        case MOEBLAS_TQ1_0:
-            return 32;
-        case MOEBLAS_Q1_0:
-        case MOEBLAS_Q2_0:
-        case MOEBLAS_Q2_K:
-        case MOEBLAS_Q3_K:
-        case MOEBLAS_TQ2_0:
-        case MOEBLAS_IQ1_S:
-        case MOEBLAS_IQ1_M:
-        case MOEBLAS_IQ2_XXS:
-        case MOEBLAS_IQ2_XS:
-        case MOEBLAS_IQ2_S:
-        case MOEBLAS_IQ3_XXS:
-        case MOEBLAS_IQ3_S:
-        case MOEBLAS_IQ4_NL:
-        case MOEBLAS_IQ4_XS:
-            return 4;
-        default:
+        case MOEBLAS_F32:
+        case MOEBLAS_F16:
+        case MOEBLAS_BF16:
+        case MOEBLAS_F8_E4M3:
             return 1;
+        case MOEBLAS_Q2_K:
+            return timed ? 1 : 4;
+        default:
+            return timed ? 0 : 4;
     }
 }
 

@@ -102,9 +102,10 @@ TEST(Borrowed, SlowTypesGoToTheHostUnlessExpertsHaveManyTokens) {
     };
     expect_as_host(borrowed(MOEBLAS_Q2_K, 1), 0, 0, 1e-7);
     expect_as_host(borrowed(MOEBLAS_Q2_K, 8), 1, 0, 3e-2);
-    expect_as_host(borrowed(MOEBLAS_TQ1_0, 8), 0, 0, 1e-7);
-    expect_as_host(borrowed(MOEBLAS_Q5_K, 1), 0, 0, 1e-7);
-    expect_as_host(borrowed(MOEBLAS_Q5_K, 2), 1, 0, 3e-2);
+    expect_as_host(borrowed(MOEBLAS_TQ1_0, 8), 1, 0, 3e-2);
+#ifdef __x86_64__
+    expect_as_host(borrowed(MOEBLAS_Q5_K, 1), 1, 0, 3e-2);
+#endif
     expect_as_host(borrowed(MOEBLAS_Q4_0, 1), 1, 0, 3e-2);
 }
 
