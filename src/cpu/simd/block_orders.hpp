@@ -82,6 +82,16 @@ struct OneGroup : Order<kLayout, kHeader + kLayout.group * kLayout.bits / 8> {
             return in(kHeader, quad) ^ static_cast<uint32_t>(kLayout.bias) * 0x01010101U;
         }
     }
+    // Narrow codes form a string, so one shift finds four that are not neighbours. For one token, it is cheaper to
+    // reorder the activations to suit: place p of a step then has this column.
+    static constexpr int column_at(int place) requires(kLayout.bits <= 2) {
+        constexpr int kInByte = 8 / kLayout.bits;
+        return place / 4 / kInByte * 4 * kInByte + place % 4 * kInByte + place / 4 % kInByte;
+    }
+    MOEBLAS_INLINE static auto reordered_codes(auto in, int step, int quad) {
+        constexpr int kBits = kLayout.bits;
+        return bits(in(kHeader, kBits * step + kBits * quad / 8), kBits * quad % 8, kBits, kLayout.code_shift());
+    }
     MOEBLAS_INLINE static auto cell(auto in, int plane, int /*index*/) {
         constexpr int kAt = kLayout.scale_bytes();
         if (plane == kScales) return in(0, 0);

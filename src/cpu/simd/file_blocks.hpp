@@ -38,7 +38,15 @@ template <class Isa, class Order>
 class FileBlocks {
 public:
     static void multiply(Tile& tile) {
-        const auto* const token = reinterpret_cast<const TokenStep*>(tile.inputs[0] + tile.input_offset);
+        const auto* token = reinterpret_cast<const TokenStep*>(tile.inputs[0] + tile.input_offset);
+        [[maybe_unused]] TokenStep reordered[kReorders ? kQuantizedChunkSteps : 1];
+        if constexpr (kReorders) {
+            for (int step = tile.weights.begin; step < tile.weights.end; ++step) {
+                reordered[step] = token[step];
+                reorder(token[step].codes, reordered[step].codes, std::make_integer_sequence<int, 16>());
+            }
+            token = reordered;
+        }
         Prefetch prefetch = tile.prefetch;
 #pragma GCC unroll 1
         for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
@@ -46,8 +54,7 @@ public:
             for_each_step(tile.weights, row, [&](Words block, size_t first, int step) MOEBLAS_INLINE_LAMBDA {
                 prefetch_step(prefetch);
                 const TokenStep* const tokens[] = {token + first};
-                add_step<Isa>(std::conditional_t<Order::kHasBitPairs, RaisedPairs, Decoder>(Planes{block}), tokens,
-                              step, sums);
+                add_step<Isa>(OneTokenDecoder(Planes{block}), tokens, step, sums);
             });
             store(tile.sums + row, sums[0][0]);
         }
@@ -63,6 +70,7 @@ private:
     using Words = BlockWords<Isa, Order::kBytes>;
     static constexpr Layout kLayout = Order::kLayout;
     static constexpr int kSteps = Order::kSteps;
+    static constexpr bool kReorders = requires { Order::column_at(0); };
 
     // Stands in for ChunkPlanes, in a chunk of one block.
     struct Planes {
@@ -84,17 +92,34 @@ private:
     };
     using Decoder = PackedCodes<Isa, kLayout, Planes>;
 
-    // Two steps share a nibble, and so a shift.
-    struct RaisedPairs : Decoder {
-        MOEBLAS_INLINE explicit RaisedPairs(const Planes& planes) : Decoder(planes), block(planes.block) {}
-        MOEBLAS_INLINE int raised(size_t step) const { return step % 2 * 2; }
-        MOEBLAS_INLINE U codes(size_t step, int quad, int /*vector*/) const {
-            static_assert(Decoder::kForm.largest >= 12);
-            return Order::codes(block, step, quad, raised(step));
+    // Takes the shortcuts that a stage cannot.
+    struct OneTokenDecoder : Decoder {
+        MOEBLAS_INLINE explicit OneTokenDecoder(const Planes& planes) : Decoder(planes), block(planes.block) {}
+
+        // Two steps of bit pairs share a nibble, and so a shift.
+        MOEBLAS_INLINE int raised(size_t step) const { return Order::kHasBitPairs ? step % 2 * 2 : 0; }
+        MOEBLAS_INLINE U codes(size_t step, int quad, int vector) const {
+            if constexpr (Order::kHasBitPairs) {
+                static_assert(Decoder::kForm.largest >= 12);
+                return Order::codes(block, step, quad, raised(step));
+            } else if constexpr (kReorders) {
+                return Order::reordered_codes(block, step, quad);
+            } else {
+                return Decoder::codes(step, quad, vector);
+            }
         }
 
         Words block;
     };
+
+    template <int... kPlace>
+    MOEBLAS_INLINE static void reorder(const int8_t* from, int8_t* to,
+                                       std::integer_sequence<int, kPlace...> /*half a step*/) {
+        using Bytes = VectorOf<int8_t, 16>::Type;
+        const auto low = load<Bytes>(from), high = load<Bytes>(from + 16);
+        store(to, __builtin_shufflevector(low, high, Order::column_at(kPlace)...));
+        store(to + 16, __builtin_shufflevector(low, high, Order::column_at(16 + kPlace)...));
+    }
 
     struct Rows {
         MOEBLAS_INLINE Rows(const Chunk& chunk, int row) {
