@@ -76,7 +76,7 @@ private:
     // Direct kernels are most of the time to compile, so only the types that most files are made of get them all.
     static constexpr int direct_tokens(const Layout& layout) {
         constexpr std::array kCommon = {kUint4Direct,   kUint5Direct,   kUint8Direct, kUint4TwoLevel,
-                                        kUint5TwoLevel, kUint6TwoLevel, kE2m1Direct};
+                                        kUint5TwoLevel, kUint6TwoLevel, kE2m1Direct,  kUint8ZeroPoint32};
         if (std::find(kCommon.begin(), kCommon.end(), layout) != kCommon.end()) return Isa::direct_tokens(layout);
         return layout.codes == Codes::kGrid ? 0 : std::min(Isa::direct_tokens(layout), 2);
     }
