@@ -13,7 +13,7 @@ namespace moeblas::cli {
 namespace {
 
 // By moeblas_scoring and by moeblas_activation.
-constexpr std::array kScorings = {"softmax", "sigmoid", "sqrt-softplus"};
+constexpr std::array kScorings = {"softmax", "sigmoid", "sqrt-softplus", "softmax", "sigmoid"};
 constexpr std::array kActivations = {"identity",
                                      "SiLU",
                                      "GELU",
@@ -22,7 +22,8 @@ constexpr std::array kActivations = {"identity",
                                      "squared ReLU",
                                      "SiLU with a clamp before",
                                      "SiLU with a clamp after",
-                                     "gpt-oss's clamped SiLU"};
+                                     "gpt-oss's clamped SiLU",
+                                     "SiTU"};
 
 std::string field(std::string_view name, std::string_view value) { return fmt::format("\n  {:<15}{}", name, value); }
 
@@ -40,12 +41,16 @@ std::string_view type_name(const moeblas_tensor* tensor) {
 
 std::string router_text(const moeblas_layer_desc& block) {
     const moeblas_route_desc& routing = *block.routing;
-    if (block.router == nullptr)
+    if (block.router == nullptr && block.hash_router == nullptr)
         return fmt::format("top {}, chosen in a way of its own: `run` needs --ids", routing.top_k);
     std::string text = fmt::format("top {} by {}", routing.top_k, kScorings.at(routing.scoring));
+    if (block.hash_router != nullptr)
+        text = fmt::format("{} by the token's id, weighted by {}", routing.top_k, kScorings.at(routing.scoring));
     if (block.router_bias != nullptr) text += " of biased logits";
     if (block.selection_bias != nullptr) text += " plus a selection bias";
+    if (routing.scoring == MOEBLAS_SIGMOID_LOGIT_BIAS) text += " on the logits";
     if (routing.groups > 1) text += fmt::format(", from {} of {} groups", routing.groups_used, routing.groups);
+    if (routing.groups > 1 && routing.scoring == MOEBLAS_SOFTMAX_GROUP_MAX) text += " by their best expert";
     if (routing.renormalize != 0) text += ", renormalized";
     if (routing.scale != 0 && routing.scale != 1) text += fmt::format(", times {}", routing.scale);
     if (block.expert_scale != nullptr) text += ", times a scale for each expert";
@@ -58,6 +63,8 @@ std::string recipe_text(const moeblas_layer_desc& block) {
                                                        block.experts->gate != nullptr ? "gated" : "ungated",
                                                        block.experts->up_bias != nullptr ? ", with biases" : ""));
     if (block.experts->limit != 0) text += fmt::format(", limit {}", block.experts->limit);
+    if (block.latent_down != nullptr)
+        text += field("latent", fmt::format("projected from and to a hidden size of {}", block.latent_down->columns));
     text += field("router", router_text(block));
     if (const moeblas_experts* shared = block.shared) {
         text += field("shared expert",

@@ -81,6 +81,8 @@ void add_run(CommandLine& line) {
     auto* weights = command.add_option("--weights", run.weights, ".npy of their weights, [..., R], used as they are");
     ids->needs(weights);
     weights->needs(ids);
+    command.add_option("--token-ids", run.token_ids, ".npy of the tokens' ids, [...], for a layer that routes by them")
+        ->excludes(ids);
     command.callback([&] { run_layer(run, line.on); });
 }
 

@@ -108,7 +108,8 @@ std::vector<const moeblas_tensor*> Operation::tensors() const {
 
 std::vector<const moeblas_tensor*> Operation::dense_tensors() const {
     if (!layer_) return {};
-    std::vector<const moeblas_tensor*> all = {layer_->router, layer_->shared_gate};
+    std::vector<const moeblas_tensor*> all = {layer_->router, layer_->shared_gate, layer_->latent_down,
+                                              layer_->latent_up};
     if (const moeblas_experts* shared = layer_->shared) all.insert(all.end(), {shared->gate, shared->up, shared->down});
     std::erase(all, nullptr);
     return all;
@@ -151,11 +152,13 @@ std::vector<float> Operation::compute(const Target& target, const Batch& batch) 
         const Buffer x = upload_rows(target.device, batch.x, inputs(), first, count);
         const Buffer ids = upload_rows(target.device, batch.ids, top_k(), first, count);
         const Buffer weights = upload_rows(target.device, batch.routing_weights, top_k(), first, count);
+        const Buffer token_ids = upload_rows(target.device, batch.token_ids, 1, first, count);
         loaded->run({.tokens = count,
                      .x = x.view(MOEBLAS_F32),
                      .y = y.view(MOEBLAS_F32),
                      .ids = ids.view(MOEBLAS_I32),
-                     .routing_weights = weights.view(MOEBLAS_F32)},
+                     .routing_weights = weights.view(MOEBLAS_F32),
+                     .token_ids = token_ids.view(MOEBLAS_I32)},
                     workspace, nullptr);
         y.read(std::span(result).subspan(first * outputs(), count * outputs()));
     }

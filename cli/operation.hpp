@@ -18,6 +18,7 @@ struct Batch {
     std::vector<float> x;
     std::vector<int32_t> ids;
     std::vector<float> routing_weights;
+    std::vector<int32_t> token_ids;  // for a hash router
 };
 
 struct Expected {
@@ -44,13 +45,17 @@ public:
     bool is_layer() const { return layer_.has_value(); }
     bool needs_ids() const { return is_layer() && layer_->router == nullptr; }
     bool routes() const { return is_layer() && layer_->router != nullptr; }
-    int64_t inputs() const { return matrix_.columns; }
-    int64_t outputs() const { return is_layer() ? matrix_.columns : matrix_.rows; }
+    bool is_hashed() const { return is_layer() && layer_->hash_router != nullptr; }
+    int64_t vocabulary() const { return is_hashed() ? layer_->vocabulary : 0; }
+    int64_t inputs() const {
+        return (is_layer() && layer_->latent_down != nullptr ? *layer_->latent_down : matrix_).columns;
+    }
+    int64_t outputs() const { return is_layer() ? inputs() : matrix_.rows; }
     int32_t experts() const { return is_layer() ? layer_->routing->experts : 1; }
     int32_t top_k() const { return is_layer() ? layer_->routing->top_k : 1; }
     // The routed experts' gate (if any), up and down, or the one matrix.
     std::vector<const moeblas_tensor*> tensors() const;
-    // What every token meets: the router, the shared expert and its gate.
+    // What every token meets: the router, the shared expert and its gate, and the latent projections.
     std::vector<const moeblas_tensor*> dense_tensors() const;
     // The same layer with its output multiplied.
     Operation scaled(double factor) const;

@@ -22,7 +22,7 @@ struct InspectOptions {
 
 struct RunOptions {
     std::string file, quantize, input, output, weights;
-    std::optional<std::string> ids;
+    std::optional<std::string> ids, token_ids;
     int32_t layer = 0;
 };
 

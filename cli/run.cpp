@@ -76,6 +76,19 @@ std::vector<T> per_slot(NpyArray<T> array, const std::string& path, const Input&
     return std::move(array.values);
 }
 
+std::vector<int32_t> read_token_ids(const std::string& path, const Input& input, const Operation& layer) {
+    NpyArray<int32_t> array = read_npy_ids(path);
+    if (array.shape != input.leading_axes) {
+        fail("{:?} has shape {}, where {} was expected: an id for each token", path, shape_text(array.shape),
+             shape_text(input.leading_axes));
+    }
+    for (const int32_t id : array.values) {
+        if (id < 0 || id >= layer.vocabulary())
+            fail("{:?} has the id {}, and the vocabulary has {} tokens", path, id, layer.vocabulary());
+    }
+    return std::move(array.values);
+}
+
 void compute_into(const OutputFile& output, const Operation& operation, const Target& target, const Input& input,
                   float scale = 1) {
     std::vector<float> y = operation.compute(target, input.batch);
@@ -91,7 +104,9 @@ void run_layer(const RunOptions& options, const DeviceOptions& on) {
     // Converting takes a while, so everything else is checked first.
     const Recipe outline = model.load(options.layer, {.outline = 1});
     const Operation layer(outline.desc());
-    if (layer.needs_ids() && !options.ids)
+    if (layer.is_hashed() && !options.ids && !options.token_ids)
+        fail("layer {} looks its experts up by each token's id: give those with --token-ids", options.layer);
+    if (layer.needs_ids() && !layer.is_hashed() && !options.ids)
         fail("layer {} chooses its experts in a way of its own: give them with --ids and --weights", options.layer);
     const Target target(on);
     const OutputFile output = open_output(options.output, model);
@@ -100,6 +115,8 @@ void run_layer(const RunOptions& options, const DeviceOptions& on) {
         input.batch.ids = per_slot(read_npy_ids(*options.ids), *options.ids, input, layer.top_k());
         input.batch.routing_weights = per_slot(read_npy_floats(options.weights), options.weights, input, layer.top_k());
     }
+    if (options.token_ids && layer.is_hashed())
+        input.batch.token_ids = read_token_ids(*options.token_ids, input, layer);
     compute_into(output, Operation(load_layer(model, options.layer, options.quantize, on).desc()), target, input);
 }
 

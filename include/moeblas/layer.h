@@ -41,6 +41,15 @@ typedef struct moeblas_layer_desc {
     const int32_t* expert_map;
     /* 0 means 1. It multiplies the sum of the routed and shared experts, but not a call's addend. */
     double output_scale;
+    /* Both or neither, for routed experts that work on L values in place of H (Nemotron 3). Their input is projected
+     * down and their sum is projected up, both with f32 activations. The routers and the shared expert still see x. */
+    const moeblas_tensor* latent_down; /* [L][H] */
+    const moeblas_tensor* latent_up;   /* [H][L] */
+    /* In the place of `router`, for a layer that looks a token's experts up by its id in the vocabulary (DeepSeek-V4).
+     * Only those experts' logits are scored, so there are no groups, selection_bias or expert_scale. */
+    const moeblas_tensor* hash_router; /* [E][H] */
+    const int32_t* token_experts;      /* [vocabulary][R] */
+    int64_t vocabulary;
 } moeblas_layer_desc;
 
 typedef struct moeblas_layer_options {
@@ -62,6 +71,9 @@ typedef struct moeblas_layer_args {
     /* What the router chose, as from moeblas_route. Each is optional, and needs a call that brings no `ids`. */
     moeblas_view chosen_ids;     /* out: i32 [T][R] */
     moeblas_view chosen_weights; /* out: f32 [T][R] */
+    /* i32 [T][1], for a layer with a hash_router and a call without `ids`; other layers ignore it. A token that is not
+     * in the vocabulary gets NaN weights. */
+    moeblas_view token_ids;
 } moeblas_layer_args;
 
 /* Immutable, like a plan. */
@@ -87,7 +99,10 @@ enum {
     MOEBLAS_PART_SHARED_UP = 4,
     MOEBLAS_PART_SHARED_DOWN = 5,
     MOEBLAS_PART_ROUTER = 6,
-    MOEBLAS_PART_SHARED_ROUTER = 7 /* the recipe's shared_gate */
+    MOEBLAS_PART_SHARED_ROUTER = 7, /* the recipe's shared_gate */
+    MOEBLAS_PART_LATENT_DOWN = 8,
+    MOEBLAS_PART_LATENT_UP = 9,
+    MOEBLAS_PART_HASH_ROUTER = 10
 };
 
 /* The layer's own packed weights, to unpack, expand or use with a plan. They live as long as the layer. NULL if it has

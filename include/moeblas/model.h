@@ -123,8 +123,8 @@ MOEBLAS_API moeblas_status moeblas_model_load(const moeblas_model* model, int32_
                                               const moeblas_load_options* options, moeblas_recipe** recipe);
 /* Also takes the block's pages of the model's files out of resident memory. */
 MOEBLAS_API void moeblas_recipe_destroy(moeblas_recipe* recipe);
-/* The desc's pointers live as long as the recipe. Its `router` is NULL if moeblas_route cannot choose as the model
- * does. */
+/* The desc's pointers live as long as the recipe. With neither a `router` nor a `hash_router`, it is only the routed
+ * experts of a block that a recipe cannot describe, and each call brings ids. */
 MOEBLAS_API moeblas_status moeblas_recipe_describe(const moeblas_recipe* recipe, moeblas_layer_desc* desc);
 
 /* The short way: loads a layer with no options, and keeps its recipe until the model is closed. */

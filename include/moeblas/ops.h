@@ -36,7 +36,8 @@ enum {
     MOEBLAS_RELU_SQUARED = 5,      /* max(g, 0)^2 * u */
     MOEBLAS_SILU_CLAMP_BEFORE = 6, /* silu(min(g, L)) * clamp(u, -L, L) */
     MOEBLAS_SILU_CLAMP_AFTER = 7,  /* min(silu(g), L) * clamp(u, -L, L) */
-    MOEBLAS_SWIGLU_OAI = 8         /* h * sigmoid(alpha * h) * (clamp(u, -L, L) + 1) with h = min(g, L): gpt-oss */
+    MOEBLAS_SWIGLU_OAI = 8,        /* h * sigmoid(alpha * h) * (clamp(u, -L, L) + 1) with h = min(g, L): gpt-oss */
+    MOEBLAS_SITU = 9               /* L * tanh(g / L) * sigmoid(g) * alpha * tanh(u / alpha): Kimi K3 */
 };
 
 typedef struct moeblas_plan moeblas_plan;
@@ -86,7 +87,13 @@ MOEBLAS_API moeblas_status moeblas_gemm(const moeblas_plan* plan, const moeblas_
  * but it makes all of that token's weights NaN. */
 
 typedef int32_t moeblas_scoring;
-enum { MOEBLAS_SOFTMAX = 0, MOEBLAS_SIGMOID = 1, MOEBLAS_SQRT_SOFTPLUS = 2 };
+enum {
+    MOEBLAS_SOFTMAX = 0,
+    MOEBLAS_SIGMOID = 1,
+    MOEBLAS_SQRT_SOFTPLUS = 2,
+    MOEBLAS_SOFTMAX_GROUP_MAX = 3, /* a softmax, and a group is ranked by its best expert alone: DeepSeek-V2 */
+    MOEBLAS_SIGMOID_LOGIT_BIAS = 4 /* a sigmoid, and experts are ranked by logit plus `selection_bias`: Kolibri */
+};
 
 typedef struct moeblas_route_desc {
     size_t struct_size;
@@ -160,7 +167,7 @@ typedef struct moeblas_moe_gemm_desc {
     moeblas_type gate_type;
     moeblas_activation activation;
     float limit;            /* L; 0 means none, or 7 for MOEBLAS_SWIGLU_OAI */
-    float alpha;            /* of MOEBLAS_SWIGLU_OAI; 0 means 1.702 */
+    float alpha;            /* 0 means 1.702 for MOEBLAS_SWIGLU_OAI, and no limit for MOEBLAS_SITU */
     int32_t input_per_pair; /* nonzero: x has a row for each pair, not for each token */
     int32_t combine;        /* nonzero: y has a row for each token, not for each pair */
     moeblas_precision precision;

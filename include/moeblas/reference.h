@@ -48,6 +48,7 @@ typedef struct moeblas_reference_layer_args {
     const float* routing_weights; /* [T][R]: ...with these; left out, all are 1 */
     double* y;                    /* [T][H] */
     double* margins;              /* out: [T], optional: as in moeblas_reference_route_args */
+    const int32_t* token_ids;     /* [T], as in moeblas_layer_args */
 } moeblas_reference_layer_args;
 
 MOEBLAS_API moeblas_status moeblas_reference_layer(const moeblas_layer_desc* desc,

@@ -33,9 +33,15 @@ void visit_experts(Visitor& visitor, Experts& experts) {
 }
 
 template <class Visitor>
-void visit_layer(Visitor& visitor, moeblas_layer_desc& desc, int64_t experts) {
+void visit_layer(Visitor& visitor, moeblas_layer_desc& desc) {
+    const int64_t experts = desc.routing->experts;
     visitor.tensor("router", desc.router);
     visitor.tensor("shared_gate", desc.shared_gate);
+    visitor.tensor("latent_down", desc.latent_down);
+    visitor.tensor("latent_up", desc.latent_up);
+    visitor.tensor("hash_router", desc.hash_router);
+    visitor.number("vocabulary", desc.vocabulary);
+    visitor.dense("token_experts", desc.token_experts, {desc.vocabulary, desc.routing->top_k});
     visitor.dense("router_bias", desc.router_bias, {experts});
     visitor.dense("selection_bias", desc.selection_bias, {experts});
     visitor.dense("expert_scale", desc.expert_scale, {experts});
@@ -94,15 +100,17 @@ public:
         const moeblas_route_desc route = route_desc(routing, stack);
         moeblas_layer_desc desc{.experts = &experts, .routing = &route, .shared = has_shared ? &shared : nullptr};
         FromPython reader{fields, host};
-        visit_layer(reader, desc, stack);
+        visit_layer(reader, desc);
         without_gil([&] {
             const auto packing = sized(moeblas_weights_options{.borrow = borrow});
             layer_ = std::make_shared<const Layer>(device_->device, desc,
                                                    moeblas_layer_options{.precision = precision, .weights = &packing});
         });
         top_k_ = route.top_k;
-        for (const moeblas_tensor* part : {experts.gate, experts.up, experts.down, shared.gate, shared.up, shared.down,
-                                           desc.router, desc.shared_gate})
+        hidden_ = (desc.latent_down != nullptr ? desc.latent_down : experts.up)->columns;
+        for (const moeblas_tensor* part :
+             {experts.gate, experts.up, experts.down, shared.gate, shared.up, shared.down, desc.router,
+              desc.shared_gate, desc.latent_down, desc.latent_up, desc.hash_router})
             parts_.push_back(part != nullptr ? *part : moeblas_tensor{});
     }
 
@@ -113,9 +121,10 @@ public:
         return {device_, {layer_, layer_->weights(part)}, parts_[part]};
     }
 
-    nb::object run(nb::handle input, nb::handle ids, nb::handle weights, nb::handle addend, nb::handle out) const {
+    nb::object run(nb::handle input, nb::handle ids, nb::handle weights, nb::handle addend, nb::handle out,
+                   nb::handle token_ids) const {
         const Array x(input, "x");
-        const Shape tokens = x.leading(parts_[MOEBLAS_PART_UP].columns);
+        const Shape tokens = x.leading(hidden_);
         const Shape pairs = with_axis(tokens, top_k_);
         Call call(*device_, x);
         moeblas_layer_args args{.tokens = count(tokens),
@@ -126,17 +135,23 @@ public:
         if (!ids.is_none()) {
             chosen.emplace(ids, "ids").expect_shape(pairs);
             args.ids = call.ids(*chosen);
+        } else if (layer_->weights(MOEBLAS_PART_HASH_ROUTER) != nullptr) {
+            if (token_ids.is_none()) wrong_value("the layer has a hash router, so it needs token_ids or ids");
+            chosen.emplace(token_ids, "token_ids").expect_shape(with_axis(tokens, 1));
+            args.token_ids = call.ids(*chosen);
         } else if (layer_->weights(MOEBLAS_PART_ROUTER) == nullptr) {
             wrong_value("the layer has no router, so it needs ids");
         }
         const Result y = call.result(out, x.shape(), x.float_element());
         args.y = y.view;
-        call.run_in_pieces(args.tokens, {{&args.y}, {&args.x}, {&args.ids}, {&args.routing_weights}, {&args.addend}},
-                           layer_->workspace(call.piece_tokens(args.tokens)),
-                           [&](int64_t piece, moeblas_buffer workspace, moeblas_stream stream) {
-                               args.tokens = piece;
-                               layer_->run(args, workspace, stream);
-                           });
+        call.run_in_pieces(
+            args.tokens,
+            {{&args.y}, {&args.x}, {&args.ids}, {&args.routing_weights}, {&args.addend}, {&args.token_ids}},
+            layer_->workspace(call.piece_tokens(args.tokens)),
+            [&](int64_t piece, moeblas_buffer workspace, moeblas_stream stream) {
+                args.tokens = piece;
+                layer_->run(args, workspace, stream);
+            });
         return call.finish(y);
     }
 
@@ -144,6 +159,7 @@ private:
     DeviceRef device_;
     std::shared_ptr<const Layer> layer_;
     int32_t top_k_ = 0;
+    int64_t hidden_ = 0;
     std::vector<moeblas_tensor> parts_;  // by moeblas_layer_part
     std::shared_ptr<HostWorkspaces> workspaces_ = HostWorkspaces::shared();
 };
@@ -169,7 +185,7 @@ nb::tuple load_recipe(const Model& model, int32_t index, const nb::list& chosen,
     };
     ToPython writer{owner};
     const moeblas_route_desc& routing = *desc.routing;
-    visit_layer(writer, desc, routing.experts);
+    visit_layer(writer, desc);
     if (!outline) writer.fields["experts"] = write_experts(*desc.experts);
     if (!outline && desc.shared != nullptr) writer.fields["shared"] = write_experts(*desc.shared);
     return nb::make_tuple(writer.fields, routing.experts,
@@ -240,7 +256,7 @@ void bind_layers(nb::module_& module) {
         .def(nb::init<DeviceRef, nb::handle, nb::handle, moeblas_precision, bool>())
         .def("kernels", &OwnedLayer::kernels)
         .def("weights", &OwnedLayer::weights)
-        .def("run", &OwnedLayer::run, any, any, any, any, any);
+        .def("run", &OwnedLayer::run, any, any, any, any, any, nb::arg("token_ids").none() = nb::none());
     nb::class_<Model>(module, "Model")
         .def("__init__",
              [](Model* self, const nb::bytes& path) {

@@ -15,6 +15,9 @@ _PARTS = (
     *(f"{experts}.{projection}" for experts in ("experts", "shared") for projection in ("gate", "up", "down")),
     "router",
     "shared_gate",
+    "latent_down",
+    "latent_up",
+    "hash_router",
 )
 
 
@@ -48,7 +51,8 @@ class MoELayer:
             bool(borrow),
         )
         self.device, self.precision, self.routing = opened.name, precision, recipe.routing
-        self.experts, self.width, self.hidden = recipe.experts.up.shape
+        self.experts, self.width, _ = recipe.experts.up.shape
+        self.hidden = recipe.hidden
         self._threads, self._chosen_kernels, self._handle = threads, kernels, _handles.register(self)
         self._borrowed = recipe.experts if borrow else None
 
@@ -69,14 +73,22 @@ class MoELayer:
         return cls(Model(path).recipe(layer, type=type), device, **options)
 
     def __call__(
-        self, x: Array, ids: Array = None, weights: Array = None, *, addend: Array = None, out: Array = None
+        self,
+        x: Array,
+        ids: Array = None,
+        weights: Array = None,
+        *,
+        addend: Array = None,
+        out: Array = None,
+        token_ids: Array = None,
     ) -> Array:
         """The block's output for `x`, (..., hidden), in an array of the same kind and dtype, or in `out`.
 
         `ids` and float32 `weights`, each (..., top_k), take the router's place. An id that names no expert adds
-        nothing. `addend` joins the sum before it is rounded.
+        nothing. `addend` joins the sum before it is rounded. A hash router needs `token_ids`, of shape (...), and other
+        layers ignore them.
         """
-        return self._native.run(x, ids, weights, addend, out)
+        return self._native.run(x, ids, weights, addend, out, None if token_ids is None else token_ids[..., None])
 
     @property
     def kernels(self) -> str:

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 # A name's position is its number in moeblas/ops.h.
 PRECISIONS = ("auto", "f32", "fp8")
-SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
+SCORINGS = ("softmax", "sigmoid", "sqrt_softplus", "softmax_group_max", "sigmoid_logit_bias")
 ACTIVATIONS = (
     "identity",
     "silu",
@@ -20,6 +20,7 @@ ACTIVATIONS = (
     "silu_clamp_before",
     "silu_clamp_after",
     "swiglu_oai",
+    "situ",
 )
 
 

@@ -116,13 +116,22 @@ class Recipe:
     weight_on_input: bool = False
     shared: Experts | None = None  # one expert that every token takes
     shared_gate: Any = None  # (1, H): the shared expert is weighted by the sigmoid of this product
+    latent_down: Any = None  # (L, H) and (H, L): the routed experts work on L values, between these two projections
+    latent_up: Any = None
+    hash_router: Any = None  # (E, H), in the place of `router`: it only weights the experts that the next one names
+    token_experts: Array = None  # (vocabulary, top_k) integers
 
     def __post_init__(self) -> None:
         instance(self.experts, Experts, "experts")
         instance(self.routing, Routing, "routing")
         if self.shared is not None:
             instance(self.shared, Experts, "shared")
-        _normalize(self, ("router", "shared_gate"), rank=2)
+        _normalize(self, ("router", "shared_gate", "latent_down", "latent_up", "hash_router"), rank=2)
+
+    @property
+    def hidden(self) -> int:
+        """The size of the block's input and output."""
+        return (self.experts.up if self.latent_down is None else self.latent_down).shape[-1]
 
 
 _SETTINGS = {"routing", "weight_on_input", "activation", "limit", "alpha"}
@@ -149,11 +158,11 @@ def _with_rank(weights: Quantized, rank: int) -> Quantized:
 
 
 def _small_array(name: str, value: Array) -> Array:
-    is_order = name.endswith("_order")
+    is_index = name.endswith("_order") or name == "token_experts"
     if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
         # NumPy cannot take bfloat16 itself.
-        value = np.from_dlpack(value) if is_order else dequantize(portable(value[None]))[0]
-    return np.asarray(value).astype(np.int32 if is_order else np.float32, "C", "same_kind")
+        value = np.from_dlpack(value) if is_index else dequantize(portable(value[None]))[0]
+    return np.asarray(value).astype(np.int32 if is_index else np.float32, "C", "same_kind")
 
 
 def _rounded(stack: Quantized, type: str) -> Quantized:
@@ -198,7 +207,9 @@ def to_native(recipe: Recipe) -> dict[str, Any]:
         same = experts.up_order is not None and np.array_equal(experts.gate_order, experts.up_order)
         return vars(experts) | settings | ({"gate_order": experts.up_order} if same else {})
 
-    return vars(recipe) | {
+    # A pickle may lack fields, which then have their defaults.
+    return {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)} | {
+        "vocabulary": 0 if recipe.token_experts is None else len(recipe.token_experts),
         "experts": fields(recipe.experts),
         "shared": fields(recipe.shared),
         "weight_on_input": int(bool(recipe.weight_on_input)),
@@ -215,4 +226,4 @@ def from_native(fields: dict[str, Any]) -> dict[str, Any]:
             return Quantized(*value)
         return ACTIVATIONS[value] if name == "activation" else bool(value) if name == "weight_on_input" else value
 
-    return {name: value_of(name, value) for name, value in fields.items()}
+    return {name: value_of(name, value) for name, value in fields.items() if name != "vocabulary"}

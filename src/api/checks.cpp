@@ -48,6 +48,16 @@ StoredExperts checked_experts(const moeblas_experts* from, int64_t count, int64_
     };
 }
 
+void check_token_experts(const moeblas_layer_desc& desc, const moeblas_route_desc& routing) {
+    require(checked_router(routing).groups == 1 && desc.router == nullptr && desc.selection_bias == nullptr &&
+                desc.expert_scale == nullptr,
+            "a layer with a hash_router has no router, groups, selection_bias or expert_scale");
+    require(desc.token_experts != nullptr, "there is a hash_router but no token_experts");
+    check_range(desc.vocabulary, 1, INT32_MAX / routing.top_k, "vocabulary");
+    for (const int32_t expert : std::span(desc.token_experts, desc.vocabulary * routing.top_k))
+        check_range(expert, 0, routing.experts - 1, "an entry of token_experts");
+}
+
 }  // namespace
 
 std::string type_name(int64_t type) {
@@ -95,18 +105,22 @@ Precision checked_precision(moeblas_precision precision) {
 }
 
 Activation checked_activation(moeblas_activation function, float limit, float alpha) {
-    static_assert(int{Activation::kSwigluOai} == MOEBLAS_SWIGLU_OAI);
-    check_range(function, MOEBLAS_IDENTITY, MOEBLAS_SWIGLU_OAI, "activation");
+    static_assert(int{Activation::kSitu} == MOEBLAS_SITU);
+    check_range(function, MOEBLAS_IDENTITY, MOEBLAS_SITU, "activation");
     require(limit >= 0, "limit must be 0 or more, but is {}", limit);
     require(std::isfinite(alpha), "alpha must be finite, but is {}", alpha);
     const float usual_limit = function == MOEBLAS_SWIGLU_OAI ? 7 : std::numeric_limits<float>::infinity();
-    return {static_cast<Activation::Function>(function), limit != 0 ? limit : usual_limit, alpha != 0 ? alpha : 1.702F};
+    const float usual_alpha = function == MOEBLAS_SITU ? std::numeric_limits<float>::infinity() : 1.702F;
+    return {static_cast<Activation::Function>(function), limit != 0 ? limit : usual_limit,
+            alpha != 0 ? alpha : usual_alpha};
 }
 
 Router checked_router(const moeblas_route_desc& desc) {
-    static_assert(int{Router::kSqrtSoftplus} == MOEBLAS_SQRT_SOFTPLUS);
+    // By moeblas_scoring.
+    constexpr std::array kScores = {Router::kSoftmax, Router::kSigmoid, Router::kSqrtSoftplus, Router::kSoftmax,
+                                    Router::kSigmoid};
     check_pairs(desc.experts, desc.top_k);
-    check_range(desc.scoring, MOEBLAS_SOFTMAX, MOEBLAS_SQRT_SOFTPLUS, "scoring");
+    check_range(desc.scoring, MOEBLAS_SOFTMAX, MOEBLAS_SIGMOID_LOGIT_BIAS, "scoring");
     require(std::isfinite(desc.scale), "scale must be finite, but is {}", desc.scale);
     check_range(desc.groups, 0, desc.experts, "groups");
     const int32_t groups = desc.groups != 0 ? desc.groups : 1;
@@ -119,8 +133,10 @@ Router checked_router(const moeblas_route_desc& desc) {
             desc.top_k);
     return {.experts = desc.experts,
             .top_k = desc.top_k,
-            .scoring = static_cast<Router::Scoring>(desc.scoring),
+            .scoring = kScores[desc.scoring],
             .renormalize = desc.renormalize != 0,
+            .groups_by_max = desc.scoring == MOEBLAS_SOFTMAX_GROUP_MAX,
+            .ranks_by_logit = desc.scoring == MOEBLAS_SIGMOID_LOGIT_BIAS,
             .scale = desc.scale != 0 ? desc.scale : 1,
             .groups = grouped ? groups : 1,
             .groups_used = grouped ? desc.groups_used : 1};
@@ -169,6 +185,18 @@ StoredLayer checked_layer(const moeblas_layer_desc* from) {
                       .weight_on_input = desc.weight_on_input != 0,
                       .expert_map = desc.expert_map,
                       .output_scale = desc.output_scale != 0 ? desc.output_scale : 1};
+    if (desc.latent_down != nullptr || desc.latent_up != nullptr) {
+        const int64_t latent = layer.experts.up.shape.columns;
+        const int64_t hidden = checked_tensor(desc.latent_down, "latent_down").shape.columns;
+        layer.latent_down = shaped_tensor(desc.latent_down, {1, latent, hidden}, "latent_down");
+        layer.latent_up = shaped_tensor(desc.latent_up, {1, hidden, latent}, "latent_up");
+    }
+    if (desc.hash_router != nullptr || desc.token_experts != nullptr) {
+        check_token_experts(desc, routing);
+        layer.router = shaped_tensor(desc.hash_router, {1, routing.experts, layer.hidden()}, "hash_router");
+        layer.token_experts = desc.token_experts;
+        layer.vocabulary = desc.vocabulary;
+    }
     if (desc.router != nullptr) {
         checked_router(routing);
         layer.router = shaped_tensor(desc.router, {1, routing.experts, layer.hidden()}, "router");

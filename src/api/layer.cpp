@@ -57,7 +57,7 @@ public:
     OwnedRouter(const DeviceRef& device, const StoredTensor& tensor, const Router& router, const float* bias = nullptr,
                 const float* selection_bias = nullptr, const float* expert_scale = nullptr)
         : router_(router),
-          gemm_{tensor.layout, router.experts, tensor.shape.columns, Precision::kF32},
+          gemm_{tensor.layout, tensor.shape.rows, tensor.shape.columns, Precision::kF32},
           projection_(device, tensor, bias, nullptr),
           selection_bias_(*device->backend, selection_bias, 1, router.experts),
           expert_scale_(*device->backend, expert_scale, 1, router.experts) {}
@@ -88,6 +88,31 @@ OwnedProjection scaled_down(const DeviceRef& device, const StoredExperts& expert
     return {device, experts.down, biased ? scaled(experts.down_bias, shape.experts * shape.rows).data() : nullptr,
             options, scaled(experts.down_scales, shape.experts).data()};
 }
+
+class OwnedLatent {
+public:
+    OwnedLatent(const DeviceRef& device, const StoredTensor& down, const StoredTensor& up)
+        : down_gemm_{down.layout, down.shape.rows, down.shape.columns, Precision::kF32},
+          up_gemm_{.experts = 1,
+                   .top_k = 1,
+                   .n = up.shape.rows,
+                   .k = up.shape.columns,
+                   .layout = up.layout,
+                   .combine = true,
+                   .precision = Precision::kF32},
+          down_(device, down, nullptr, nullptr),
+          up_(device, up, nullptr, nullptr) {}
+
+    LatentStage get() const { return {down_gemm_, up_gemm_, down_.get(), up_.get()}; }
+    const moeblas_weights* weights(moeblas_layer_part part) const {
+        return part == MOEBLAS_PART_LATENT_DOWN ? down_.weights() : up_.weights();
+    }
+
+private:
+    GemmProblem down_gemm_;
+    MoeGemmProblem up_gemm_;
+    OwnedProjection down_, up_;
+};
 
 class OwnedExperts {
 public:
@@ -142,14 +167,21 @@ public:
           routed_(device_, block.experts, top_k_, block.weight_on_input, block.output_scale,
                   checked_precision(options.precision), options.weights),
           expert_map_(*device_->backend, block.expert_map, 1, block.routing.experts),
-          map_size_(block.expert_map != nullptr ? block.routing.experts : 0) {
+          map_size_(block.expert_map != nullptr ? block.routing.experts : 0),
+          token_experts_(*device_->backend, block.token_experts, block.vocabulary, top_k_),
+          is_hashed_(block.token_experts != nullptr) {
         LayerProblem problem{routed_.get()};
         if (block.router) {
+            Router router = checked_router(block.routing);
+            if (is_hashed_) router.experts = top_k_;
             problem.router = router_
-                                 .emplace(device_, *block.router, checked_router(block.routing), block.router_bias,
-                                          block.selection_bias, block.expert_scale)
+                                 .emplace(device_, *block.router, router, block.router_bias, block.selection_bias,
+                                          block.expert_scale)
                                  .get();
+            problem.router->lookup = {{}, token_experts_.view(), static_cast<int32_t>(block.vocabulary)};
         }
+        if (block.latent_down && block.latent_up)
+            problem.latent = latent_.emplace(device_, *block.latent_down, *block.latent_up).get();
         if (block.shared) {
             const Precision precision = problem.routed.problem.precision;
             problem.shared =
@@ -159,7 +191,7 @@ public:
             const Router sigmoid = checked_router({.experts = 1, .top_k = 1, .scoring = MOEBLAS_SIGMOID});
             problem.shared_gate = shared_gate_.emplace(device_, *block.shared_gate, sigmoid).get();
         }
-        plan_ = device_->backend->fuse(problem);
+        if (!latent_ && !is_hashed_) plan_ = device_->backend->fuse(problem);
         if (!plan_) plan_ = compose_layer(*device_->backend, problem);
         kernels_ = plan_->kernels();
     }
@@ -170,7 +202,9 @@ public:
         if (part >= MOEBLAS_PART_GATE && part <= MOEBLAS_PART_DOWN) return routed_.weights(part);
         if (part >= MOEBLAS_PART_SHARED_GATE && part <= MOEBLAS_PART_SHARED_DOWN && shared_)
             return shared_->weights(part - MOEBLAS_PART_SHARED_GATE);
-        if (part == MOEBLAS_PART_ROUTER && router_) return router_->weights();
+        if (part == (is_hashed_ ? MOEBLAS_PART_HASH_ROUTER : MOEBLAS_PART_ROUTER) && router_) return router_->weights();
+        if ((part == MOEBLAS_PART_LATENT_DOWN || part == MOEBLAS_PART_LATENT_UP) && latent_)
+            return latent_->weights(part);
         return part == MOEBLAS_PART_SHARED_ROUTER && shared_gate_ ? shared_gate_->weights() : nullptr;
     }
 
@@ -188,6 +222,10 @@ public:
         const Operand chosen_weights =
             checked_choice(args.chosen_weights, Holds::kF32, "chosen_weights", tokens, views);
         check_apart(chosen_ids, {chosen_weights});
+        Operand token_ids;
+        if (is_hashed_ && !views.ids)
+            token_ids = device_->memory.view(args.token_ids, Holds::kI32, tokens, 1, "token_ids");
+        for (const Operand& output : {views.y, chosen_ids, chosen_weights}) check_apart(output, {token_ids});
         CheckedStream checked(*device_, stream);
         if (tokens == 0) return;
         plan_->run({tokens,
@@ -197,7 +235,8 @@ public:
                     views.addend,
                     views.y,
                     chosen_ids,
-                    chosen_weights},
+                    chosen_weights,
+                    token_ids},
                    start, checked.get());
     }
 
@@ -217,6 +256,9 @@ private:
     OwnedExperts routed_;
     DeviceTable expert_map_;
     int64_t map_size_;
+    DeviceTable token_experts_;
+    bool is_hashed_;
+    std::optional<OwnedLatent> latent_;
     std::optional<OwnedExperts> shared_;
     std::optional<OwnedRouter> router_, shared_gate_;
     std::unique_ptr<Plan<LayerCall>> plan_;

@@ -60,6 +60,8 @@ moeblas_status moeblas_reference_layer(const moeblas_layer_desc* desc, const moe
         if (given.tokens == 0) return;
         require(given.x != nullptr && given.y != nullptr, "x and y must not be NULL");
         require(given.ids != nullptr || block.router.has_value(), "ids must not be NULL: the layer has no router");
+        require(given.ids != nullptr || block.token_experts == nullptr || given.token_ids != nullptr,
+                "token_ids must not be NULL: the layer has a hash_router");
         require(given.ids != nullptr || given.routing_weights == nullptr, "routing_weights must come with ids");
         reference::layer(block, given);
     });

@@ -44,6 +44,7 @@ struct GemmCall {
 struct RouteCall {
     int64_t tokens;
     View logits, selection_bias, expert_scale, ids, weights;
+    TokenExperts lookup{};
 };
 
 struct SortProblem {

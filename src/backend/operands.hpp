@@ -46,6 +46,7 @@ struct Activation {
         kSiluClampBefore,
         kSiluClampAfter,
         kSwigluOai,
+        kSitu,
     };
     Function function = kIdentity;
     float limit = 0;  // defaults are filled in: infinity where there is no limit
@@ -58,8 +59,27 @@ struct Router {
     int32_t experts, top_k;
     Scoring scoring;
     bool renormalize;
+    bool groups_by_max;   // MOEBLAS_SOFTMAX_GROUP_MAX
+    bool ranks_by_logit;  // MOEBLAS_SIGMOID_LOGIT_BIAS
     float scale;
     int32_t groups, groups_used;
+};
+
+// A hash router's table. That router has R experts and chooses them all: its expert i is the token's i-th in the table.
+struct TokenExperts {
+    View token_ids;  // left out, a router's experts are themselves
+    View table;      // every entry is a column of the logits
+    int32_t vocabulary = 0;
+
+    constexpr bool is_unknown(int64_t token) const {
+        if (!token_ids) return false;
+        const int32_t id = *token_ids.row<const int32_t>(token);
+        return id < 0 || id >= vocabulary;
+    }
+    constexpr int32_t expert(int64_t token, int32_t index) const {
+        if (!token_ids) return index;
+        return table.row<const int32_t>(is_unknown(token) ? 0 : *token_ids.row<const int32_t>(token))[index];
+    }
 };
 
 // The experts that tokens ask for.

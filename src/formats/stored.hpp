@@ -34,8 +34,11 @@ struct StoredLayer {
     std::optional<StoredTensor> shared_gate;
     const int32_t* expert_map;  // of routing.experts entries, or null
     double output_scale;
+    std::optional<StoredTensor> latent_down, latent_up;
+    const int32_t* token_experts;  // if not null, `router` is a hash router
+    int64_t vocabulary;
 
-    int64_t hidden() const { return experts.up.shape.columns; }
+    int64_t hidden() const { return (latent_down ? *latent_down : experts.up).shape.columns; }
 };
 
 }  // namespace moeblas::impl

@@ -14,6 +14,11 @@ double limit_of(const Gating& gating) {
     return gating.activation == MOEBLAS_SWIGLU_OAI ? 7 : kInfinity;
 }
 
+// A limit of 0 or infinity is none.
+double soft_cap(double value, double limit) {
+    return limit == 0 || std::isinf(limit) ? value : limit * std::tanh(value / limit);
+}
+
 std::vector<double> project(const StoredTensor& tensor, int64_t expert, std::span<const double> x, const float* bias,
                             const float* scales, const int32_t* order = nullptr) {
     const int64_t columns = tensor.shape.columns;
@@ -38,10 +43,30 @@ std::vector<double> feed_forward(const StoredExperts& experts, int64_t expert, s
     return project(experts.down, expert, inner, experts.down_bias, experts.down_scales);
 }
 
+Routing look_up(const StoredLayer& block, std::span<const int32_t> token_ids, std::span<const double> logits) {
+    moeblas_route_desc among_own = block.routing;
+    const int32_t top_k = among_own.experts = among_own.top_k;
+    among_own.groups = among_own.groups_used = 0;
+    std::vector<int32_t> experts;
+    std::vector<double> own_logits;
+    for (int64_t token = 0; const int32_t id : token_ids) {
+        const bool known = id >= 0 && id < block.vocabulary;
+        for (const int32_t expert : std::span(block.token_experts + int64_t{known ? id : 0} * top_k, top_k)) {
+            experts.push_back(expert);
+            own_logits.push_back(known ? logits[token * block.routing.experts + expert] : NAN);
+        }
+        ++token;
+    }
+    Routing routing = route(among_own, own_logits, nullptr, nullptr);
+    for (int64_t pair = 0; int32_t & id : routing.ids) id = experts[pair++ / top_k * top_k + id];
+    return routing;
+}
+
 Routing choose(const StoredLayer& block, const moeblas_reference_layer_args& args, std::span<const double> x) {
     if (args.ids == nullptr && block.router) {
-        return route(block.routing, product(*block.router, 0, x, block.router_bias), block.selection_bias,
-                     block.expert_scale);
+        const std::vector<double> logits = product(*block.router, 0, x, block.router_bias);
+        if (block.token_experts != nullptr) return look_up(block, std::span(args.token_ids, args.tokens), logits);
+        return route(block.routing, logits, block.selection_bias, block.expert_scale);
     }
     const auto pairs = static_cast<size_t>(args.tokens * block.routing.top_k);
     Routing given{{args.ids, args.ids + pairs},
@@ -53,7 +78,7 @@ Routing choose(const StoredLayer& block, const moeblas_reference_layer_args& arg
 
 // An expert at a time, so that each is decoded once.
 void add_routed(const StoredLayer& block, const Routing& routing, std::span<const double> x, double* y) {
-    const int64_t hidden = block.hidden();
+    const int64_t hidden = block.experts.up.shape.columns;
     std::vector<std::vector<int64_t>> pairs(static_cast<size_t>(block.experts.up.shape.experts));
     for (int64_t pair = 0; const int32_t id : routing.ids) {
         if (id >= 0 && id < block.routing.experts) {
@@ -100,6 +125,8 @@ double gate_factor(const Gating& gating, double g) {
             return std::min(g * sigmoid(g), limit_of(gating));
         case MOEBLAS_SWIGLU_OAI:
             return capped * sigmoid((gating.alpha != 0 ? gating.alpha : 1.702) * capped);
+        case MOEBLAS_SITU:
+            return soft_cap(g, gating.limit) * sigmoid(g);
         default:
             return g;
     }
@@ -113,6 +140,8 @@ double up_factor(const Gating& gating, double u) {
             return clamped;
         case MOEBLAS_SWIGLU_OAI:
             return clamped + 1;
+        case MOEBLAS_SITU:
+            return soft_cap(u, gating.alpha);
         default:
             return u;
     }
@@ -129,7 +158,14 @@ void layer(const StoredLayer& block, const moeblas_reference_layer_args& args) {
         const std::vector<double> logits = product(*block.shared_gate, 0, x, nullptr);
         for (int64_t i = 0; i < std::ssize(y); ++i) y[i] *= sigmoid(logits[i / hidden]);
     }
-    add_routed(block, routing, x, y.data());
+    if (block.latent_down && block.latent_up) {
+        const std::vector<double> latent = product(*block.latent_down, 0, x, nullptr);
+        std::vector<double> sum(latent.size());
+        add_routed(block, routing, latent, sum.data());
+        std::ranges::transform(y, product(*block.latent_up, 0, sum, nullptr), y.begin(), std::plus());
+    } else {
+        add_routed(block, routing, x, y.data());
+    }
     std::ranges::transform(y, args.y, [&](double value) { return value * block.output_scale; });
 }
 

@@ -10,20 +10,21 @@ namespace {
 double or_lowest(double value) { return std::isnan(value) ? -kInfinity : value; }
 
 std::vector<double> score(moeblas_scoring scoring, std::vector<double> values) {
+    const bool softmax = scoring == MOEBLAS_SOFTMAX || scoring == MOEBLAS_SOFTMAX_GROUP_MAX;
     const double best = *std::ranges::max_element(values);
     for (double& value : values) {
         if (value == -kInfinity) {
             value = 0;
-        } else if (scoring == MOEBLAS_SOFTMAX) {
+        } else if (softmax) {
             value = value == best ? 1 : std::exp(value - best);
-        } else if (scoring == MOEBLAS_SIGMOID) {
+        } else if (scoring == MOEBLAS_SIGMOID || scoring == MOEBLAS_SIGMOID_LOGIT_BIAS) {
             value = 1 / (1 + std::exp(-value));
         } else {
             value = std::sqrt(std::max(value, 0.0) + std::log1p(std::exp(-std::abs(value))));
         }
     }
     const double sum = std::accumulate(values.begin(), values.end(), 0.0);
-    if (scoring == MOEBLAS_SOFTMAX && sum > 0) {
+    if (softmax && sum > 0) {
         for (double& value : values) value /= sum;
     }
     return values;
@@ -47,16 +48,18 @@ double keep_best(std::vector<int32_t>& candidates, const std::vector<double>& ra
 }
 
 // Keeps the experts of the best groups, and returns those groups' lead.
-double keep_best_groups(std::vector<int32_t>& experts, const std::vector<double>& ranks, int32_t groups, int32_t used) {
-    const int64_t size = std::ssize(ranks) / groups;
+double keep_best_groups(std::vector<int32_t>& experts, const std::vector<double>& ranks,
+                        const moeblas_route_desc& desc) {
+    const int64_t size = std::ssize(ranks) / desc.groups;
     std::vector<double> group_ranks;
     for (auto first = ranks.begin(); first != ranks.end(); first += size) {
         std::vector<double> members(first, first + size);
         std::ranges::sort(members, std::greater());
-        group_ranks.push_back(or_lowest(members[0] + members[1]));
+        group_ranks.push_back(desc.scoring == MOEBLAS_SOFTMAX_GROUP_MAX ? members[0]
+                                                                        : or_lowest(members[0] + members[1]));
     }
-    std::vector<int32_t> kept = first_integers(groups);
-    const double lead = keep_best(kept, group_ranks, used);
+    std::vector<int32_t> kept = first_integers(desc.groups);
+    const double lead = keep_best(kept, group_ranks, desc.groups_used);
     std::erase_if(experts, [&](int32_t expert) { return std::ranges::count(kept, expert / size) == 0; });
     return lead;
 }
@@ -73,11 +76,12 @@ Routing route(const moeblas_route_desc& desc, std::span<const double> logits, co
         std::ranges::transform(ranks, ranks.begin(), or_lowest);
         const std::vector<double> scores = score(desc.scoring, ranks);
         for (int32_t e = 0; (grouped || selection_bias != nullptr) && e < desc.experts; ++e) {
-            ranks[e] = or_lowest(scores[e] + (selection_bias != nullptr ? selection_bias[e] : 0.0));
+            const double unbiased = desc.scoring == MOEBLAS_SIGMOID_LOGIT_BIAS ? ranks[e] : scores[e];
+            ranks[e] = or_lowest(unbiased + (selection_bias != nullptr ? selection_bias[e] : 0.0));
         }
 
         std::vector<int32_t> chosen = first_integers(desc.experts);
-        const double group_lead = grouped ? keep_best_groups(chosen, ranks, desc.groups, desc.groups_used) : kInfinity;
+        const double group_lead = grouped ? keep_best_groups(chosen, ranks, desc) : kInfinity;
         routing.margins.push_back(std::min(group_lead, keep_best(chosen, ranks, desc.top_k)));
 
         double sum = 0;

@@ -435,7 +435,7 @@ TEST_P(Hazard, NoActivationHidesANan) {
     experts.up_bias.assign(kWidth, NAN);
     experts.limit = 2;
     const Matrix x(std::vector<float>(kWidth, 1), kWidth);
-    for (; experts.activation <= MOEBLAS_SWIGLU_OAI; ++experts.activation) {
+    for (; experts.activation <= MOEBLAS_SITU; ++experts.activation) {
         current_case = text("activation ", experts.activation);
         const PackedExperts packed(experts, {.top_k = 1, .precision = test_precision()});
         const Matrix y = Matrix::output(1, kWidth, {}, std::vector<float>(kWidth));

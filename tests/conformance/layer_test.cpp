@@ -19,6 +19,8 @@ struct LayerCase {
     std::vector<int32_t> expert_map;
     double output_scale = 0;
     bool without_weights = false;
+    int64_t outside_latent = 0;  // H, where the experts are latent
+    int32_t vocabulary = 0;      // of a hash router
 };
 
 void check_layer(const LayerCase& c, moeblas_precision precision) {
@@ -30,17 +32,23 @@ void check_layer(const LayerCase& c, moeblas_precision precision) {
     Experts experts =
         random_experts(random, c.expert_map.empty() ? count : std::ranges::max(c.expert_map) + 1, c.experts);
     std::optional<Experts> shared = c.shared ? std::optional(random_experts(random, 1, *c.shared)) : std::nullopt;
-    const int64_t hidden = experts.up.columns;
+    const int64_t hidden = c.outside_latent != 0 ? c.outside_latent : experts.up.columns;
     const Tensor router = Tensor(c.router.value_or(MOEBLAS_F32), 1, count, hidden).randomize(random);
     const Tensor shared_gate = Tensor(MOEBLAS_F32, 1, 1, hidden).randomize(random);
-    const std::array tensors = {router.get(), shared_gate.get()};
+    Random other(2);
+    const Tensor latent_down = Tensor(MOEBLAS_Q8_0, 1, experts.up.columns, hidden).randomize(other);
+    const Tensor latent_up = Tensor(MOEBLAS_BF16, 1, hidden, experts.up.columns).randomize(other);
+    std::vector<int32_t> token_experts(int64_t{c.vocabulary} * top_k), token_ids(c.vocabulary != 0 ? kTokens : 0);
+    for (int32_t& expert : token_experts) expert = static_cast<int32_t>(other() % count);
+    for (int32_t& id : token_ids) id = static_cast<int32_t>(other() % c.vocabulary);
+    const std::array tensors = {router.get(), shared_gate.get(), latent_down.get(), latent_up.get()};
     const std::vector<float> router_bias = gaussian(random, c.router_bias ? count : 0);
     const std::vector<float> selection_bias = gaussian(random, c.selection_bias ? count : 0, 0.1F);
     const std::vector<float> expert_scale = routing_weights(random, c.expert_scale ? count : 0);
     const moeblas_route_desc routing = sized(c.routing);
     const moeblas_layer_desc desc{.experts = experts.get(),
                                   .routing = &routing,
-                                  .router = c.router ? &tensors[0] : nullptr,
+                                  .router = c.router && c.vocabulary == 0 ? &tensors[0] : nullptr,
                                   .router_bias = or_null(router_bias),
                                   .selection_bias = or_null(selection_bias),
                                   .expert_scale = or_null(expert_scale),
@@ -48,7 +56,12 @@ void check_layer(const LayerCase& c, moeblas_precision precision) {
                                   .shared = shared ? shared->get() : nullptr,
                                   .shared_gate = c.shared_gate ? &tensors[1] : nullptr,
                                   .expert_map = or_null(c.expert_map),
-                                  .output_scale = c.output_scale};
+                                  .output_scale = c.output_scale,
+                                  .latent_down = c.outside_latent != 0 ? &tensors[2] : nullptr,
+                                  .latent_up = c.outside_latent != 0 ? &tensors[3] : nullptr,
+                                  .hash_router = c.vocabulary != 0 ? &tensors[0] : nullptr,
+                                  .token_experts = or_null(token_experts),
+                                  .vocabulary = c.vocabulary};
     const std::vector<float> x = inputs(random, kTokens, hidden, Inputs::kGaussian, c.x.type);
     const std::vector<int32_t> ids = skewed_ids(random, c.own_ids ? kTokens : 0, top_k, count);
     const std::vector<float> weights = routing_weights(random, c.without_weights ? 0 : std::ssize(ids));
@@ -57,7 +70,8 @@ void check_layer(const LayerCase& c, moeblas_precision precision) {
     const std::vector<double>& expected = remembered([&] {
         std::vector<double> y(x.size());
         std::vector<double> margins(kTokens);
-        reference::layer(desc, {0, kTokens, x.data(), or_null(ids), or_null(weights), y.data(), margins.data()});
+        reference::layer(
+            desc, {0, kTokens, x.data(), or_null(ids), or_null(weights), y.data(), margins.data(), or_null(token_ids)});
         EXPECT_GT(std::ranges::min(margins), 3e-6) << "the case has a near tie: give it other inputs";
         return tokens.plus_addend(y);
     });
@@ -66,10 +80,12 @@ void check_layer(const LayerCase& c, moeblas_precision precision) {
     const Layer layer(device(), desc, {.precision = precision, .weights = &packing});
     const Matrix device_ids(ids, top_k);
     const Matrix device_weights(weights, top_k);
+    const Matrix device_token_ids(token_ids, 1, {MOEBLAS_I32, 2, 1});
     const auto last_tokens = [&](int64_t last, const Placement& y) {
         const moeblas_layer_args args{.tokens = last,
                                       .ids = device_ids.view(kTokens - last),
-                                      .routing_weights = device_weights.view(kTokens - last)};
+                                      .routing_weights = device_weights.view(kTokens - last),
+                                      .token_ids = device_token_ids.view(kTokens - last)};
         return tokens.run_last(layer, args, y);
     };
     expect_conforms({kTokens, hidden, last_tokens}, expected, moe_bar(precision), c.x, true);
@@ -167,8 +183,58 @@ TEST_P(WholeLayer, FollowsEveryRecipe) {
          .expert_map = {1, 0, -1, 1, 3, 2},
          .output_scale = -3},
         {.name = "a scale on scales", .experts = gptq, .routing = {0, 6, 3, MOEBLAS_SOFTMAX, 1}, .output_scale = 2.5},
+        {.name = "latent experts",
+         .experts = {std::nullopt, MOEBLAS_Q5_0, MOEBLAS_Q8_0, 96, 224, MOEBLAS_RELU_SQUARED},
+         .routing = {0, 8, 3, MOEBLAS_SIGMOID, 1, 2.5F},
+         .selection_bias = true,
+         .shared = squared,
+         .x = {MOEBLAS_BF16},
+         .sharing = Sharing::kAllInPlace,
+         .output_scale = 0.5,
+         .outside_latent = 256},
+        {.name = "latent experts alone, with ids",
+         .experts = q4,
+         .routing = {0, 6, 3},
+         .own_ids = true,
+         .outside_latent = 96},
+        {.name = "deepseek-v4's hash router",
+         .experts = q4,
+         .routing = {0, 8, 3, MOEBLAS_SQRT_SOFTPLUS, 1, 1.5F},
+         .shared = q4,
+         .shared_gate = true,
+         .vocabulary = 50},
+        {.name = "ids over a hash router", .experts = q4, .routing = {0, 6, 3}, .own_ids = true, .vocabulary = 5},
     };
     for (const LayerCase& c : cases) check_layer(c, precision());
+}
+
+TEST_P(WholeLayer, GivesNanToATokenOutsideTheVocabulary) {
+    Random random(1);
+    Experts experts = random_experts(random, 4, all_of_type(MOEBLAS_Q4_0));
+    const int64_t hidden = experts.up.columns;
+    const Tensor router = Tensor(MOEBLAS_F32, 1, 4, hidden).randomize(random);
+    const moeblas_tensor router_tensor = router.get();
+    const auto routing = sized(moeblas_route_desc{0, 4, 2, MOEBLAS_SIGMOID});
+    std::array<int32_t, 4> table = {0, 1, 3, 3};
+    const moeblas_layer_desc desc{.experts = experts.get(),
+                                  .routing = &routing,
+                                  .hash_router = &router_tensor,
+                                  .token_experts = table.data(),
+                                  .vocabulary = 2};
+    const Layer layer(device(), desc, {.precision = precision()});
+    const Matrix x(gaussian(random, 3 * hidden), hidden);
+    const Matrix token_ids(std::vector<int32_t>{-1, 1, 2}, 1);
+    const Matrix y = Matrix::output(3, hidden);
+    const Matrix ids = Matrix::output(3, 2, {MOEBLAS_I32});
+    moeblas_layer_args args{.tokens = 3, .x = x.view(), .y = y.view(), .chosen_ids = ids.view()};
+    EXPECT_THROW(run(layer, args), Error);
+    args.token_ids = token_ids.view();
+    run(layer, args);
+    EXPECT_EQ(ids.integers(), (std::vector<int32_t>{0, 1, 3, 3, 0, 1}));
+    for (int64_t at = 0; const float value : y.floats()) EXPECT_EQ(std::isnan(value), at++ / hidden != 1);
+
+    table[3] = 4;
+    EXPECT_THROW(Layer(device(), desc), Error);
 }
 
 TEST_P(WholeLayer, TellsWhatItsRouterChose) {

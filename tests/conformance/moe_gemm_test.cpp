@@ -164,7 +164,7 @@ TEST_P(MoeGemmKinds, TakeExpertScales) {
 }
 
 TEST_P(MoeGemmKinds, TakeEveryActivation) {
-    for (moeblas_activation activation = MOEBLAS_IDENTITY; activation <= MOEBLAS_SWIGLU_OAI; ++activation) {
+    for (moeblas_activation activation = MOEBLAS_IDENTITY; activation <= MOEBLAS_SITU; ++activation) {
         MoeGemmCase c{
             .type = MOEBLAS_Q8_0, .precision = precision(), .tokens = 20, .activation = activation, .bias = true};
         check_moe_gemm(c);

@@ -126,7 +126,7 @@ MOEBLAS_CONFORMANCE_SUITE(MoeVariants, kPrecisions);
 
 // With lossless inputs, since a squared or gated error may exceed a bar that was set for SwiGLU.
 TEST_P(MoeVariants, TakeEveryActivation) {
-    for (moeblas_activation activation = MOEBLAS_IDENTITY; activation <= MOEBLAS_SWIGLU_OAI; ++activation) {
+    for (moeblas_activation activation = MOEBLAS_IDENTITY; activation <= MOEBLAS_SITU; ++activation) {
         ExpertsCase kind{MOEBLAS_Q8_0, MOEBLAS_Q8_0, MOEBLAS_Q8_0, 96, 256, activation, 1.5F, 1.25F, true};
         const MoeCase c{.precision = precision(), .tokens = 24, .inputs = Inputs::kLossless};
         check_moe(kind, c);

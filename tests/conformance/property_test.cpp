@@ -30,7 +30,7 @@ public:
     moeblas_type weight_type() { return weight_types().at(below(moeblas_type_count())).type; }
     // Kernels differ in whether neighbours share a layout.
     moeblas_type often(moeblas_type type) { return one_in(3) ? weight_type() : type; }
-    moeblas_activation activation() { return static_cast<moeblas_activation>(below(MOEBLAS_SWIGLU_OAI + 1)); }
+    moeblas_activation activation() { return static_cast<moeblas_activation>(below(MOEBLAS_SITU + 1)); }
     Placement placement() {
         return {std::array{MOEBLAS_F32, MOEBLAS_F16, MOEBLAS_BF16}.at(below(3)), one_in(2) ? size(70) : 0, below(4)};
     }
@@ -166,7 +166,7 @@ MOEBLAS_CONFORMANCE_SUITE(ExactProperty, kTargets);
 
 TEST_P(ExactProperty, RoutesConform) {
     for_each_draw([](Draw& draw) {
-        moeblas_route_desc desc{.scoring = static_cast<moeblas_scoring>(draw.below(3)),
+        moeblas_route_desc desc{.scoring = static_cast<moeblas_scoring>(draw.below(MOEBLAS_SIGMOID_LOGIT_BIAS + 1)),
                                 .renormalize = draw.one_in(2),
                                 .scale = draw.one_in(2) ? 2.5F : 0,
                                 .groups = draw.one_in(3) ? draw.size(12) : 1};

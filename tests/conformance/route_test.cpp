@@ -78,6 +78,8 @@ TEST_P(Route, FollowsEveryRecipe) {
         {"qwen3 in bf16", {0, 128, 8, MOEBLAS_SOFTMAX, 1}, false, false, {MOEBLAS_BF16}},
         {"qwen3.5 in f16", {0, 512, 10, MOEBLAS_SOFTMAX, 1}, false, false, {MOEBLAS_F16, 3, 1}},
         {"deepseek-v3", {0, 256, 8, MOEBLAS_SIGMOID, 1, 2.5F, 8, 4}, true},
+        {"deepseek-v2", {0, 160, 6, MOEBLAS_SOFTMAX_GROUP_MAX, 0, 16, 8, 3}},
+        {"kolibri", {0, 384, 6, MOEBLAS_SIGMOID_LOGIT_BIAS}, true},
         {"deepseek-v4", {0, 256, 6, MOEBLAS_SQRT_SOFTPLUS, 1, 1.5F}, true},
         {"kimi", {0, 384, 8, MOEBLAS_SIGMOID, 1, 2.827F}, true, false, {MOEBLAS_F32, 1, 1}},
         {"llama4", {0, 16, 1, MOEBLAS_SIGMOID}},

@@ -15,6 +15,7 @@ ACTIVATIONS = [
     "silu_clamp_before",
     "silu_clamp_after",
     "swiglu_oai",
+    "situ",
 ]
 
 
@@ -59,6 +60,12 @@ def make_recipe(kind="plain"):
     if kind == "ungated":
         experts = make_experts(gated=False, activation="relu_squared")
         return moeblas.Recipe(experts, moeblas.Routing(TOP_K, scoring="sqrt_softplus", renormalize=True), router)
+    if kind == "latent":
+        down, up = normal(64, HIDDEN, seed=4) / HIDDEN**0.5, normal(HIDDEN, 64, seed=5) / 8
+        experts = moeblas.Experts(up=normal(EXPERTS, 32, 64, seed=6) / 8, down=normal(EXPERTS, 64, 32, seed=7) / 6)
+        routing = moeblas.Routing(TOP_K, scoring="sigmoid_logit_bias")
+        parts = dict(latent_down=down, latent_up=up, shared=make_experts(1, seed=2), selection_bias=normal(EXPERTS))
+        return moeblas.Recipe(experts, routing, router, **parts)
     assert kind == "everything"
     return moeblas.Recipe(
         make_experts(extras=True, activation="swiglu_oai", limit=2.0),
@@ -71,7 +78,7 @@ def make_recipe(kind="plain"):
     )
 
 
-KINDS = ["plain", "raw_softmax", "on_input", "ungated", "everything"]
+KINDS = ["plain", "raw_softmax", "on_input", "ungated", "latent", "everything"]
 
 
 def awkward_ids(tokens, seed=0):

@@ -12,6 +12,10 @@ def tensor(values):
     return torch.tensor(moeblas.dequantize(values) if isinstance(values, moeblas.Quantized) else values).double()
 
 
+def soft_cap(values, limit):
+    return limit * torch.tanh(values / limit) if limit else values
+
+
 def activate(experts, g, u):
     name = experts.activation
     limit = experts.limit or (7 if name == "swiglu_oai" else math.inf)
@@ -26,9 +30,12 @@ def activate(experts, g, u):
         "silu_clamp_before": lambda: functional.silu(h),
         "silu_clamp_after": lambda: functional.silu(g).clamp(max=limit),
         "swiglu_oai": lambda: h * torch.sigmoid((experts.alpha or 1.702) * h),
+        "situ": lambda: soft_cap(g, experts.limit) * g.sigmoid(),
     }[name]()
     if u is None:
         return value
+    if name == "situ":
+        return value * soft_cap(u, experts.alpha)
     if name == "swiglu_oai":
         return value * (u.clamp(-limit, limit) + 1)
     return value * (u.clamp(-limit, limit) if "clamp" in name else u)
@@ -52,9 +59,11 @@ def route(routing, logits, selection_bias=None, expert_scale=None):
     scores = {
         "softmax": lambda: logits.softmax(-1),
         "sigmoid": logits.sigmoid,
+        "sigmoid_logit_bias": logits.sigmoid,
         "sqrt_softplus": lambda: functional.softplus(logits).sqrt(),
     }[routing.scoring]()
-    ids = (scores + (0 if selection_bias is None else tensor(selection_bias))).topk(routing.top_k).indices
+    ranks = logits if routing.scoring == "sigmoid_logit_bias" else scores
+    ids = (ranks + (0 if selection_bias is None else tensor(selection_bias))).topk(routing.top_k).indices
     weights = scores.gather(-1, ids)
     if routing.renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
@@ -67,13 +76,16 @@ def layer(recipe, x, ids=None, weights=None, deltas=()):
     if ids is None:
         logits = x @ tensor(recipe.router).T + (0 if recipe.router_bias is None else tensor(recipe.router_bias))
         ids, weights = route(recipe.routing, logits, recipe.selection_bias, recipe.expert_scale)
-    y = torch.zeros_like(x)
+    inner = x if recipe.latent_down is None else x @ tensor(recipe.latent_down).T
+    y = torch.zeros_like(inner)
     for slot_ids, weight in zip(ids.cpu().split(1, -1), weights.double().cpu().split(1, -1), strict=True):
         for index in range(recipe.experts.count):
             if recipe.weight_on_input:
-                y = y + (slot_ids == index) * expert(recipe.experts, index, x * weight, deltas)
+                y = y + (slot_ids == index) * expert(recipe.experts, index, inner * weight, deltas)
             else:
-                y = y + (slot_ids == index) * weight * expert(recipe.experts, index, x, deltas)
+                y = y + (slot_ids == index) * weight * expert(recipe.experts, index, inner, deltas)
+    if recipe.latent_up is not None:
+        y = y @ tensor(recipe.latent_up).T
     if recipe.shared is not None:
         gate = 1 if recipe.shared_gate is None else torch.sigmoid(x @ tensor(recipe.shared_gate).T)
         y = y + gate * expert(recipe.shared, 0, x)

@@ -1,5 +1,8 @@
 """Against autograd on the dequantized layer."""
 
+import pickle
+
+import numpy as np
 import pytest
 
 import moeblas
@@ -50,6 +53,29 @@ def compare(layer, recipe, device, bar, own_routing, dtype=torch.float32):
 def test_every_kind_of_block(device, kind, own_routing):
     recipe = make_recipe(kind)
     compare(moeblas.torch.MoELayer(recipe, device, precision="f32"), recipe, device, BARS["f32"], own_routing)
+
+
+def test_a_hash_router(device):
+    router, table = normal(EXPERTS, HIDDEN, seed=1) / 10, np.random.default_rng(0).integers(EXPERTS, size=(50, TOP_K))
+    routing = moeblas.Routing(TOP_K, scoring="sqrt_softplus", renormalize=True, scale=1.5)
+    recipe = moeblas.Recipe(make_experts(), routing, hash_router=router, token_experts=table)
+    x, tokens = leaf(normal(2, 9, HIDDEN), device), torch.arange(18, device=device).view(2, 9) * 2
+    ids = torch.tensor(table)[tokens.cpu()]
+    scores = torch.nn.functional.softplus(x.cpu().double() @ plain_torch.tensor(router).T).sqrt().gather(-1, ids)
+    expected = plain_torch.layer(recipe, x, ids, 1.5 * scores / scores.sum(-1, keepdim=True))
+    (wanted,) = torch.autograd.grad(expected.sum(), x)
+
+    layer = moeblas.torch.MoELayer(recipe, device, precision="f32")
+    for module in layer, moeblas.torch.SplitLayer(recipe, np.arange(EXPERTS) < 3, device, precision="f32"):
+        y = module(x, token_ids=tokens)
+        assert error(y, expected) < BARS["f32"]
+        assert error(torch.autograd.grad(y.sum(), x)[0], wanted) < BARS["f32"]
+        with pytest.raises(ValueError, match="token_ids of shape"):
+            module(x)
+    plain = pickle.loads(pickle.dumps(layer.packed))
+    assert error(plain(x.detach(), token_ids=tokens), expected) < BARS["f32"]
+    with pytest.raises(ValueError, match="needs token_ids"):
+        plain(x.detach())
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -127,7 +127,7 @@ TEST(Errors, Plans) {
     route(&R::groups, 5, "groups must divide the 12 experts");
     route(&R::groups, 12, "runs of two or more");
     route(&R::groups_used, 5, "groups_used must be from 0 to 4");
-    route(&R::scoring, 3, "scoring");
+    route(&R::scoring, 5, "scoring");
     route(&R::scale, NAN, "scale must be finite");
 
     using M = moeblas_moe_desc;
@@ -137,7 +137,7 @@ TEST(Errors, Plans) {
     moe(&M::max_tokens, 1 << 28, "max_tokens must be from 0 to 268435455");
     moe(&M::down_type, MOEBLAS_Q6_K,
         "down_type is q6_k, whose rows must hold a multiple of 256 values, but they hold 32");
-    moe(&M::activation, 9, "activation");
+    moe(&M::activation, 10, "activation");
     moe(&M::limit, -1, "limit");
     moe(&M::precision, 7, "precision");
 }

@@ -38,6 +38,8 @@ TEST(Reference, Activations) {
     EXPECT_NEAR(activated(MOEBLAS_SWIGLU_OAI, 12, -12), -41.999719, 1e-6);
     EXPECT_NEAR(activated(MOEBLAS_SWIGLU_OAI, 1, 1, 0, 1), 1.4621172, 1e-7);
     EXPECT_NEAR(activated(MOEBLAS_SWIGLU_OAI, std::nullopt, 1, 0, 1), 0.7310586, 1e-7);
+    EXPECT_NEAR(activated(MOEBLAS_SITU, 2, -4, 2, 4), -4.0870792, 1e-6);
+    EXPECT_NEAR(activated(MOEBLAS_SITU, 1, 2), 1.4621172, 1e-7);
 }
 
 TEST(Reference, BiasesWeightsAndTheSharedExpert) {
@@ -76,6 +78,10 @@ TEST(Reference, Routers) {
     // The best expert loses with its group.
     expect({.scoring = MOEBLAS_SIGMOID, .groups = 2, .groups_used = 1}, {30, -30, 0, ln3}, {}, {3, 2}, 0.75, 0.5);
     EXPECT_NEAR(margin, 0.25, 1e-6);
+    expect({.scoring = MOEBLAS_SOFTMAX_GROUP_MAX, .groups = 2, .groups_used = 1},
+           {std::log(5.0F), 0, ln3, std::log(4.0F)}, {}, {0, 1}, 5.0 / 13, 1.0 / 13);
+    // On the score, this bias would put the last expert first.
+    expect({.scoring = MOEBLAS_SIGMOID_LOGIT_BIAS}, {ln3, 0, -ln3}, {0, 0, 1}, {0, 1}, 0.75, 0.5);
 }
 
 TEST(Reference, GemmFollowsStrides) {

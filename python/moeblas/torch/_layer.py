@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import _layer
 from .._arrays import refuse_tangents
 from .._model import FilePath, Model
-from .._recipe import Experts, Recipe, named_arrays, replace_arrays
+from .._recipe import Experts, Recipe, Routing, named_arrays, replace_arrays
 from .._weights import Quantized, Weights, type_info
 from ._operators import gemm, route, run_layer, traced_handle, unwatched, variable_handle
 
@@ -61,6 +61,15 @@ def routed_rows(
     return x.reshape(-1, hidden), ids.reshape(-1, top_k), weights.reshape(-1, top_k).float()
 
 
+def looked_up(logits: Tensor, routing: Routing, table: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The ids and weights of a hash router."""
+    if token_ids is None or token_ids.shape != logits.shape[:-1]:
+        raise ValueError(f"the layer has a hash router, so it needs ids, or token_ids of shape {(*logits.shape[:-1],)}")
+    ids = nn.functional.embedding(token_ids, table)
+    order, weights = route(logits.gather(-1, ids.long()), routing)
+    return ids.gather(-1, order.long()), weights
+
+
 class MoELayer(nn.Module):
     """`moeblas.MoELayer` as a module. Its weights are frozen, and are not among its parameters or buffers.
 
@@ -105,13 +114,23 @@ class MoELayer(nn.Module):
                 weights._variable_handle = variable_handle(weights)
         self._routing_constants = {
             name: None if (values := getattr(recipe, name)) is None else torch.tensor(values, device=device)
-            for name in ("router_bias", "selection_bias", "expert_scale")
+            for name in ("router_bias", "selection_bias", "expert_scale", "token_experts")
         }
 
     def forward(
-        self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None, *, float32: bool = False
+        self,
+        x: Tensor,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        float32: bool = False,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         """As `moeblas.MoELayer`. The result has the dtype of `x`, unless `float32` asks for the sum before rounding."""
+        if ids is None and weights is None and (table := self._routing_constants["token_experts"]) is not None:
+            recipe, bias = self.packed._packed, self._routing_constants["router_bias"]
+            logits = gemm(x, recipe.hash_router, bias, precision="f32", float32=True)
+            ids, weights = looked_up(logits, recipe.routing, table, token_ids)
         if self._ids_fit_int32 and isinstance(ids, Tensor) and ids.is_cuda and ids.dtype == torch.int64:
             ids = ids.int()
         if torch.is_grad_enabled() and (getattr(x, "requires_grad", False) or getattr(weights, "requires_grad", False)):
@@ -134,7 +153,7 @@ class MoELayer(nn.Module):
                 expert_scale=constants["expert_scale"],
             )
 
-        def through(experts: Experts, ids: Tensor, weights: Tensor, shared: bool) -> Tensor:
+        def through(experts: Experts, rows: Tensor, ids: Tensor, weights: Tensor, shared: bool) -> Tensor:
             sizes = 1 if experts.gate is None else 2, experts.up.shape[1]
             wide = float32 or recipe.shared is not None
             handle = traced_handle(self.packed, self._handle)
@@ -142,13 +161,17 @@ class MoELayer(nn.Module):
 
         router = None if recipe.router is None else own_router
         rows, ids, weights = routed_rows(x, ids, weights, self.packed.hidden, recipe.routing.top_k, router)
-        y = through(recipe.experts, ids, weights, False)
+        if recipe.latent_down is None:
+            y = through(recipe.experts, rows, ids, weights, False)
+        else:
+            latent = gemm(rows, recipe.latent_down, precision="f32", float32=True)
+            y = gemm(through(recipe.experts, latent, ids, weights, False), recipe.latent_up, precision="f32")
         if recipe.shared is not None:
             if recipe.shared_gate is None:
                 gates = torch.ones_like(weights[:, :1])
             else:
                 gates = gemm(rows, recipe.shared_gate, precision="f32", float32=True).sigmoid()
-            y = y + through(recipe.shared, torch.zeros_like(ids[:, :1]), gates, True)
+            y = y + through(recipe.shared, rows, torch.zeros_like(ids[:, :1]), gates, True)
         return y.view(x.shape).to(torch.float32 if float32 else x.dtype)
 
     def extra_repr(self) -> str:

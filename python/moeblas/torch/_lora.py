@@ -287,6 +287,8 @@ def with_updates(
 ) -> Tensor:
     """The sum of the layer's routed experts, with gradients for the updates too."""
     packed = layer.packed
+    if packed._packed.latent_down is not None:
+        raise ValueError("updates need a layer of the routed experts alone, without their latent projections")
     rows, ids, weights = routed_rows(x, ids, weights, packed.hidden, packed.routing.top_k, None)
     if len(rows) == 0:
         return x.to(torch.float32 if float32 else x.dtype).clone()

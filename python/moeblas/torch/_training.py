@@ -29,7 +29,8 @@ def _constants_of(layer: MoELayer) -> dict[str, Tensor]:
         arrays = {name: value for name, value in named_arrays(layer._packed).items() if isinstance(value, np.ndarray)}
         for name, value in arrays.items():
             if name.endswith("_order"):
-                arrays[name] = np.where((value >= 0) & (value < layer.hidden), value, layer.hidden).astype(np.int64)
+                columns = value.shape[-1]
+                arrays[name] = np.where((value >= 0) & (value < columns), value, columns).astype(np.int64)
         _constants[layer] = {name: torch.tensor(value, device=layer.device) for name, value in arrays.items()}
     return _constants[layer]
 
@@ -83,7 +84,7 @@ class ExpertPass:
             raise ValueError("the layer has no shared expert")
         self.experts: Experts = getattr(layer._packed, stack)
         self.device = torch.device(layer.device)
-        self.x = self.checked(x, "x", (len(x), layer.hidden))
+        self.x = self.checked(x, "x", (len(x), self.experts.up.shape[-1]))
         self.weights = self.checked(weights, "weights", (len(x), slots)).float()
         if ids.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"ids must be int32 or int64, but is {ids.dtype}")

@@ -49,15 +49,17 @@ public:
 
     void run(int64_t token) {
         bool has_nan = false;
+        const bool unknown = call_.lookup.is_unknown(token);
         for (int32_t e = 0; e < router_.experts; ++e) {
-            const float logit = read(call_.logits, token, e);
+            const float logit = unknown ? NAN : read(call_.logits, token, call_.lookup.expert(token, e));
             has_nan |= std::isnan(logit);
             keys_[e] = without_nan(logit);
         }
         score();
         if (call_.selection_bias || router_.groups > 1) {
             for (int32_t e = 0; e < router_.experts; ++e) {
-                keys_[e] = without_nan(scores_[e] + (call_.selection_bias ? read(call_.selection_bias, 0, e) : 0));
+                const float unbiased = router_.ranks_by_logit ? keys_[e] : scores_[e];
+                keys_[e] = without_nan(unbiased + (call_.selection_bias ? read(call_.selection_bias, 0, e) : 0));
             }
         }
         auto* ids = call_.ids.row<int32_t>(token);
@@ -70,6 +72,7 @@ public:
         for (int32_t slot = 0; slot < chosen; ++slot) {
             const float expert_scale = call_.expert_scale ? read(call_.expert_scale, 0, ids[slot]) : 1;
             weights[slot] = static_cast<float>(scores_[ids[slot]] / divisor) * router_.scale * expert_scale;
+            ids[slot] = call_.lookup.expert(token, ids[slot]);
         }
         std::fill(ids + chosen, ids + router_.top_k, -1);
         std::fill(weights + chosen, weights + router_.top_k, 0.0F);
@@ -101,7 +104,7 @@ private:
         const int32_t run = router_.experts / router_.groups;
         Best groups(group_keys_.data(), groups_.data(), router_.groups_used);
         for (int32_t group = 0; group < router_.groups; ++group) {
-            group_keys_[group] = router_.groups > 1 ? sum_of_best_two(group * run, run) : 0;
+            group_keys_[group] = router_.groups > 1 ? group_rank(group * run, run) : 0;
             groups.offer(group);
         }
         std::sort(groups_.data(), groups_.data() + groups.size());
@@ -113,11 +116,11 @@ private:
         return experts.size();
     }
 
-    float sum_of_best_two(int32_t first, int32_t count) const {
+    float group_rank(int32_t first, int32_t count) const {
         std::array<int32_t, 2> two{};
         Best best(keys_.data(), two.data(), 2);
         for (int32_t e = first; e < first + count; ++e) best.offer(e);
-        return without_nan(keys_[two[0]] + (count > 1 ? keys_[two[1]] : 0));
+        return without_nan(keys_[two[0]] + (count > 1 && !router_.groups_by_max ? keys_[two[1]] : 0));
     }
 
     const Router& router_;

@@ -67,6 +67,9 @@ public:
             case Activation::kSwigluOai:
                 return apply([&](F g) { return times_sigmoid(at_most(g, limit), alpha * at_most(g, limit)); },
                              [&](F u) { return clamped(u) + 1.0F; });
+            case Activation::kSitu:
+                return apply([&](F g) { return times_sigmoid(soft_cap(g, activation.limit), g); },
+                             [&](F u) { return soft_cap(u, alpha); });
         }
     }
 
@@ -197,6 +200,15 @@ private:
     }
 
     MOEBLAS_INLINE static F times_sigmoid(F factor, F x) { return factor / (1.0F + exp(-x)); }
+
+    // limit * tanh(value / limit). Near 0, where the exponential's form cancels, it takes the series.
+    MOEBLAS_INLINE static F soft_cap(F value, float limit) {
+        const F z = value / limit;
+        constexpr float kSeries[] = {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F};
+        F sum = splat<F>(62.0F / 2835);
+        MOEBLAS_UNROLL for (const float coefficient : kSeries) sum = Isa::fma(sum, z * z, splat<F>(coefficient));
+        return z * z < 0.09F ? value * sum : limit * (times_sigmoid(splat<F>(2.0F), z + z) - 1.0F);
+    }
 
     // Abramowitz and Stegun's 7.1.26 for erfc: within 1e-7.
     MOEBLAS_INLINE static F normal_cdf(F x) {

@@ -49,7 +49,8 @@ Grid row_grid(int64_t rows, int64_t columns) {
 
 bool is_common(const EpilogueParams& epilogue, bool gated, int size_n) {
     const Activation::Function function = epilogue.activation.function;
-    const bool swish = function == Activation::kSilu || function >= Activation::kSiluClampBefore;
+    const bool swish = function == Activation::kSilu ||
+                       (function >= Activation::kSiluClampBefore && function <= Activation::kSwigluOai);
     return (gated ? swish : function == Activation::kIdentity) && size_n % 2 == 0 && epilogue.out.stride < (1 << 29) &&
            is_aligned(epilogue.out, 2 * int64_t{element_bytes(epilogue.out.element)}) && epilogue.beta == 0 &&
            !epilogue.input_weights && !epilogue.gate_values;

@@ -38,7 +38,7 @@ public:
     int64_t workspace_bytes(int64_t /*tokens*/) const override { return 0; }
     void run(const RouteCall& call, Address /*workspace*/, Stream stream) const override {
         launch_route({device_, stream}, {router_, static_cast<int32_t>(call.tokens), call.logits, call.selection_bias,
-                                         call.expert_scale, call.ids, call.weights});
+                                         call.expert_scale, call.ids, call.weights, call.lookup});
     }
 
 private:

@@ -98,6 +98,7 @@ VALUE(kReluSquared, 5)
 VALUE(kSiluClampBefore, 6)
 VALUE(kSiluClampAfter, 7)
 VALUE(kSwigluOai, 8)
+VALUE(kSitu, 9)
 VALUE(kActivationShift, 2)  // in `mode`; below it, y's Element
 VALUE(kBandShift, 8)        // 2 to this field's power tiles run side by side, and so share weights in the cache
 VALUE(kAffine, 64)
@@ -169,6 +170,10 @@ STRUCT(RouteParams) {
     Ptr expert_scale;
     Ptr ids;
     Ptr weights;
+    Ptr token_ids;  // with the next and `vocabulary`, TokenExperts
+    Ptr token_experts;
+    uint token_ids_stride;
+    uint vocabulary;
     uint tokens;
     uint logits_element;
     uint logits_stride;
@@ -178,6 +183,8 @@ STRUCT(RouteParams) {
     uint top_k;
     uint scoring;
     uint renormalize;
+    uint groups_by_max;
+    uint ranks_by_logit;
     uint groups;
     uint groups_used;
     float scale;

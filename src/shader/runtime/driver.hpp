@@ -32,7 +32,8 @@ using uint = uint32_t;
 static_assert(kIdentity == Activation::kIdentity && kSilu == Activation::kSilu && kGelu == Activation::kGelu &&
               kGeluTanh == Activation::kGeluTanh && kRelu == Activation::kRelu &&
               kReluSquared == Activation::kReluSquared && kSiluClampBefore == Activation::kSiluClampBefore &&
-              kSiluClampAfter == Activation::kSiluClampAfter && kSwigluOai == Activation::kSwigluOai);
+              kSiluClampAfter == Activation::kSiluClampAfter && kSwigluOai == Activation::kSwigluOai &&
+              kSitu == Activation::kSitu);
 static_assert(kSoftmax == Router::kSoftmax && kSigmoid == Router::kSigmoid && kSqrtSoftplus == Router::kSqrtSoftplus);
 
 using Constants = std::array<uint32_t, kPrepares + 1>;

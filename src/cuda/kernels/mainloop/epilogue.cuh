@@ -33,6 +33,16 @@ struct Swish {
     MOEBLAS_DEVICE float up(float u) const { return __fadd_rn(at_least(at_most(u, up_limit), -up_limit), up_shift); }
 };
 
+// Near 0 the tangent is its argument, and there an infinite limit must not be multiplied by it.
+MOEBLAS_DEVICE float soft_cap(float value, float limit) {
+    const float z = __fdividef(value, limit);
+    return fabsf(z) < 1e-4F ? value : limit * tanhf(z);
+}
+
+MOEBLAS_DEVICE float up_factor(const Activation& activation, float u) {
+    return activation.function == Activation::kSitu ? soft_cap(u, activation.alpha) : Swish(activation).up(u);
+}
+
 MOEBLAS_DEVICE float activate(const Activation& activation, float g) {
     switch (activation.function) {
         case Activation::kIdentity:
@@ -45,6 +55,8 @@ MOEBLAS_DEVICE float activate(const Activation& activation, float g) {
             return at_least(g, 0);
         case Activation::kReluSquared:
             return at_least(g, 0) * g;
+        case Activation::kSitu:
+            return times_sigmoid(soft_cap(g, activation.limit), g * kMinusLog2e);
         default:
             return Swish(activation).gate(g);
     }
@@ -106,7 +118,7 @@ public:
             for (; channel < end; ++channel, value = other) {
                 const float gate = e_.gate_values ? e_.gate_values.row<const float>(position)[channel] : value;
                 float result = activate(e_.activation, gate);
-                if (gated || e_.gate_values) result *= Swish(e_.activation).up(gated ? other : value);
+                if (gated || e_.gate_values) result *= up_factor(e_.activation, gated ? other : value);
                 if (e_.beta != 0) result = fmaf(e_.beta, load_element(e_.out, position, channel), result);
                 store_element(e_.out, position, channel, result);
             }

@@ -51,6 +51,7 @@ struct Route {
     Router router;
     int32_t tokens;
     View logits, selection_bias, expert_scale, ids, weights;
+    TokenExperts lookup;  // only with f32 logits that are not in parts
     Divisor group_size;
     bool in_parts;      // the logits are RouterGemm::parts. Only then are the next two given
     View logit_bias;    // optional

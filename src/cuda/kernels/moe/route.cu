@@ -61,7 +61,9 @@ public:
         });
         const bool by_score = route_.selection_bias || router_.groups > 1;
         if (router_.scoring == Router::kSoftmax) prepare_softmax(logits, by_score || !router_.renormalize);
-        if (by_score) for_entries([&](int i, int) { logits[i] = score(logits[i]) + biases[i]; });
+        if (by_score)
+            for_entries(
+                [&](int i, int) { logits[i] = (router_.ranks_by_logit ? logits[i] : score(logits[i])) + biases[i]; });
         uint32_t ranks[PerLane];
         for_entries([&](int i, int expert) { ranks[i] = expert < router_.experts ? to_rank(logits[i]) : kStruckOut; });
         if (router_.groups > 1) keep_best_groups(ranks);
@@ -99,6 +101,11 @@ private:
             const float* bias = route_.logit_bias.row<const float>(0);
             for_entries([&](int i, int expert) {
                 logits[i] = (route_.logit_bias ? bias[inside(expert)] : 0) + sum_of_parts(inside(expert));
+            });
+        } else if (route_.lookup.token_ids) {
+            for_entries([&](int i, int expert) {
+                const float logit = from.row<const float>(token_)[route_.lookup.expert(token_, inside(expert))];
+                logits[i] = route_.lookup.is_unknown(token_) ? NAN : logit;
             });
         } else if (from.element == Element::kF32) {
             for_entries([&](int i, int expert) { logits[i] = from.row<const float>(token_)[inside(expert)]; });
@@ -141,7 +148,7 @@ private:
                 second = max(second, min(first, rank));
                 first = max(first, rank);
             }
-            groups_[group] = to_rank(from_rank(first) + (size > 1 ? from_rank(second) : 0));
+            groups_[group] = to_rank(from_rank(first) + (size > 1 && !router_.groups_by_max ? from_rank(second) : 0));
         }
         __syncwarp();
         uint32_t* beaten_by = groups_ + count;
@@ -180,7 +187,7 @@ private:
 #pragma unroll 1
         for (int slot = lane(); slot < router_.top_k; slot += 32) {
             const uint32_t expert = chosen_[slot];
-            route_.ids.row<int32_t>(token_)[slot] = expert;
+            route_.ids.row<int32_t>(token_)[slot] = route_.lookup.expert(token_, expert);
             sum += logits_[expert] = score(logits_[expert]);
         }
         sum = warp_sum(sum);

@@ -42,7 +42,7 @@ FUNCTION float finish(GemmParams a, Channel channel, uint position, float sum, f
         gate = load_float(a.gate, position, a.n, least(channel.index, a.n - 1u));
     }
     float result = activate(function, gate, a.first, a.second);
-    return kMatrices == 2u || given(a.gate) ? result * up_factor(function, value, a.first) : result;
+    return kMatrices == 2u || given(a.gate) ? result * up_factor(function, value, a.first, a.second) : result;
 }
 
 FUNCTION bool adds_to_output(GemmParams a) { return (a.mode & kAffine) != 0u && a.second != 0.0f; }

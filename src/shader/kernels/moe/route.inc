@@ -25,8 +25,16 @@ FUNCTION uint to_rank(float value) {
 }
 FUNCTION float from_rank(uint rank) { return as_float(rank >= 0x80000000u ? rank & 0x7fffffffu : ~rank); }
 
+// These two are TokenExperts.
+FUNCTION uint token_id(Params a) { return load32(word_at(a.token_ids, group_index(), a.token_ids_stride, 0u)); }
+FUNCTION uint looked_up(Params a, uint expert) {
+    if (!given(a.token_ids)) return expert;
+    return load32(word_at(a.token_experts, token_id(a) < a.vocabulary ? token_id(a) : 0u, a.top_k, expert));
+}
+
 FUNCTION float logit(Params a, uint expert) {
-    Ptr at = element_at(a.logits, a.logits_element, group_index(), a.logits_stride, expert);
+    if (given(a.token_ids) && token_id(a) >= a.vocabulary) return as_float(kNanBits);
+    Ptr at = element_at(a.logits, a.logits_element, group_index(), a.logits_stride, looked_up(a, expert));
     return load_element(at, a.logits_element);
 }
 FUNCTION uint logit_rank(Params a, uint expert) { return least(to_rank(logit(a, expert)), LARGEST_FINITE); }
@@ -76,7 +84,8 @@ FUNCTION void keep_best_groups(Params a, Shared s) {
             second = most(second, least(first, rank));
             first = most(first, rank);
         }
-        WORD(s, groups_at + group) = size > 1u ? to_rank(from_rank(first) + from_rank(second)) : first;
+        bool by_two = size > 1u && a.groups_by_max == 0u;
+        WORD(s, groups_at + group) = by_two ? to_rank(from_rank(first) + from_rank(second)) : first;
     }
     sync_group();
     ROLLED for (uint group = thread_index(); group < groups; group += kThreads) {
@@ -104,7 +113,8 @@ FUNCTION void run(Params a, Shared s) {
         float bias = 0.0f;
         if (given(a.selection_bias)) bias = load_float(a.selection_bias, 0u, 0u, expert);
         bool by_logit = !given(a.selection_bias) && a.groups == 1u;
-        WORD(s, kRanksAt + expert) = by_logit ? logit_rank(a, expert) : to_rank(score(a, expert, softmax) + bias);
+        float unbiased = a.ranks_by_logit != 0u ? logit(a, expert) : score(a, expert, softmax);
+        WORD(s, kRanksAt + expert) = by_logit ? logit_rank(a, expert) : to_rank(unbiased + bias);
         if (!is_number(logit(a, expert))) raise_atomically(s, kHasNanAt, 1u);
     }
     sync_group();
@@ -123,7 +133,7 @@ FUNCTION void run(Params a, Shared s) {
         uint expert = WORD(s, kChosenAt + slot);
         float weight = as_float(WORD(s, kScoresAt + slot)) / (total > 0.0f ? total : 1.0f) * a.scale;
         if (given(a.expert_scale)) weight *= load_float(a.expert_scale, 0u, 0u, expert);
-        store32(word_at(a.ids, token, a.ids_stride, slot), expert);
+        store32(word_at(a.ids, token, a.ids_stride, slot), looked_up(a, expert));
         bool has_nan = WORD(s, kHasNanAt) != 0u;
         store32(word_at(a.weights, token, a.weights_stride, slot), has_nan ? kNanBits : as_uint(weight));
     }
