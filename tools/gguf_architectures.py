@@ -1,4 +1,4 @@
-"""The keys and tensors of each MoE architecture's layers, as llama.cpp wants them, with random weights."""
+"""The keys and tensors of some MoE architectures' layers, as llama.cpp wants them, with random weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import gguf
 import numpy as np
 
 HEAD_DIM = 64
-LATENT_RANK = 256
 SQRT_SOFTPLUS = 4
 
 
@@ -99,11 +98,6 @@ def add_query_and_key_norms(m: Model, blocks: list[str], size: int) -> None:
         m.ones(f"{block}.attn_k_norm", size)
 
 
-def add_selection_biases(m: Model, blocks: list[str]) -> None:
-    for block in blocks:
-        m.bias(f"{block}.exp_probs_b", m.sizes.experts)
-
-
 def add_shared_experts(m: Model, blocks: list[str]) -> None:
     for block in blocks:
         m.feed_forward(block, "_shexp", width=m.sizes.ff)
@@ -114,20 +108,6 @@ def build_qwen3moe(m: Model, blocks: list[str]) -> None:
     m.writer.add_expert_feed_forward_length(m.sizes.ff)
     build_llama(m, blocks)
     add_query_and_key_norms(m, blocks, HEAD_DIM)
-
-
-def build_qwen3vlmoe(m: Model, blocks: list[str]) -> None:
-    """Qwen3 with positions in three dimensions."""
-    m.writer.add_rope_dimension_sections([11, 11, 10, 0])
-    build_qwen3moe(m, blocks)
-
-
-def build_minimax_m2(m: Model, blocks: list[str]) -> None:
-    """OLMoE's layout with sigmoid routing and a selection bias."""
-    m.writer.add_expert_feed_forward_length(m.sizes.ff)
-    m.writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
-    build_olmoe(m, blocks)
-    add_selection_biases(m, blocks)
 
 
 def build_olmoe(m: Model, blocks: list[str]) -> None:
@@ -200,164 +180,23 @@ def build_glm4moe(m: Model, blocks: list[str]) -> None:
     add_deepseek_blocks(m, blocks)
 
 
-def build_dots1(m: Model, blocks: list[str]) -> None:
-    """DeepSeek's experts after Qwen3's attention."""
-    for block in blocks:
-        m.attention(block)
-        m.ones(f"{block}.ffn_norm", m.sizes.embd)
-    add_query_and_key_norms(m, blocks, HEAD_DIM)
-    add_deepseek_blocks(m, blocks)
-
-
-def build_exaone_moe(m: Model, blocks: list[str]) -> None:
-    """The layout of dots1, with a sliding window."""
-    m.writer.add_sliding_window(128)
-    build_dots1(m, blocks)
-
-
-def build_afmoe(m: Model, blocks: list[str]) -> None:
-    """EXAONE's layout, with a gate on attention and a norm after each part."""
-    build_exaone_moe(m, blocks)
-    for block in blocks:
-        m.weight(f"{block}.attn_gate", m.sizes.embd, m.sizes.embd)
-        m.ones(f"{block}.post_attention_norm", m.sizes.embd)
-        m.ones(f"{block}.post_ffw_norm", m.sizes.embd)
-
-
-def build_bailingmoe(m: Model, blocks: list[str]) -> None:
-    """Mixtral's layout with scaled weights and a shared expert."""
-    m.writer.add_expert_feed_forward_length(m.sizes.ff)
-    m.writer.add_expert_shared_count(1)
-    m.writer.add_expert_weights_norm(True)
-    m.writer.add_expert_weights_scale(2.5)
-    build_llama(m, blocks)
-    add_shared_experts(m, blocks)
-
-
-def build_bailingmoe2(m: Model, blocks: list[str]) -> None:
-    """The layout of dots1, with queries, keys and values in one tensor."""
-    embd = m.sizes.embd
-    for block in blocks:
-        m.ones(f"{block}.attn_norm", embd)
-        m.weight(f"{block}.attn_qkv", 3 * embd, embd)
-        m.weight(f"{block}.attn_output", embd, embd)
-        m.ones(f"{block}.ffn_norm", embd)
-    add_query_and_key_norms(m, blocks, HEAD_DIM)
-    add_deepseek_blocks(m, blocks)
-
-
-def build_hunyuan_moe(m: Model, blocks: list[str]) -> None:
-    """Qwen3's layout with a shared expert."""
-    build_qwen3moe(m, blocks)
-    add_shared_experts(m, blocks)
-
-
-def build_ernie4_5_moe(m: Model, blocks: list[str]) -> None:
-    """Llama 4's layout with a softmax and a selection bias."""
-    m.writer.add_expert_shared_feed_forward_length(m.sizes.ff)
-    build_llama4(m, blocks)
-    add_selection_biases(m, blocks)
-
-
-def build_mimo2(m: Model, blocks: list[str]) -> None:
-    """Mixtral's layout with sigmoid routing, a selection bias and sliding windows."""
-    m.writer.add_expert_feed_forward_length(m.sizes.ff)
-    add_sliding_windows(m)
-    build_llama(m, blocks)
-    add_selection_biases(m, blocks)
-
-
-def build_lfm2moe(m: Model, blocks: list[str]) -> None:
-    """Short convolutions and attention take turns, before MiniMax's experts."""
+def build_deepseek2(m: Model, blocks: list[str]) -> None:
+    """DeepSeek's experts after latent attention."""
     s, w = m.sizes, m.writer
-    w.add_head_count_kv([s.heads * (index % 2) for index in range(s.layers)])
-    w.add_shortconv_l_cache(3)
-    w.add_expert_feed_forward_length(s.ff)
-    w.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
-    for index, block in enumerate(blocks):
-        if index % 2:
-            m.attention(block)
-        else:
-            m.ones(f"{block}.attn_norm", s.embd)
-            m.weight(f"{block}.shortconv.conv", s.embd, 3, kind="f32")
-            m.weight(f"{block}.shortconv.in_proj", 3 * s.embd, s.embd)
-            m.weight(f"{block}.shortconv.out_proj", s.embd, s.embd)
-        m.ones(f"{block}.ffn_norm", s.embd)
-        m.experts(block)
-    add_query_and_key_norms(m, blocks[1::2], HEAD_DIM)
-    add_selection_biases(m, blocks)
-
-
-def add_latent_attention(m: Model, blocks: list[str], absorbed: bool, low_rank_queries: bool = True) -> None:
-    """Its newer, absorbed form has keys and values apart."""
-    s, w = m.sizes, m.writer
-    rank, rope = LATENT_RANK, HEAD_DIM // 2
+    rank, rope = 256, HEAD_DIM // 2
     w.add_rope_dimension_count(rope)
     w.add_q_lora_rank(rank)
     w.add_kv_lora_rank(rank)
     for block in blocks:
         m.ones(f"{block}.attn_norm", s.embd)
         m.ones(f"{block}.attn_kv_a_norm", rank)
-        if low_rank_queries:
-            m.ones(f"{block}.attn_q_a_norm", rank)
-            m.weight(f"{block}.attn_q_a", rank, s.embd)
-            m.weight(f"{block}.attn_q_b", s.embd, rank)
-        else:
-            m.weight(f"{block}.attn_q", s.embd, s.embd)
+        m.ones(f"{block}.attn_q_a_norm", rank)
+        m.weight(f"{block}.attn_q_a", rank, s.embd)
+        m.weight(f"{block}.attn_q_b", s.embd, rank)
         m.weight(f"{block}.attn_kv_a_mqa", rank + rope, s.embd)
-        if absorbed:
-            m.weight(f"{block}.attn_k_b", s.heads, rank, HEAD_DIM - rope)
-            m.weight(f"{block}.attn_v_b", s.heads, HEAD_DIM, rank)
-        else:
-            m.weight(f"{block}.attn_kv_b", s.heads * (2 * HEAD_DIM - rope), rank)
+        m.weight(f"{block}.attn_kv_b", s.heads * (2 * HEAD_DIM - rope), rank)
         m.weight(f"{block}.attn_output", s.embd, s.embd)
         m.ones(f"{block}.ffn_norm", s.embd)
-
-
-def build_deepseek2(m: Model, blocks: list[str], absorbed: bool = False) -> None:
-    """DeepSeek's experts after latent attention."""
-    add_latent_attention(m, blocks, absorbed)
-    add_deepseek_blocks(m, blocks)
-
-
-def build_sparse_attention(m: Model, blocks: list[str]) -> None:
-    """DeepSeek-V3.2 and GLM-5: latent attention, with an indexer that chooses the tokens to attend to."""
-    s, w = m.sizes, m.writer
-    w.add_key_length_mla(HEAD_DIM)
-    w.add_value_length_mla(HEAD_DIM)
-    w.add_indexer_head_count(s.heads)
-    w.add_indexer_key_length(HEAD_DIM)
-    w.add_indexer_top_k(s.context)
-    build_deepseek2(m, blocks, absorbed=True)
-    for block in blocks:
-        m.ones(f"{block}.indexer.k_norm", HEAD_DIM)
-        m.bias(f"{block}.indexer.k_norm", HEAD_DIM)
-        m.weight(f"{block}.indexer.proj", s.heads, s.embd)
-        m.weight(f"{block}.indexer.attn_k", HEAD_DIM, s.embd)
-        m.weight(f"{block}.indexer.attn_q_b", s.heads * HEAD_DIM, LATENT_RANK)
-
-
-def build_kimi_linear(m: Model, blocks: list[str]) -> None:
-    """Delta attention and latent attention take turns, before DeepSeek's experts."""
-    s, w = m.sizes, m.writer
-    w.add_head_count_kv([index % 2 for index in range(s.layers)])
-    w.add_key_length_mla(HEAD_DIM)
-    w.add_value_length_mla(HEAD_DIM)
-    w.add_ssm_conv_kernel(4)
-    w.add_kda_head_dim(HEAD_DIM)
-    add_latent_attention(m, blocks[1::2], absorbed=True, low_rank_queries=False)
-    for block in blocks[0::2]:
-        m.attention(block)
-        m.ones(f"{block}.ffn_norm", s.embd)
-        for part in "qkv":
-            m.weight(f"{block}.ssm_conv1d_{part}", s.embd, 1, 4, kind="f32")
-        for gate in "fg":
-            m.weight(f"{block}.ssm_{gate}_a", HEAD_DIM, s.embd)
-            m.weight(f"{block}.ssm_{gate}_b", s.embd, HEAD_DIM)
-        m.weight(f"{block}.ssm_beta", s.heads, s.embd)
-        m.bias(f"{block}.ssm_dt", s.embd)
-        w.add_tensor(f"{block}.ssm_a", np.full((s.heads, 1), -1, np.float32))
-        m.ones(f"{block}.ssm_norm", HEAD_DIM)
     add_deepseek_blocks(m, blocks)
 
 
@@ -380,7 +219,7 @@ def build_qwen35moe(m: Model, blocks: list[str]) -> None:
         else:
             channels = s.embd + 2 * HEAD_DIM
             rows_of = {"attn_qkv": channels, "attn_gate": s.embd, "ssm_out": s.embd}
-            rows_of |= {"ssm_ba": 2 * s.heads} if w.arch == "qwen3next" else {"ssm_alpha": s.heads, "ssm_beta": s.heads}
+            rows_of |= {"ssm_alpha": s.heads, "ssm_beta": s.heads}
             for name, rows in rows_of.items():
                 m.weight(f"{block}.{name}", rows, s.embd)
             add_state_space_tensors(m, block, (s.heads,))
@@ -390,45 +229,28 @@ def build_qwen35moe(m: Model, blocks: list[str]) -> None:
         m.feed_forward(block, "_shexp", width=s.ff)
 
 
-def add_state_space_sizes(m: Model, expansion: int = 1) -> None:
+def add_state_space_sizes(m: Model) -> None:
     m.writer.add_ssm_conv_kernel(4)
-    m.writer.add_ssm_inner_size(expansion * m.sizes.embd)
+    m.writer.add_ssm_inner_size(m.sizes.embd)
     m.writer.add_ssm_state_size(HEAD_DIM)
     m.writer.add_ssm_time_step_rank(m.sizes.heads)
     m.writer.add_ssm_group_count(1)
 
 
-def add_state_space_tensors(m: Model, block: str, decay_shape: tuple[int, ...], expansion: int = 1) -> None:
-    m.weight(f"{block}.ssm_conv1d", expansion * m.sizes.embd + 2 * HEAD_DIM, 4, kind="f32")
+def add_state_space_tensors(m: Model, block: str, decay_shape: tuple[int, ...]) -> None:
+    m.weight(f"{block}.ssm_conv1d", m.sizes.embd + 2 * HEAD_DIM, 4, kind="f32")
     m.bias(f"{block}.ssm_dt", m.sizes.heads)
     m.writer.add_tensor(f"{block}.ssm_a", np.full(decay_shape, -1, np.float32))
 
 
-def add_mamba(m: Model, block: str, expansion: int = 1) -> None:
-    s, inner = m.sizes, expansion * m.sizes.embd
+def add_mamba(m: Model, block: str) -> None:
+    s, inner = m.sizes, m.sizes.embd
     m.weight(f"{block}.ssm_in", 2 * inner + 2 * HEAD_DIM + s.heads, s.embd)
     m.weight(f"{block}.ssm_out", s.embd, inner)
-    add_state_space_tensors(m, block, (s.heads, 1), expansion)
+    add_state_space_tensors(m, block, (s.heads, 1))
     m.bias(f"{block}.ssm_conv1d", inner + 2 * HEAD_DIM)
     m.writer.add_tensor(f"{block}.ssm_d", np.ones((s.heads, 1), np.float32))
     m.ones(f"{block}.ssm_norm", inner)
-
-
-def build_granitehybrid(m: Model, blocks: list[str]) -> None:
-    """Mamba and attention take turns, before Mixtral's experts and a shared one."""
-    s, w = m.sizes, m.writer
-    w.add_head_count_kv([s.heads * (index % 2) for index in range(s.layers)])
-    w.add_expert_shared_feed_forward_length(s.ff)
-    add_state_space_sizes(m, 2)
-    for index, block in enumerate(blocks):
-        if index % 2:
-            m.attention(block)
-        else:
-            m.ones(f"{block}.attn_norm", s.embd)
-            add_mamba(m, block, 2)
-        m.ones(f"{block}.ffn_norm", s.embd)
-        m.experts(block)
-        m.feed_forward(block, "_shexp", width=s.ff)
 
 
 def build_nemotron_h_moe(m: Model, blocks: list[str]) -> None:
@@ -504,31 +326,5 @@ BUILDERS: dict[str, Callable[[Model, list[str]], None]] = {
     "gemma4": build_gemma4,
     "step35": build_step35,
     "deepseek4": build_deepseek4,
-    "deepseek32": build_sparse_attention,
-    "glm-dsa": build_sparse_attention,
-    "granitehybrid": build_granitehybrid,
-    "minimax-m2": build_minimax_m2,
-    "qwen3next": build_qwen35moe,
-    "qwen3vlmoe": build_qwen3vlmoe,
-    "afmoe": build_afmoe,
-    "bailingmoe": build_bailingmoe,
-    "bailingmoe2": build_bailingmoe2,
-    "dots1": build_dots1,
-    "ernie4_5-moe": build_ernie4_5_moe,
-    "exaone-moe": build_exaone_moe,
-    "hunyuan-moe": build_hunyuan_moe,
-    "kimi-linear": build_kimi_linear,
-    "lfm2moe": build_lfm2moe,
-    "mimo2": build_mimo2,
-    "mistral4": build_deepseek2,
 }
-LEAST_LAYERS = dict.fromkeys(("gpt-oss", "qwen35moe", "qwen3next", "granitehybrid", "gemma4", "step35"), 2)
-LEAST_LAYERS |= {
-    "kimi-linear": 2,
-    "lfm2moe": 2,
-    "mimo2": 2,
-    "afmoe": 4,
-    "exaone-moe": 4,
-    "llama4": 4,
-    "nemotron_h_moe": 4,
-}
+LEAST_LAYERS = {"gpt-oss": 2, "qwen35moe": 2, "gemma4": 2, "step35": 2, "llama4": 4, "nemotron_h_moe": 4}

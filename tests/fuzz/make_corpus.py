@@ -127,7 +127,10 @@ def config_inputs(_):
     routing = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid"}
     biased = router + shared + block(mlp__e_score_correction_bias="4")
     for model_type, (keys, lines) in {
-        "deepseek_v2": ({"topk_method": "group_limited_greedy", "n_shared_experts": 0}, router),
+        "deepseek_v2": (
+            {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1, "n_shared_experts": 0},
+            router,
+        ),
         "deepseek_v3": (routing | {"hidden_act": "gelu", "unused": [float("nan"), -float("inf")]}, biased),
         "deepseek_v4": ({"swiglu_limit": 7}, biased),
         "step3p5": ({"swiglu_limits": [1, 0], "swiglu_limits_shared": [None]}, biased),

@@ -3,21 +3,23 @@ that are absent, null or another architecture's."""
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import moeblas
 from blocks import error
-from model_types import ARCHITECTURES, HEADS, SMALL, block_result
+from model_types import ARCHITECTURES, HEADS, ROUTED_ONLY, SMALL, VARIANTS, block_result, language_model
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from safetensors.numpy import save_file  # noqa: E402
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
 
 from moeblas.transformers import from_pretrained  # noqa: E402
-from support import ROOT  # noqa: E402
+from support import documented, known_architectures  # noqa: E402
 
 TOKENS = torch.arange(3, 43).view(2, 20)
 LATENT = dict(q_lora_rank=32, kv_lora_rank=32, qk_rope_head_dim=32, qk_nope_head_dim=16, v_head_dim=16)
@@ -25,7 +27,25 @@ INDEXED = LATENT | dict(index_head_dim=32, index_n_heads=2)
 LINEAR = dict(layer_types=["linear_attention", "full_attention"], linear_num_key_heads=1, linear_num_value_heads=2)
 ROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[6, 5, 5])
 # What a whole model needs beside the settings of its blocks. 16 experts leave room for every default number of them.
+SHORT = dict(
+    swa_num_attention_heads=2, swa_num_key_value_heads=2, swa_head_dim=32, rel_extent=32, unpadded_vocab_size=64
+)
 ATTENTION = {
+    "axk1": LATENT,
+    "axk2": INDEXED,
+    "bailing_hybrid": LATENT | dict(layer_group_size=2),
+    "dots3_note_text": INDEXED,
+    "glm5_next_text": INDEXED | dict(qk_rope_head_dim=0, linear_num_heads=2, linear_head_dim=32),
+    "hy_v4": INDEXED,
+    "hy_v4_vl_text": INDEXED | dict(qk_rope_head_dim=64, index_head_dim=64),
+    "inkling_text": SHORT,
+    "inkling2_text": SHORT,
+    "inkling2_loop_text": SHORT,
+    "lara_mini": dict(linear_num_key_heads=1, linear_num_value_heads=2),
+    "longcat_flash": LATENT,
+    "minimax_m3_vl_text": dict(rotary_dim=16),
+    "mistral_large4_text": INDEXED,
+    "qwen4_exp_text": LINEAR | dict(hc_lowrank=16, layer_types=["linear_attention"] * 2),
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,
     "deepseek_v32": INDEXED,
@@ -50,8 +70,16 @@ QWEN_TOWER = dict(hidden_size=32, intermediate_size=32, depth=1, num_heads=2, ou
 LLAMA_TOWER = TOWER | dict(vision_output_dim=32, projector_input_dim=32, projector_output_dim=32)
 # By the model_type of a multimodal model: that of its language model, and its vision_config.
 MULTIMODAL = {
+    "aria": ("aria_text", TOWER),
+    "glm5_next": ("glm5_next_text", QWEN_TOWER | dict(projection_intermediate_size=32)),
+    "hy_v4_vl": ("hy_v4_vl_text", TOWER | dict(out_hidden_size=128, max_image_size=64)),
+    "inkling2": ("inkling2_text", TOWER | dict(projection_hidden_dim=32, text_hidden_size=128)),
+    "minimax_m3_vl": ("minimax_m3_vl_text", TOWER),
+    "mistral_large4": ("mistral_large4_text", TOWER | dict(model_type="pixtral")),
+    "qwen4_exp": ("qwen4_exp_text", QWEN_TOWER),
     "gemma4": ("gemma4_text", None),
     "glm4v_moe": ("glm4v_moe_text", QWEN_TOWER),
+    "kimi_k25": ("deepseek_v3", TOWER),
     "llama4": ("llama4_text", LLAMA_TOWER),
     "mistral3": ("mistral4", TOWER | dict(model_type="pixtral")),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER),
@@ -59,12 +87,14 @@ MULTIMODAL = {
     "qwen4_moe": ("qwen4_moe_text", QWEN_TOWER),
     "step3p7": ("step3p5", TOWER),
 }
-ONLY_WITHIN_ANOTHER = ("glm4v_moe_text", "mistral4", "qwen3_vl_moe_text", "step3p5")
-WHOLE_MODELS = [name for name in ARCHITECTURES if name not in ONLY_WITHIN_ANOTHER] + [*MULTIMODAL]
+WHOLE_MODELS = [
+    *(name for name in ARCHITECTURES | ROUTED_ONLY if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    *MULTIMODAL,
+]
 
 
 def settings_of(model_type):
-    settings = SMALL | HEADS | ARCHITECTURES[model_type] | ATTENTION.get(model_type, {})
+    settings = SMALL | HEADS | (ARCHITECTURES | ROUTED_ONLY)[model_type] | ATTENTION.get(model_type, {})
     counts = {
         key: 16
         for key in ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -97,15 +127,24 @@ def save_model(model_type, folder):
     return writer
 
 
-def test_these_are_all_that_the_library_and_the_manual_list(tmp_path):
+def test_the_manual_lists_what_runs_and_what_remains(tmp_path):
+    """When a newer transformers makes this fail, give the model_type a row, or a reason in the manual."""
+    running, remaining = documented("transformers")
     (tmp_path / "config.json").write_text('{"model_type": "other"}')
     save_file({"model.layers.0.mlp.gate.weight": np.ones((1, 1), "f")}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="these are") as refusal:
         moeblas.Model(tmp_path).recipe(0)
-    known = re.search(r"these are: (.*)\)", str(refusal.value))[1].split(", ")
-    assert known == sorted([*ARCHITECTURES, "kimi_k2"])
-    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-    assert [name for name in known if f"`{name}`" not in manual] == []
+    assert running == known_architectures(str(refusal.value)) == sorted([*ARCHITECTURES, *ROUTED_ONLY, "kimi_k2"])
+
+    def is_lacking(folder):
+        def source(kind):
+            return "".join(file.read_text("utf-8") for file in folder.glob(f"{kind}_*.py"))
+
+        has_experts = re.search(r"^class \w*(Experts|Mo[eE](Block)?)\(nn\.Module", source("modeling"), re.MULTILINE)
+        return has_experts and not set(running) & set(re.findall(r'model_type = "(.*)"', source("configuration")))
+
+    folders = Path(transformers.__file__).with_name("models").iterdir()
+    assert sorted(folder.name for folder in folders if is_lacking(folder)) == remaining
 
 
 @pytest.mark.parametrize("model_type", [*WHOLE_MODELS, "kimi_k2"])
@@ -115,7 +154,7 @@ def test_logits(model_type, tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
     model = from_pretrained(tmp_path, precision="f32")
-    assert not any(name.endswith("experts.down_proj") for name, _ in model.named_parameters())
+    assert not any(name.endswith(".experts.down_proj") for name, _ in model.named_parameters())
     with torch.no_grad():
         assert error(model(TOKENS, use_cache=False).logits, stock(TOKENS, use_cache=False).logits) < 1e-4
 
@@ -133,16 +172,21 @@ UNUSUAL |= dict(routed_scaling_factor=0.7, moe_router_scaling_factor=1.3, scorin
 UNUSUAL |= dict(hidden_activation="relu", mlp_hidden_act="gelu", swiglu_alpha=1.1, norm_expert_weight=False)
 UNUSUAL |= dict(route_scale=1.7, router_scaling_factor=0.4, moe_k=4, moe_topk=6, use_expert_bias=False)
 UNUSUAL |= dict(num_experts_per_token=4, num_expert_group=1, moe_renormalize=True)
+# Any other function is refused for these.
+ONLY_SILU = ("aria_text", "bailing_hybrid", "deepseek_v4", "glm5_next_text", "hy_v4", "hy_v4_vl_text", "step3p5")
 
 
 def variants(model_type):
     settings = settings_of(model_type)
     # These have no default.
-    needed = dict.fromkeys(("deepseek_v2", "dots1"), "num_experts_per_tok") | {"gemma4_text": "top_k_experts"}
+    needed = dict.fromkeys(("deepseek_ocr2_text", "deepseek_v2", "dots1"), "num_experts_per_tok") | {
+        "gemma4_text": "top_k_experts"
+    }
     defaulted = {*UNUSUAL, "norm_topk_prob"} - {needed.get(model_type)}
     yield {key: value for key, value in settings.items() if key not in defaulted}
     yield settings
-    other = {"hidden_act": "silu" if model_type == "deepseek_v4" else "gelu_new"}
+    yield from (settings | changes for name, changes in VARIANTS if name == model_type)
+    other = {"hidden_act": "silu" if model_type in ONLY_SILU else "gelu_new"}
     sizes = dict(moe_intermediate_size=32, moe_num_experts=16, n_shared_experts=1, shared_intermediate_size=32)
     for renormalize in True, False:
         yield sizes | settings | UNUSUAL | other | {"norm_topk_prob": renormalize}
@@ -152,9 +196,8 @@ def variants(model_type):
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_a_block_reads_the_keys_that_transformers_reads(model_type, tmp_path):
-    build = transformers.Step3p7TextModel if model_type == "step3p5" else transformers.AutoModel.from_config
     for settings in variants(model_type):
-        model = randomized(build(transformers.AutoConfig.for_model(model_type, **settings)))
+        model = randomized(language_model(transformers, model_type, settings))
         model.save_pretrained(tmp_path)
         (tmp_path / "config.json").write_text(json.dumps(settings | {"model_type": model_type}))
         x, expected = block_result(model.layers[1], torch.randn(16, 128))

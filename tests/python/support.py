@@ -1,6 +1,7 @@
 """What the tests share: running the command, and reading and writing GGUF with the gguf package."""
 
 import os
+import re
 import resource
 import struct
 import subprocess
@@ -36,6 +37,25 @@ def license_phrases():
     phrases = {"fmt.txt": "Victor Zverovich", "nlohmann_json.txt": "Niels Lohmann", "ggml.txt": "Georgi Gerganov"}
     has_cuda = "no cuda back end" not in attempt("devices", "--device", "cuda").stderr
     return phrases | {"CLI11.txt": "University of Cincinnati"} | ({"cuda.txt": "NVIDIA"} if has_cuda else {})
+
+
+def documented(column):
+    """The architectures that the manual names in a column of its tables: those that run, and those that remain."""
+
+    def names(section):
+        found, at = set(), None
+        for cells in (line.split("|") for line in section.splitlines() if line.startswith("|")):
+            at = cells.index(f" {column} ") if f" {column} " in cells else at
+            found |= set(re.findall("`(.*?)`", cells[at]))
+        return sorted(found)
+
+    sections = re.split(r"^## ", (ROOT / "docs/guide/architectures.md").read_text(), flags=re.MULTILINE)
+    by_heading = {section.partition("\n")[0]: section for section in sections}
+    return names(by_heading["Architectures that run"]), names(by_heading["Architectures that remain"])
+
+
+def known_architectures(refusal_of_another):
+    return re.search(r"these are: (.*)\)", refusal_of_another)[1].split(", ")
 
 
 def limit(which, size):

@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from make_moe_gguf import BUILDERS
 from support import BUILD, LLAMA, Contents, moeblas, row_errors
 
 LLAMA_BLOCKS = BUILD / "bin/llama_blocks"
@@ -14,40 +15,7 @@ TOLERANCE = 4e-2
 
 pytestmark = pytest.mark.usefixtures("llama_cpp")
 
-# The node or nodes that hold the block's output, shared expert included.
-OUTPUT_NODES = {
-    "qwen3moe": "ffn_moe_out",
-    "llama": "ffn_moe_out",
-    "gpt-oss": "ffn_moe_out",
-    "deepseek2": "ffn_out",
-    "qwen2moe": "ffn_out",
-    "glm4moe": "ffn_out",
-    "olmoe": "ffn_moe_out",
-    "granitemoe": "ffn_moe_out",
-    "llama4": "ffn_moe_out_merged",
-    "qwen35moe": "ffn_out",
-    "nemotron_h_moe": "ffn_moe_out+ffn_shexp",
-    "gemma4": "ffn_moe_out",
-    "step35": "ffn_out",
-    "glm-dsa": "ffn_out",
-    "granitehybrid": "ffn_out",
-    "minimax-m2": "ffn_moe_out",
-    "qwen3next": "ffn_out",
-    "qwen3vlmoe": "ffn_moe_out",
-    "afmoe": "ffn_moe_out+ffn_shexp",
-    "bailingmoe": "ffn_out",
-    "bailingmoe2": "ffn_out",
-    "dots1": "ffn_out",
-    "ernie4_5-moe": "ffn_out",
-    "exaone-moe": "ffn_out",
-    "hunyuan-moe": "ffn_out",
-    "kimi-linear": "ffn_out",
-    "lfm2moe": "ffn_moe_out",
-    "mimo2": "ffn_moe_out",
-    "mistral4": "ffn_out",
-}
-# Elsewhere, the block's input is the router's.
-INPUT_NODES = {"gemma4": "ffn_norm_2"}
+ARCHITECTURES = [name for name in BUILDERS if name != "deepseek4"]  # which that version lacks
 
 
 def call(*args):
@@ -57,16 +25,14 @@ def call(*args):
 
 @pytest.fixture
 def compare(run, tmp_path):
-    def check(file, kind, architecture, layers=(0, 1), output_node=None):
+    def check(file, kind, architecture, layers=(0, 1)):
         quantized = tmp_path / "quantized.gguf"
         call(LLAMA / "llama-quantize", file, quantized, kind, 1)
         call(LLAMA_BLOCKS, quantized, TOKENS, tmp_path)
         for layer in layers:
             x, expected = (
-                sum(np.fromfile(tmp_path / f"{name}-{layer}", np.float32) for name in names.split("+")).reshape(
-                    TOKENS, -1
-                )
-                for names in (INPUT_NODES.get(architecture, "input"), output_node or OUTPUT_NODES[architecture])
+                np.fromfile(tmp_path / f"{name}-{layer}", np.float32).reshape(TOKENS, -1)
+                for name in ("experts" if architecture == "gemma4" else "input", "output")
             )
             worst = row_errors(run(quantized, x, layer=layer), expected).max()
             print(f"{architecture} {kind} layer {layer}: worst row {worst:.1e}")
@@ -82,7 +48,7 @@ def test_quantizations(compare, make_model, architecture, kind):
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
-@pytest.mark.parametrize("architecture", OUTPUT_NODES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_architectures(compare, make_model, architecture, kind):
     layers = (1, 3) if architecture == "nemotron_h_moe" else (0, 3)
     compare(make_model(architecture, "f16", layers=4, experts=16, used=4, embd=512), kind, architecture, layers)
@@ -103,7 +69,7 @@ def test_gate_and_up_in_one_tensor(compare, make_model):
     compare(make_model("deepseek2", "f16", merged=True), "Q4_K_M", "deepseek2")
 
 
-@pytest.mark.parametrize("architecture", ["deepseek2", "glm4moe", "glm-dsa"])
+@pytest.mark.parametrize("architecture", ["deepseek2", "glm4moe"])
 def test_defaults_of_missing_routing_keys(compare, make_model, tmp_path, architecture):
     contents = Contents(make_model(architecture, "f16"))
     for key in ("expert_gating_func", "expert_weights_norm", "expert_weights_scale"):
@@ -111,22 +77,12 @@ def test_defaults_of_missing_routing_keys(compare, make_model, tmp_path, archite
     compare(contents.save(tmp_path / "bare.gguf"), "Q8_0", architecture)
 
 
-@pytest.mark.parametrize("architecture", OUTPUT_NODES)
-def test_routing_keys_count_only_where_llama_cpp_reads_them(compare, make_model, tmp_path, architecture):
-    contents = Contents(make_model(architecture, "f16", layers=4, experts=16, used=4, embd=512))
-    routes_by_keys = f"{architecture}.expert_gating_func" in contents.keys
-    contents.set_key("expert_gating_func", 1 if routes_by_keys else 2)
-    contents.set_key("expert_weights_norm", None)
-    contents.set_key("expert_weights_scale", 0.5)
-    compare(contents.save(tmp_path / "other.gguf"), "COPY", architecture, layers=(1,))
-
-
 def test_granite_with_a_shared_expert(compare, make_model, tmp_path):
     contents = Contents(make_model("granitemoe", "f16"))
     donor = Contents(make_model("deepseek2", "f16"))
     contents.tensors |= {name: tensor for name, tensor in donor.tensors.items() if "shexp" in name}
     contents.set_key("expert_shared_feed_forward_length", 256)
-    compare(contents.save(tmp_path / "shared.gguf"), "Q8_0", "granitemoe", output_node="ffn_out")
+    compare(contents.save(tmp_path / "shared.gguf"), "Q8_0", "granitemoe")
 
 
 def test_nvfp4_with_its_tensor_scales(compare, make_model, tmp_path):

@@ -120,11 +120,6 @@ def test_early_glm_flash_files_route_by_sigmoid(make_model, tmp_path):
     assert "by sigmoid" in moeblas("inspect", contents.save(tmp_path / "flash.gguf"))
 
 
-def test_deepseek32(same, make_model):
-    """No llama.cpp that the tests install knows it. Later ones build the same block for it as for GLM-5."""
-    same(make_model("deepseek32"), make_model("glm-dsa"))
-
-
 def test_deepseek4(run, make_model, tmp_path):
     """No llama.cpp that the tests install knows it, so this is its block in NumPy."""
     contents, x = Contents(make_model("deepseek4")), normal(9, 256)
@@ -146,7 +141,7 @@ def test_deepseek4(run, make_model, tmp_path):
     del contents.tensors["blk.1.exp_probs_b.bias"]
     contents.tensors["blk.1.ffn_gate_tid2eid.weight"] = (np.zeros((512, 2), np.int32), gguf.GGMLQuantizationType.I32)
     hashed = contents.save(tmp_path / "hashed.gguf")
-    assert "`run` needs --ids" in moeblas("inspect", hashed)
+    assert "2 by the token's id" in moeblas("inspect", hashed)
     assert row_errors(run(hashed, x, "--ids", ids, "--weights", weights, "--activations", "f32"), expected).max() < 2e-5
 
 

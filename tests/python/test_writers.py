@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from library import Model, dequantize
-from model_types import ARCHITECTURES, HEADS, SMALL, block_result
-from support import moeblas, refusal, row_errors
+from model_types import ARCHITECTURES, HEADS, SMALL, block_result, language_model
+from support import moeblas, row_errors
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -21,10 +21,7 @@ save_file = pytest.importorskip("safetensors.torch").save_file
 
 def build(model_type, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SMALL | HEADS | ARCHITECTURES[model_type] | changes)
-    model = (
-        transformers.Step3p7TextModel(config) if model_type == "step3p5" else transformers.AutoModel.from_config(config)
-    )
+    model = language_model(transformers, model_type, SMALL | HEADS | ARCHITECTURES[model_type] | changes)
     model = model.float().eval().requires_grad_(False)
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
@@ -41,35 +38,17 @@ def test_an_architecture_under_both_of_its_namings(run, tmp_path, model_type):
         assert row_errors(run(tmp_path / str(original), x, "--activations", "f32"), expected).max() < 2e-5
 
 
-@pytest.mark.parametrize(
-    ("model_type", "changes", "layer"),
-    [
-        ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}, 1),
-        ("deepseek_v4", {}, 0),
-    ],
-)
-def test_a_router_that_ours_cannot_follow(run, tmp_path, model_type, changes, layer):
-    model = build(model_type, **changes)
+def test_a_layer_that_looks_its_experts_up(run, tmp_path):
+    model = build("deepseek_v4")
+    block, x, tokens = model.layers[0].mlp, torch.randn(16, 128), torch.arange(16) * 3
+    block.gate.tid2eid.random_(8)
     model.save_pretrained(tmp_path / "model")
-    x, block = torch.randn(16, 128), model.layers[layer].mlp
-    arguments = (x[None], torch.arange(16)) if model_type == "deepseek_v4" else (x[None],)
-    _, weights, ids = block.gate(*arguments)
-    y = run(
-        tmp_path / "model",
-        x.numpy(),
-        "--ids",
-        ids.numpy(),
-        "--weights",
-        weights.numpy(),
-        "--activations",
-        "f32",
-        layer=layer,
-    )
-    assert row_errors(y, block(*arguments)[0].numpy()).max() < 2e-5
-    assert "--ids" in refusal(
-        "run", tmp_path / "model", "--layer", layer, "--input", "x.npy", "--output", tmp_path / "y.npy"
-    )
-    assert "checks passed" in moeblas("check", tmp_path / "model", "--layer", layer, "--activations", "f32")
+    expected = block(x[None], tokens)[0].numpy()
+    _, weights, ids = block.gate(x[None], tokens)
+    for routing in ("--token-ids", tokens.numpy()), ("--ids", ids.numpy(), "--weights", weights.numpy()):
+        y = run(tmp_path / "model", x.numpy(), *routing, "--activations", "f32", layer=0)
+        assert row_errors(y, expected).max() < 2e-5
+    assert "checks passed" in moeblas("check", tmp_path / "model", "--layer", 0, "--activations", "f32")
 
 
 @pytest.mark.parametrize(

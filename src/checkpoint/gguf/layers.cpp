@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 
 #include "checkpoint/gguf/reader.hpp"
@@ -17,8 +18,10 @@ const Architecture& architecture_of(std::string_view name) {
 }
 
 // Of a tensor's name after "blk.N.".
-bool is_in_block(std::string_view name, bool own_norms) {
-    if (own_norms)
+bool is_in_block(std::string_view name, const Architecture& architecture) {
+    if (architecture.is_outside(name)) return false;
+    if (architecture.routed_only) return name.starts_with("ffn_") && name.find("_exps.") != std::string_view::npos;
+    if (architecture.own_norms)
         return name.starts_with("ffn_gate_inp.") || name.find("_exps.") != std::string_view::npos ||
                name.starts_with("pre_ffw_norm_2.");
     return (name.starts_with("ffn_") && !name.starts_with("ffn_norm.")) || name.starts_with("exp_probs_b");
@@ -60,6 +63,24 @@ std::vector<LinearWeight> split_stack(const TensorView& all, int64_t count, int6
     return matrices;
 }
 
+// A model's keys as one layer has them: an array stands for that layer's element.
+class LayerKeys final : public Keys {
+public:
+    LayerKeys(const Keys& all, int64_t index) : all_(all), index_(index) {}
+
+    std::optional<Value> find(std::string_view key) const override {
+        const std::optional<double> value = all_.of_layer(key, index_);
+        return value ? std::optional<Value>(*value) : std::nullopt;
+    }
+    std::vector<Value> elements(std::string_view key, int64_t count) const override {
+        return all_.elements(key, count);
+    }
+
+private:
+    const Keys& all_;
+    int64_t index_;
+};
+
 class MoeBlockReader {
 public:
     MoeBlockReader(const Metadata& metadata, std::string_view architecture, int64_t index, LayerTensors tensors)
@@ -75,20 +96,18 @@ public:
         const std::span sizes = tensors_.take("ffn_down_exps.weight").of_rank(3, "experts, hidden, width").shape();
         const int64_t experts = sizes[0];
         hidden_ = sizes[1];
-        metadata_.require_agreement(key("expert_count"), experts);
-        metadata_.require_agreement(key("embedding_length"), hidden_);
+        if (!architecture_.gguf_keys.experts_by_layer || experts > integer("expert_count", 0))
+            metadata_.require_agreement(key("expert_count"), experts);
+        const bool latent = wanted(architecture_.latent, tensors_.contains("ffn_latent_down.weight"));
+        if (!latent && !architecture_.routed_only) metadata_.require_agreement(key("embedding_length"), hidden_);
 
         MoeBlock block{.routing = read_routing(experts), .weight_on_input = architecture_.weight_on_input};
-        block.routed = read_experts("exps", experts, sizes[2]);
+        block.routed = read_experts("_exps", experts, sizes[2]);
         block.routed_tensors = tensors_.taken();
-        block.routed.limit = read_limit("swiglu_clamp_exp", 0);
-        read_router(block);
-        if (wanted(architecture_.shared, shared_expert_announced())) {
-            block.shared =
-                read_experts("shexp", 1, tensors_.take("ffn_down_shexp.weight").tensor().as_weights().columns);
-            block.shared->limit = read_limit(
-                "swiglu_clamp_shexp", architecture_.activation == MOEBLAS_SILU_CLAMP_BEFORE ? block.routed.limit : 0);
-        }
+        read_limits(block.routed);
+        if (latent) read_latent(block);
+        if (!architecture_.routed_only) read_router(block);
+        if (wanted(architecture_.shared, shared_expert_announced())) read_shared(block);
         if (architecture_.shared_gate)
             block.shared_gate =
                 LinearWeight::as_stored(tensors_.take("ffn_gate_inp_shexp.weight").of_shape({hidden_}), 1, hidden_);
@@ -102,15 +121,43 @@ private:
         return metadata_.integer(key(name)).value_or(otherwise);
     }
 
+    // Until here, `hidden_` is the latent size.
+    void read_latent(MoeBlock& block) {
+        const int64_t latent = hidden_;
+        hidden_ = tensors_.take("ffn_latent_down.weight").tensor().as_weights().columns;
+        metadata_.require_agreement(key("embedding_length"), hidden_);
+        block.latent = {read_projection("ffn_latent_down", 1, latent, hidden_)[0],
+                        read_projection("ffn_latent_up", 1, hidden_, latent)[0]};
+        block.latent->down.require_sizes(latent, hidden_);
+        block.latent->up.require_sizes(hidden_, latent);
+    }
+
+    void read_shared(MoeBlock& block) {
+        const std::string group = architecture_.shared_is_dense ? "" : "_shexp";
+        ExpertWeights& shared = block.shared.emplace(
+            read_experts(group, 1, tensors_.take("ffn_down" + group + ".weight").tensor().as_weights().columns));
+        shared.limit = block.routed.limit;
+        shared.alpha = block.routed.alpha;
+        if (architecture_.shared_is_unclamped) {
+            shared.limit = 0;
+        } else if (clamps()) {
+            shared.limit =
+                read_limit("swiglu_clamp_shexp", shared.activation == MOEBLAS_SILU_CLAMP_BEFORE ? shared.limit : 0);
+        }
+        block.scale_output(architecture_.scale_with_shared);
+    }
+
     void read_router(MoeBlock& block) {
         const int64_t experts = block.routing.experts;
         const TensorView router = tensors_.take("ffn_gate_inp.weight").of_shape({experts, hidden_});
-        if (architecture_.hashed_layers && tensors_.take_if_there("ffn_gate_tid2eid.weight")) return;
         block.router = LinearWeight::as_stored(router, experts, hidden_);
         block.router->require_sizes(experts, hidden_);
+        if (architecture_.hashed_layers && tensors_.contains("ffn_gate_tid2eid.weight"))
+            return block.set_token_experts(tensors_.take("ffn_gate_tid2eid.weight"));
         if (architecture_.biases) block.router_bias = tensors_.take_floats("ffn_gate_inp.bias", {experts});
-        if (wanted(architecture_.selection_bias, tensors_.contains("exp_probs_b.bias")))
-            block.selection_bias = tensors_.take_floats("exp_probs_b.bias", {experts});
+        const char* bias = tensors_.contains("exp_probs_b") ? "exp_probs_b" : "exp_probs_b.bias";
+        if (wanted(architecture_.selection_bias, tensors_.contains(bias)))
+            block.selection_bias = tensors_.take_floats(bias, {experts});
         if (architecture_.own_norms) {
             block.norms = {tensors_.take_floats("ffn_gate_inp.scale", {hidden_}),
                            tensors_.take_floats("pre_ffw_norm_2.weight", {hidden_})};
@@ -137,10 +184,15 @@ private:
     }
 
     ExpertWeights read_experts(std::string_view group, int64_t count, int64_t width) {
-        const auto stem = [&](const char* projection) { return fmt::format("ffn_{}_{}", projection, group); };
+        const auto stem = [&](const char* projection) { return fmt::format("ffn_{}{}", projection, group); };
         ExpertWeights experts{.activation = architecture_.activation};
-        if (architecture_.gated && tensors_.contains(stem("gate_up") + ".weight")) {
-            for (const LinearWeight& both : read_projection(stem("gate_up"), count, 2 * width, hidden_)) {
+        // Granite's shared expert may have both under the name of up.
+        const FileTensor* up = tensors_.peek(stem("up") + ".weight");
+        const bool up_is_both = up != nullptr && up->shape == std::vector{2 * width, hidden_} &&
+                                !tensors_.contains(stem("gate") + ".weight");
+        if (architecture_.gated && (up_is_both || tensors_.contains(stem("gate_up") + ".weight"))) {
+            for (const LinearWeight& both :
+                 read_projection(stem(up_is_both ? "up" : "gate_up"), count, 2 * width, hidden_)) {
                 experts.gate.push_back(both.half(0, false));
                 experts.up.push_back(both.half(1, false));
             }
@@ -153,13 +205,25 @@ private:
         return experts;
     }
 
+    bool clamps() const {
+        return architecture_.activation == MOEBLAS_SILU_CLAMP_BEFORE ||
+               architecture_.activation == MOEBLAS_SILU_CLAMP_AFTER;
+    }
+
+    void read_limits(ExpertWeights& routed) const {
+        if (clamps()) routed.limit = read_limit("swiglu_clamp_exp", 0);
+        if (routed.activation != MOEBLAS_SITU) return;
+        // llama.cpp has no defaults for these.
+        routed.limit = read_limit("activation.situ_beta", NAN);
+        routed.alpha = read_limit("activation.situ_linear_beta", NAN);
+    }
+
     float read_limit(const char* name, float otherwise) const {
-        const moeblas_activation activation = architecture_.activation;
-        if (activation != MOEBLAS_SILU_CLAMP_BEFORE && activation != MOEBLAS_SILU_CLAMP_AFTER) return 0;
         return finite_number(key(name), metadata_.of_layer(key(name), index_).value_or(otherwise), 0);
     }
 
     bool shared_expert_announced() const {
+        if (architecture_.shared_is_dense) return tensors_.contains("ffn_up.weight");
         return tensors_.contains("ffn_down_shexp.weight") || integer("expert_shared_count", 0) > 0 ||
                integer("expert_shared_feed_forward_length", 0) > 0;
     }
@@ -178,6 +242,10 @@ private:
             fail(MOEBLAS_UNSUPPORTED, "{} is {}, where 1 (softmax), 2 (sigmoid) or 4 (sqrt-softplus) was expected",
                  key("expert_gating_func"), function);
         }
+        if (routing.scoring == MOEBLAS_SIGMOID_LOGIT_BIAS) {
+            if (function == 0 || function == 2) return;
+            fail(MOEBLAS_UNSUPPORTED, "{} is {}, where 2 (sigmoid) was expected", key("expert_gating_func"), function);
+        }
         if (function == 1) routing.scoring = MOEBLAS_SOFTMAX;
         if (function == 2 || (function == 0 && is_early_glm_flash())) routing.scoring = MOEBLAS_SIGMOID;
         if (function == 4) routing.scoring = MOEBLAS_SQRT_SOFTPLUS;
@@ -186,14 +254,18 @@ private:
     moeblas_route_desc read_routing(int64_t experts) const {
         moeblas_route_desc routing{.scoring = architecture_.scoring, .renormalize = architecture_.renormalize};
         if (architecture_.gguf_keys.scoring) read_scoring(routing);
-        if (architecture_.gguf_keys.renormalize) routing.renormalize = integer("expert_weights_norm", 0) != 0;
+        if (const std::optional<bool> usual = architecture_.gguf_keys.renormalize)
+            routing.renormalize = integer("expert_weights_norm", *usual ? 1 : 0) != 0;
         if (architecture_.gguf_keys.scale) {
             const std::string scale = key("expert_weights_scale");
             routing.scale =
                 finite_number(scale, metadata_.number(scale).value_or(0), std::numeric_limits<float>::lowest());
         }
-        read_top_k(metadata_, {key("expert_used_count"), key("expert_group_count"), key("expert_group_used_count")},
-                   experts, routing);
+        read_top_k(LayerKeys(metadata_, index_),
+                   {key("expert_used_count"), key("expert_group_count"), key("expert_group_used_count")}, experts,
+                   routing);
+        // llama.cpp ranks Llama 4's experts by their logits, which matters only to groups.
+        if (architecture_.weight_on_input && routing.groups > 1) routing.scoring = MOEBLAS_SIGMOID_LOGIT_BIAS;
         return routing;
     }
 
@@ -228,7 +300,7 @@ void find_layers(const Metadata& metadata, Model& model) {
         const std::optional<LayerName> name = split_name(tensor, "blk.");
         if (!name) continue;
         LayerTensors& block = blocks[name->index];
-        if (is_in_block(name->rest, known != nullptr && known->own_norms)) block.add(name->rest, tensor);
+        if (is_in_block(name->rest, known != nullptr ? *known : Architecture{})) block.add(name->rest, tensor);
     }
     for (auto& [index, tensors] : blocks) {
         model.add_layer(index);

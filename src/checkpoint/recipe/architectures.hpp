@@ -6,11 +6,12 @@
 // transformers. The two read different keys and have different defaults, and a key that they do not read for an
 // architecture must change nothing here either.
 //
-// To add an architecture, add its row. Then prove the row: a builder in tools/gguf_architectures.py has it compared
-// with llama.cpp, and settings in tests/python/model_types.py have it compared with transformers.
+// To add an architecture, add its row. tests/python/test_architectures.py then compares it with llama.cpp, and settings
+// in tests/python/model_types.py have it compared with transformers.
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "checkpoint/keys.hpp"
@@ -26,9 +27,10 @@ inline bool wanted(Presence need, bool present) {
 
 // The routing keys that llama.cpp reads. Without them, it neither renormalizes nor scales.
 struct GgufKeys {
-    bool scoring = false;      // expert_gating_func
-    bool renormalize = false;  // expert_weights_norm
-    bool scale = false;        // expert_weights_scale
+    bool scoring = false;               // expert_gating_func
+    std::optional<bool> renormalize{};  // expert_weights_norm, with its default
+    bool scale = false;                 // expert_weights_scale
+    bool experts_by_layer = false;      // expert_count is only the most that a layer has
 };
 
 // The keys that transformers reads. Those with a value here are read, and that value is their default.
@@ -39,9 +41,12 @@ struct ConfigKeys {
     std::optional<bool> renormalize{};
     std::optional<float> scale{};
     int32_t groups = 0, groups_used = 0;
-    int32_t shared = 0;  // an optional shared expert is there unless this is 0
-    bool null_scale_is_default = false;
-    bool lists_by_layer = false;  // a count may be a list, with an entry for each layer
+    int32_t shared = 0;                 // an optional shared expert is there unless this is 0
+    bool null_is_default = false;       // for the scale and the groups
+    bool softmax_renormalizes = false;  // whatever the key says
+    bool only_silu = false;             // the activation's key reaches only the shared expert
+    bool interleaved = false;           // the rows of gate_up_proj
+    bool lists_by_layer = false;        // a count may be a list, with an entry for each layer
 
     // An empty name is not read.
     Names experts_key{"num_experts", "num_local_experts"};
@@ -49,11 +54,14 @@ struct ConfigKeys {
     Names width_key{"moe_intermediate_size"};
     Names renormalize_key{"norm_topk_prob"};
     Names groups_key{"n_group"};
-    std::string_view scale_key = "routed_scaling_factor";
+    Names scale_key{"routed_scaling_factor"};
     Names shared_key{"n_shared_experts"};
     std::string_view activation_key = "hidden_act";
     std::string_view scoring_key{}, method_key{};
     std::string_view selection_bias_key{};  // turns the bias off if it is false
+    std::string_view combination_key{};     // "average" or "sum", of the routed and the shared experts
+    std::string_view soft_cap_key{};        // of the router's logits, which must be 0
+    Names limits_key{"swiglu_limits"}, shared_limits_key{"swiglu_limits_shared"};
 };
 
 struct Architecture {
@@ -63,17 +71,27 @@ struct Architecture {
     moeblas_scoring scoring = MOEBLAS_SOFTMAX;
     bool renormalize = false;
     Presence selection_bias = Presence::kNever;  // only GGUF files may leave an optional one out
-    bool hashed_layers = false;  // some layers look their experts up by the token's id, and have no router here
-    bool biases = false;         // on the router and every projection
+    bool hashed_layers = false;                  // some layers look their experts up by the token's id
+    bool biases = false;                         // on the router and every projection
     moeblas_activation activation = MOEBLAS_SILU;
     bool gated = true;
     bool weight_on_input = false;
+    Presence latent = Presence::kNever;
     Presence shared = Presence::kNever;
     bool shared_gate = false;
-    bool own_norms = false;  // see MoeBlock::norms; the layer's dense block is no part of the MoE block
+    bool shared_is_dense = false;  // it has the names of a dense layer's block
+    bool shared_is_unclamped = false;
+    float scale_with_shared = 1;  // on the block's output, if there is a shared expert
+    bool own_norms = false;       // see MoeBlock::norms; the layer's dense block is no part of the MoE block
+    // A recipe cannot say what the rest of the block does, so it is the routed experts alone, and has no router.
+    bool routed_only = false;
+    // How the names start of tensors that lie among the block's, but are used before or after it.
+    std::array<std::string_view, 4> outside{};
 
     GgufKeys gguf_keys{};
     ConfigKeys config{};
+
+    bool is_outside(std::string_view tensor) const;
 };
 
 using ArchitectureName = std::string_view Architecture::*;

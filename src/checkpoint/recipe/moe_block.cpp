@@ -73,6 +73,18 @@ void ExpertWeights::check(int64_t hidden) const {
     }
 }
 
+void MoeBlock::set_token_experts(const TensorView& table) {
+    const int64_t vocabulary = table.of_type({"i32", "i64"}).of_rank(2, "vocabulary, experts a token").shape()[0];
+    token_experts = table.of_shape({vocabulary, routing.top_k});
+    routing.groups = routing.groups_used = 0;
+}
+
+void MoeBlock::scale_output(float factor) {
+    if (factor == 1 || !shared) return;
+    routing.scale = factor * (routing.scale != 0 ? routing.scale : 1);
+    shared->output_scale = factor;
+}
+
 void LayerTensors::add(std::string_view name, const FileTensor& tensor) {
     // Where two shorten alike, the second keeps its full name, which no reader takes.
     if (!entries_.emplace(name, Entry{&tensor}).second) entries_.emplace(tensor.name, Entry{&tensor});

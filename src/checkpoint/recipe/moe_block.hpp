@@ -43,6 +43,7 @@ struct ExpertWeights {
     std::vector<LinearWeight> gate, up, down;
     moeblas_activation activation = MOEBLAS_SILU;
     float limit = 0, alpha = 0;
+    float output_scale = 1;
 
     // Fails unless the matrices fit together, with one type for each projection.
     void check(int64_t hidden) const;
@@ -59,8 +60,18 @@ struct MoeBlock {
         TensorView router, experts;
     };
     std::optional<Norms> norms;
+    struct Latent {
+        LinearWeight down, up;
+    };
+    std::optional<Latent> latent;
+    std::optional<TensorView> token_experts;  // i32 or i64 [vocabulary][R]; `router` is then a hash router
     bool weight_on_input = false;
     std::vector<const FileTensor*> tensors, routed_tensors;
+
+    // Fails unless it is a table of the routing's experts.
+    void set_token_experts(const TensorView& table);
+    // For a block with a shared expert. The routed experts take their part through the router's weights.
+    void scale_output(float factor);
 };
 
 // A layer's feed-forward tensors, by short names. It notes which have been taken, so that none is ignored.

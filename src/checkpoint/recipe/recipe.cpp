@@ -70,6 +70,11 @@ public:
         return orders_[place];
     }
 
+    void scale(float factor) {
+        for (float& value : scales_) value *= factor;
+        for (float& value : bias_) value *= factor;
+    }
+
     const moeblas_tensor* tensor() const { return &tensor_; }
     const float* bias() const { return or_null(bias_); }
     const float* scales() const {
@@ -162,23 +167,43 @@ Recipe::Recipe(const MoeBlock& block, const moeblas_load_options& options) : ten
         keep(count == 0 ? block.routing : moeblas_route_desc{sizeof(moeblas_route_desc), count, block.routing.top_k});
     desc_.weight_on_input = block.weight_on_input;
     if (block.router && count == 0) {
-        desc_.router = load_router(*block.router, block.norms);
+        (block.token_experts ? desc_.hash_router : desc_.router) = load_matrix(*block.router, block.norms);
+        if (block.token_experts) {
+            desc_.token_experts = load_token_experts(*block.token_experts, block.routing.experts);
+            desc_.vocabulary = block.token_experts->shape()[0];
+        }
         desc_.router_bias = keep_floats(block.router_bias);
         desc_.selection_bias = keep_floats(block.selection_bias);
         desc_.expert_scale = keep_floats(block.expert_scale);
     }
     if (block.shared) desc_.shared = load_experts(*block.shared, std::array{0}, {.outline = options.outline});
-    if (block.shared_gate) desc_.shared_gate = load_router(*block.shared_gate, {});
+    if (block.shared_gate) desc_.shared_gate = load_matrix(*block.shared_gate);
+    if (block.latent) {
+        desc_.latent_down = load_matrix(block.latent->down);
+        desc_.latent_up = load_matrix(block.latent->up);
+    }
 }
 
 const float* Recipe::keep_floats(const std::optional<TensorView>& array) {
     return array ? keep(array->floats())->data() : nullptr;
 }
 
-// A router has no room for scales or orders, so one that needs converting becomes f32.
-const moeblas_tensor* Recipe::load_router(const LinearWeight& matrix, const std::optional<MoeBlock::Norms>& norms) {
+const int32_t* Recipe::load_token_experts(const TensorView& table, int32_t experts) {
+    std::vector<int32_t>& entries = *keep(std::vector<int32_t>(table.size()));
+    const bool wide = table.type() == "i64";
+    for (int64_t at = 0; at < table.size(); ++at) {
+        const int64_t expert = wide ? table.at<int64_t>(at) : table.at<int32_t>(at);
+        if (expert < 0 || expert >= experts)
+            table.refuse(MOEBLAS_BAD_FILE, "names expert {}, and there are {}", expert, experts);
+        entries[at] = static_cast<int32_t>(expert);
+    }
+    return entries.data();
+}
+
+// A router or a latent projection has no room for scales or orders, so one that needs them becomes f32.
+const moeblas_tensor* Recipe::load_matrix(const LinearWeight& matrix, const std::optional<MoeBlock::Norms>& norms) {
     moeblas_tensor tensor{sizeof(tensor), matrix.format->type, 1, matrix.rows, matrix.columns, matrix.stored.data()};
-    if (!matrix.convert && !norms) return keep(tensor);
+    if (!matrix.convert && !matrix.scale && !norms) return keep(tensor);
     std::vector<float>& values = *keep(std::vector<float>(matrix.rows * matrix.columns));
     matrix.decode(values.data());
     if (norms) {
@@ -216,6 +241,7 @@ const moeblas_experts* Recipe::load_experts(const ExpertWeights& from, std::span
             up->fill(place, order);
         });
     }
+    down->scale(from.output_scale);
     moeblas_experts experts{.struct_size = sizeof(experts),
                             .up = up->tensor(),
                             .down = down->tensor(),

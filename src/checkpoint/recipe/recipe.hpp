@@ -24,7 +24,8 @@ private:
     template <class T>
     T* keep(T value);
     const float* keep_floats(const std::optional<TensorView>& array);
-    const moeblas_tensor* load_router(const LinearWeight& matrix, const std::optional<MoeBlock::Norms>& norms);
+    const moeblas_tensor* load_matrix(const LinearWeight& matrix, const std::optional<MoeBlock::Norms>& norms = {});
+    const int32_t* load_token_experts(const TensorView& table, int32_t experts);
     const moeblas_experts* load_experts(const ExpertWeights& from, std::span<const int32_t> chosen,
                                         const moeblas_load_options& options);
     void forget_pages() const;

@@ -18,7 +18,8 @@ using Names = std::initializer_list<const char*>;
 
 std::string text_type(const Config& config) {
     const std::string prefix = text_prefix(config);
-    if (const auto own = config.text(prefix + "model_type")) return std::string(own->substr(0, kMaxNameBytes));
+    if (const std::string_view own = config.text(prefix + "model_type").value_or(""); !own.empty())
+        return std::string(own.substr(0, kMaxNameBytes));
     const std::string outer(config.text("model_type").value_or("").substr(0, kMaxNameBytes));
     return outer == "step3p7" ? "step3p5" : prefix.empty() ? "" : outer + "_text";
 }
@@ -42,26 +43,34 @@ public:
 
     MoeBlock read() {
         MoeBlock block{.weight_on_input = architecture_.weight_on_input};
-        const LinearWeight router = read_linear(
-            module({"gate", "router", "router.layer", "router.proj", "router.gate", "gate.wg"}), quantization_);
-        const int64_t experts = router.rows;
-        const int64_t hidden = router.columns;
+        if (!architecture_.routed_only) {
+            block.router = read_linear(
+                module({"gate", "router", "router.layer", "router.proj", "router.gate", "gate.wg"}), quantization_);
+        }
+        const int64_t experts =
+            block.router ? block.router->rows : config_.count_up_to(key(keys_.experts_key), MOEBLAS_MAX_EXPERTS);
+        const int64_t hidden =
+            block.router ? block.router->columns : config_.count_up_to(key({"hidden_size"}), MOEBLAS_MAX_WIDTH);
         config_.require_agreement(key(keys_.experts_key), experts);
         config_.require_agreement(key({"hidden_size"}), hidden);
         block.routing = read_routing(experts);
         const int64_t before = std::ssize(tensors_.taken());
         block.routed = read_routed(experts);
         block.routed_tensors.assign(tensors_.taken().begin() + before, tensors_.taken().end());
-        block.routed.check(hidden);
+        if (wanted(architecture_.latent, or_zero({"moe_latent_size"}, 0) != 0)) read_latent(block, hidden);
+        block.routed.check(block.latent ? block.latent->down.rows : hidden);
         config_.require_agreement(key(keys_.width_key), block.routed.up[0].rows);
-        read_activation(block.routed, "swiglu_limits");
-        read_router(router, block);
+        read_activation(block.routed, keys_.limits_key);
+        if (block.router) read_router(block, hidden);
         if (architecture_.shared == kOptional ? or_zero(keys_.shared_key, keys_.shared) > 0
                                               : architecture_.shared == kAlways) {
             ExpertWeights& shared = block.shared.emplace();
             add_expert(shared, start({"shared_experts.", "shared_expert.", "share_expert.", "shared_mlp."}), 0, 0);
             shared.check(hidden);
-            read_activation(shared, "swiglu_limits_shared");
+            read_activation(shared, keys_.shared_limits_key);
+            if (architecture_.shared_is_unclamped) shared.limit = 0;
+            if (named(keys_.combination_key, {{"sum", 0}, {"average", 1}}, 1) != 0)
+                block.scale_output(architecture_.scale_with_shared);
         }
         if (architecture_.shared_gate) {
             block.shared_gate = read_linear(module({"shared_expert_gate"}), quantization_);
@@ -110,6 +119,10 @@ private:
         return key(names);
     }
 
+    std::string setting(const ConfigKeys::Names& names) const {
+        return keys_.null_is_default ? key(names) : not_null(names);
+    }
+
     moeblas_route_desc read_routing(int64_t experts) const {
         moeblas_route_desc routing{.top_k = keys_.top_k,
                                    .renormalize = architecture_.renormalize,
@@ -120,13 +133,17 @@ private:
                   {{"softmax", MOEBLAS_SOFTMAX}, {"sigmoid", MOEBLAS_SIGMOID}, {"sqrtsoftplus", MOEBLAS_SQRT_SOFTPLUS}},
                   architecture_.scoring);
         if (keys_.renormalize) routing.renormalize = or_zero(keys_.renormalize_key, *keys_.renormalize) != 0;
+        if (keys_.softmax_renormalizes && routing.scoring == MOEBLAS_SOFTMAX) routing.renormalize = 1;
         // In a moeblas_route_desc, a scale of 0 would mean 1.
-        if (keys_.scale) {
-            const ConfigKeys::Names scale_key{keys_.scale_key};
-            routing.scale = positive(keys_.null_scale_is_default ? key(scale_key) : not_null(scale_key), *keys_.scale);
-        }
+        if (keys_.scale) routing.scale = positive(setting(keys_.scale_key), *keys_.scale);
+        if (const std::string cap = key({keys_.soft_cap_key}); config_.number(cap).value_or(0) > 0)
+            fail(MOEBLAS_UNSUPPORTED, "{} is not 0, and a router with capped logits is not supported", cap);
+        routing.scoring =
+            named(keys_.method_key, {{"greedy", MOEBLAS_SOFTMAX}, {"group_limited_greedy", MOEBLAS_SOFTMAX_GROUP_MAX}},
+                  routing.scoring);
         RoutingKeys names{not_null(keys_.top_k_key), "(none)", "(none)"};
-        if (keys_.groups != 0) names = {names.top_k, not_null(keys_.groups_key), not_null({"topk_group"})};
+        if (keys_.groups != 0 || routing.scoring == MOEBLAS_SOFTMAX_GROUP_MAX)
+            names = {names.top_k, setting(keys_.groups_key), setting({"topk_group"})};
         read_top_k(config_, names, experts, routing);
         return routing;
     }
@@ -147,47 +164,58 @@ private:
         fail(MOEBLAS_UNSUPPORTED, "{} is {:?}, which is not supported", name, text->substr(0, kMaxNameBytes));
     }
 
-    // Leaves the block without a router if it chooses in a way that ours cannot.
-    void read_router(const LinearWeight& router, MoeBlock& block) {
-        const int64_t experts = router.rows;
-        if (architecture_.hashed_layers && tensors_.take_if_there("gate.tid2eid")) return;
-        // DeepSeek-V2 ranks a group by its best expert, not its best two.
-        if (!keys_.method_key.empty() && config_.text(not_null({keys_.method_key})).value_or("greedy") != "greedy")
-            return;
-        block.router = router;
+    void read_latent(MoeBlock& block, int64_t hidden) {
+        const int64_t latent = config_.count_up_to(key({"moe_latent_size"}), MOEBLAS_MAX_WIDTH);
+        block.latent = {read_linear(module({"fc1_latent_proj"}), quantization_),
+                        read_linear(module({"fc2_latent_proj"}), quantization_)};
+        block.latent->down.require_sizes(latent, hidden);
+        block.latent->up.require_sizes(hidden, latent);
+    }
+
+    // What goes with the router's weights.
+    void read_router(MoeBlock& block, int64_t hidden) {
+        const int64_t experts = block.routing.experts;
+        if (architecture_.hashed_layers && tensors_.contains("gate.tid2eid"))
+            return block.set_token_experts(tensors_.take("gate.tid2eid"));
         if (architecture_.biases) block.router_bias = tensors_.take_floats("router.bias", {experts});
         const bool bias_is_off = !keys_.selection_bias_key.empty() && or_zero({keys_.selection_bias_key}, 1) == 0;
         if (architecture_.selection_bias != kNever && !bias_is_off) {
-            const std::string name = start({"gate.e_score_correction_bias", "e_score_correction_bias", "router_bias",
-                                            "gate.bias", "expert_bias", "moe_statics.e_score_correction_bias",
-                                            "gate.moe_statics.e_score_correction_bias"});
+            const std::string name =
+                start({"gate.e_score_correction_bias", "e_score_correction_bias", "router_bias", "gate.bias",
+                       "expert_bias", "moe_statics.e_score_correction_bias", "gate.moe_statics.e_score_correction_bias",
+                       "gate.expert_bias", "router.expert_bias", "experts.e_score_correction_bias"});
             block.selection_bias = tensors_.take_floats(name, {experts});
         }
         if (architecture_.own_norms) {
             block.expert_scale = tensors_.take_floats("router.per_expert_scale", {experts});
-            block.norms = {tensors_.take_floats("router.scale", {router.columns}),
-                           tensors_.take_floats("pre_feedforward_layernorm_2.weight", {router.columns})};
+            block.norms = {tensors_.take_floats("router.scale", {hidden}),
+                           tensors_.take_floats("pre_feedforward_layernorm_2.weight", {hidden})};
         }
     }
 
-    void read_activation(ExpertWeights& experts, const char* limits) const {
+    void read_activation(ExpertWeights& experts, const ConfigKeys::Names& limits) const {
         const moeblas_activation usual = architecture_.activation;
         const bool clamps = usual == MOEBLAS_SILU_CLAMP_BEFORE;
-        experts.activation = clamps ? named(keys_.activation_key, {{"silu", usual}, {"swish", usual}}, usual)
-                                    : named(keys_.activation_key,
-                                            {{"silu", MOEBLAS_SILU},
-                                             {"swish", MOEBLAS_SILU},
-                                             {"gelu", MOEBLAS_GELU},
-                                             {"gelu_pytorch_tanh", MOEBLAS_GELU_TANH},
-                                             {"gelu_new", MOEBLAS_GELU_TANH},
-                                             {"relu", MOEBLAS_RELU},
-                                             {"relu2", MOEBLAS_RELU_SQUARED}},
-                                            usual);
+        const bool only_silu = clamps || usual == MOEBLAS_SILU_CLAMP_AFTER || keys_.only_silu;
+        experts.activation = only_silu ? named(keys_.activation_key, {{"silu", usual}, {"swish", usual}}, usual)
+                                       : named(keys_.activation_key,
+                                               {{"silu", MOEBLAS_SILU},
+                                                {"swish", MOEBLAS_SILU},
+                                                {"gelu", MOEBLAS_GELU},
+                                                {"gelu_pytorch_tanh", MOEBLAS_GELU_TANH},
+                                                {"gelu_new", MOEBLAS_GELU_TANH},
+                                                {"relu", MOEBLAS_RELU},
+                                                {"relu2", MOEBLAS_RELU_SQUARED}},
+                                               usual);
         if (usual == MOEBLAS_SILU_CLAMP_AFTER)
-            experts.limit = finite_number(key({limits}), config_.of_layer(key({limits}), index_).value_or(0), 0);
+            experts.limit = finite_number(key(limits), config_.of_layer(key(limits), index_).value_or(0), 0);
         if (clamps || usual == MOEBLAS_SWIGLU_OAI)
             experts.limit = positive(not_null({"swiglu_limit"}), clamps ? 10 : 7);
         if (usual == MOEBLAS_SWIGLU_OAI) experts.alpha = positive(not_null({"swiglu_alpha"}), 1.702);
+        if (usual == MOEBLAS_SITU) {
+            experts.limit = positive(not_null({"mlp_gate_softcap"}), 4);
+            experts.alpha = positive(not_null({"mlp_up_softcap"}), 25);
+        }
     }
 
     ExpertWeights read_routed(int64_t experts) {
@@ -209,20 +237,21 @@ private:
     }
 
     void add_expert(ExpertWeights& to, const std::string& stem, int64_t expert, int64_t experts) {
-        const LinearModule down = module({"down_proj", "w2", "output_linear"}, stem, expert, experts);
-        const LinearModule both = module({"gate_up_proj", "input_linear"}, stem, expert, experts);
+        const LinearModule down =
+            module({"down_proj", "w2", "output_linear", "fc2", "w2_weight"}, stem, expert, experts);
+        const LinearModule both = module({"gate_up_proj", "input_linear", "fc1", "w13_weight"}, stem, expert, experts);
         if (!architecture_.gated || !both.exists()) {
             const bool numbered = LinearModule(tensors_, stem + "w2").exists();
             if (architecture_.gated)
-                to.gate.push_back(
-                    read_projection(module({numbered ? "w1" : "gate_proj", "w1"}, stem, expert, experts)));
+                to.gate.push_back(read_projection(
+                    module({numbered ? "w1" : "gate_proj", "w1", "linear_gate"}, stem, expert, experts)));
             to.up.push_back(read_projection(module({numbered ? "w3" : "up_proj", "w3"}, stem, expert, experts)));
             to.down.push_back(read_projection(down));
             return;
         }
         const bool transposed = are_transposed(both, down, quantization_);
         const LinearWeight matrix = read_projection(both, transposed);
-        const bool interleaved = architecture_.activation == MOEBLAS_SWIGLU_OAI;
+        const bool interleaved = keys_.interleaved || tensors_.contains(stem + "w13_weight");
         to.gate.push_back(matrix.half(0, interleaved));
         to.up.push_back(matrix.half(1, interleaved));
         to.down.push_back(read_projection(down, transposed));
@@ -241,7 +270,8 @@ private:
 std::string_view layers_prefix(const Model& model) {
     for (const std::string_view prefix :
          {"model.layers.", "model.language_model.layers.", "language_model.model.layers.", "language_model.layers.",
-          "backbone.layers."}) {
+          "backbone.layers.", "model.llm.layers.", "thinker.model.layers.", "language_model.backbone.layers.",
+          "language_model.model.blocks."}) {
         const auto found = model.tensors_by_name.lower_bound(prefix);
         if (found != model.tensors_by_name.end() && found->first.starts_with(prefix)) return prefix;
     }
@@ -249,15 +279,19 @@ std::string_view layers_prefix(const Model& model) {
 }
 
 // Drops the name of the module that holds the block, which says nothing.
-void add_if_in_block(const FileTensor& tensor, std::string_view name, bool own_norms, LayerTensors& block) {
+void add_if_in_block(const FileTensor& tensor, std::string_view name, const Architecture& architecture,
+                     LayerTensors& block) {
+    const bool own_norms = architecture.own_norms;
     const auto starts_with_any = [&](Names starts) {
         return std::ranges::any_of(starts, [&](const char* start) { return name.starts_with(start); });
     };
     const bool held =
         !own_norms && starts_with_any({"mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe."});
-    const bool beside = starts_with_any({"experts.", "router.", "share_expert.", "shared_mlp."}) ||
-                        (own_norms && name.starts_with("pre_feedforward_layernorm_2."));
+    const bool beside =
+        starts_with_any({"experts.", "router.", "gate.", "share_expert.", "shared_experts.", "shared_mlp."}) ||
+        (own_norms && name.starts_with("pre_feedforward_layernorm_2."));
     if (held) name.remove_prefix(name.find('.') + 1);
+    if (architecture.is_outside(name) || (architecture.routed_only && !name.starts_with("experts."))) return;
     if (held || (beside && block.prefix.empty()))
         block.prefix = tensor.name.substr(0, tensor.name.size() - name.size());
     if (held || beside) block.add(name, tensor);
@@ -294,7 +328,10 @@ std::vector<LinearWeight> find_matrices(const QuantizationConfig& quantization, 
 
 std::string text_prefix(const Config& config) {
     const bool flat = find_architecture(&Architecture::model_type, config.text("model_type").value_or("")) != nullptr;
-    return !flat && config.any_starts_with("text_config.") ? "text_config." : "";
+    for (const char* prefix : {"text_config.", "llm_config.", "thinker_config.text_config."}) {
+        if (!flat && config.any_starts_with(prefix)) return prefix;
+    }
+    return "";
 }
 
 void find_layers(const Config& config, Model& model) {
@@ -304,7 +341,7 @@ void find_layers(const Config& config, Model& model) {
     std::map<size_t, LayerTensors> blocks;
     for (const FileTensor& tensor : model.tensors) {
         if (const auto name = split_name(tensor, prefix))
-            add_if_in_block(tensor, name->rest, known != nullptr && known->own_norms, blocks[name->index]);
+            add_if_in_block(tensor, name->rest, known != nullptr ? *known : Architecture{}, blocks[name->index]);
     }
     for (auto& [index, tensors] : blocks) {
         model.add_layer(index);
