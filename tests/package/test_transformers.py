@@ -277,8 +277,8 @@ def test_gguf_means_the_same_to_llama_cpp(make_model, architecture, edit, tmp_pa
 
 
 def test_gguf_files_that_are_another_model(make_model, tmp_path):
-    with pytest.raises(ValueError, match="one of the architectures qwen3moe, llama.* is 'llama4'"):
-        from_pretrained(make_model("llama4", layers=4))
+    with pytest.raises(ValueError, match="one of the architectures qwen3moe, llama.* is 'step35'"):
+        from_pretrained(make_model("step35"))
     path = change(
         make_model(), lambda file: file.set_tensor("rope_freqs.weight", np.ones(32, "f")), tmp_path / "m.gguf"
     )

@@ -1,236 +1,176 @@
-"""The configuration and the weights outside the routed experts, from a GGUF file as llama.cpp's converter writes it."""
+"""The weights outside the routed experts, from a GGUF file. This undoes what llama.cpp's converter did to them."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import re
 from collections.abc import Callable
-from typing import Any
 
+import gguf
 import numpy as np
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from .._model import Model
+from .._arrays import Array
+from .._model import Matrix, Model
+from ._gguf_config import gguf_config
 from ._weights import LazyTensor, lazy_tensor, other_tensors, refuse_unused
 
-_OUTSIDE_LAYERS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_INSIDE_LAYERS = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.q_a_proj": "attn_q_a",
-    "self_attn.q_a_layernorm": "attn_q_a_norm",
-    "self_attn.q_b_proj": "attn_q_b",
-    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
-    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
-    "self_attn.kv_b_proj": "attn_kv_b",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.router": "ffn_gate_inp",
-    "block_sparse_moe.router": "ffn_gate_inp",
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
-    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+# The converter respells these ends of names before it looks them up in the gguf package's map.
+_RESPELLED = {
+    ".dt_bias": ".dt_proj.bias",
+    ".e_score_correction_bias": ".e_score_correction.bias",
+    ".expert_bias": ".expert_bias.bias",
+    ".sinks": ".sinks.weight",
+    ".layer_scalar": ".layer_scalar.weight",
+    ".router.scale": ".router.proj.scale",
 }
-_WHOLE_NAMES = {"self_attn.sinks": "attn_sinks.weight", "mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
 # These store each head's query and key rows with the two halves of the rotation interleaved.
-_INTERLEAVED = ("llama", "granitemoe")
-
-
-# llama.cpp applies these keys, and transformers' models have nothing to match them but at these values.
-_NEUTRAL = {"attention.causal": 1, "attention.temperature_scale": 0, "rope.scaling.attn_factor": 1}
+_INTERLEAVED = ("llama", "granitemoe", "granitehybrid")
+# These store a norm's weight with the 1 that transformers adds to it.
+_ONE_ADDED = ("qwen3next", "qwen35moe")
 
 
 class GgufSource:
     needs_renaming = False
 
     def __init__(self, files: Model) -> None:
-        self.files = files
+        self.files, self.config = files, gguf_config(files)
         self.unread: set[str] = set()
-        if files.architecture not in _ARCHITECTURES or not files.moe_layers:
-            raise ValueError(
-                f"a GGUF file must have experts and one of the architectures {', '.join(_ARCHITECTURES)}, "
-                f"but has {len(files.moe_layers)} layers of experts and is {files.architecture!r}"
-            )
-        model_type, particulars = _ARCHITECTURES[files.architecture]
-        self.recipe = files.recipe(files.moe_layers[0])
-        self.config = transformers.AutoConfig.for_model(model_type, **(self.common_settings() | particulars(self)))
-        neutral = _NEUTRAL | {"rope.dimension_count": self.config.head_dim}
-        if files.architecture == "granitemoe":
-            neutral["rope.scaling.finetuned"] = 1  # which there says whether it rotates at all
-        if self.recipe.routing.groups and not hasattr(self.config, "n_group"):
-            neutral["expert_group_count"] = 1
-        for key, value in neutral.items():
-            if (stated := self.number(key, value)) != value:
-                raise ValueError(
-                    f"{files.architecture}.{key} is {stated}, and transformers' {model_type} needs {value}"
-                )
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.files.setting(f"{self.files.architecture}.{key}", default)
-        if not isinstance(value, int | float):
-            raise ValueError(f"the file must have a number for {self.files.architecture}.{key}, but has {value!r}")
-        return value
-
-    def integer(self, key: str, default: int | None = None) -> int:
-        return int(self.number(key, default))
-
-    def has(self, tensor: str) -> bool:
-        return tensor in self.files.shapes
-
-    def common_settings(self) -> dict[str, Any]:
-        hidden, heads = self.integer("embedding_length"), self.integer("attention.head_count")
-        if heads < 1 or not self.has("token_embd.weight"):
-            raise ValueError("the file must be a whole model, with attention heads and a token_embd.weight")
-        tokens = {
-            f"{name}_token_id": self.files.setting(f"tokenizer.ggml.{key}_token_id")
-            for name, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"))
-        }
-        return {
-            "vocab_size": self.files.shapes["token_embd.weight"][0],
-            "hidden_size": hidden,
-            "num_hidden_layers": self.integer("block_count") - self.integer("nextn_predict_layers", 0),
-            "num_attention_heads": heads,
-            "num_key_value_heads": self.integer("attention.head_count_kv", heads),
-            "head_dim": self.integer("attention.key_length", hidden // heads),
-            "attention_bias": self.has("blk.0.attn_q.bias"),
-            "max_position_embeddings": self.integer("context_length"),
-            "rope_parameters": self.rope_parameters(),
-            "rms_norm_eps": float(self.number("attention.layer_norm_rms_epsilon")),
-            "tie_word_embeddings": not self.has("output.weight"),
-            "num_local_experts": self.recipe.experts.count,
-            "num_experts_per_tok": self.recipe.routing.top_k,
-            "intermediate_size": self.recipe.experts.up.shape[1],
-            **tokens,
-        }
-
-    def rope_parameters(self) -> dict[str, Any]:
-        kind = self.files.setting(f"{self.files.architecture}.rope.scaling.type", "linear")
-        factor = float(self.number("rope.scaling.factor", self.number("rope.scale_linear", 0)))
-        plain = {"rope_type": "default", "rope_theta": float(self.number("rope.freq_base", 10000))}
-        if kind == "none" or factor in (0, 1):
-            return plain
-        if kind == "linear":
-            return plain | {"rope_type": "linear", "factor": factor}
-        if kind != "yarn":
-            raise ValueError(f"rope.scaling.type must be none, linear or yarn, but is {kind!r}")
-        yarn = {
-            "rope_type": "yarn",
-            "factor": factor,
-            "original_max_position_embeddings": self.integer("rope.scaling.original_context_length"),
-            "beta_fast": float(self.number("rope.scaling.yarn_beta_fast", 32)),
-            "beta_slow": float(self.number("rope.scaling.yarn_beta_slow", 1)),
-            # The file does not say, but the model's own configuration does.
-            "truncate": self.files.architecture != "gpt-oss",
-        }
-        mscale = 10.0 * self.number("rope.scaling.yarn_log_multiplier", 0)
-        return plain | yarn | ({"mscale": mscale, "mscale_all_dim": mscale} if mscale else {})
-
-    def stored_name(self, name: str) -> str:
-        module, _, kind = name.rpartition(".")
-        if module in _OUTSIDE_LAYERS:
-            return f"{_OUTSIDE_LAYERS[module]}.{kind}"
-        _, _, layer, rest = name.split(".", 3)
-        if rest in _WHOLE_NAMES:
-            return f"blk.{layer}.{_WHOLE_NAMES[rest]}"
-        stored = _INSIDE_LAYERS[rest.rpartition(".")[0]]
-        if stored == "ffn_norm" and self.files.architecture == "gpt-oss":
-            stored = "post_attention_norm"
-        return f"blk.{layer}.{stored}.{kind}"
 
     def tensors(self, model: transformers.PreTrainedModel, moe_layers: set[int]) -> dict[str, LazyTensor]:
         """The configuration is inferred, so a tensor that is left over means that the model is another."""
         self.unread = set(other_tensors(self.files, moe_layers, self.config.num_hidden_layers))
+        if self.files.architecture in ("gemma4", "llama4"):
+            self.unread.discard("rope_freqs.weight")  # which is in the configuration
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         if self.config.tie_word_embeddings:
             del shapes["lm_head.weight"]
-        tensors = {name: self.reader(self.stored_name(name), shape) for name, shape in shapes.items()}
+        stored_name = _name_map(model, self.files.architecture)
+        tensors = {name: self.reader(name, shape, stored_name) for name, shape in shapes.items()}
         refuse_unused(self.config, self.unread)
         return tensors
 
     def take(self, stored: str, shape: tuple[int, ...]) -> LazyTensor:
-        if self.files.shapes.get(stored) != shape:
-            found = self.files.shapes.get(stored, "none")
-            raise ValueError(f"the file must have a tensor {stored} of shape {shape}, but has {found}")
+        found = self.files.shapes.get(stored)
+        # The converter drops and adds axes of length 1, and cuts some vectors into groups.
+        fits = found is not None and (
+            math.prod(found) == shape[0] if len(shape) == 1 else _squeezed(found) == _squeezed(shape)
+        )
+        if not fits:
+            raise ValueError(f"the file must have a tensor {stored} of shape {shape}, but has {found or 'none'}")
         self.unread.discard(stored)
         module, _, kind = stored.rpartition(".")
         if kind == "weight" and not module.endswith(".ffn_gate_inp"):
             # The values include the first, and the second is for rounding activations.
             self.unread -= {f"{module}.scale", f"{module}.input_scale"}
-        return lazy_tensor(self.files, stored)
+        tensor = lazy_tensor(self.files, stored)
+        return tensor if found == shape else _computed(tensor, lambda values: values.view(shape))
 
-    def reader(self, stored: str, shape: tuple[int, ...]) -> LazyTensor:
-        config = self.config
-        if stored.endswith("attn_kv_b.weight") and self.has(keys := stored.replace("kv_b", "k_b")):
-            # Newer files have keys and values apart, with the keys transposed.
-            self.unread.discard(stored)
-            heads, rank = config.num_attention_heads, config.kv_lora_rank
-            for_keys = self.take(keys, (heads, rank, config.qk_nope_head_dim))
-            for_values = self.take(stored.replace("kv_b", "v_b"), (heads, config.v_head_dim, rank))
-            return LazyTensor(lambda: torch.cat((for_keys.read().mT, for_values.read()), 1).view(shape))
+    def reader(self, name: str, shape: tuple[int, ...], stored_name: Callable[[str], str]) -> LazyTensor:
+        config, architecture = self.config, self.files.architecture
+        layer = "blk." + "".join(re.findall(r"\blayers\.(\d+)\.", name))
+        if name.endswith(".per_expert_scale"):  # the experts have it, as the scales of down
+            return LazyTensor(lambda: torch.ones(shape))
+        if name.endswith(".shared_mlp.input_linear.weight"):
+            half = (shape[0] // 2, shape[1])
+            return _joined(*(self.take(f"{layer}.ffn_{part}_shexp.weight", half) for part in ("gate", "up")))
+        if name.endswith(".in_proj_qkvz.weight") and f"{layer}.attn_qkv.weight" in self.files.shapes:
+            return self.delta_net_input(layer, shape)
+        if name.endswith(".kv_b_proj.weight") and f"{layer}.attn_k_b.weight" in self.files.shapes:
+            return self.latent_keys_and_values(layer, shape)
+        stored = stored_name(name)
         tensor = self.take(stored, shape)
-        if self.files.architecture in _INTERLEAVED and re.search(r"\.attn_[qk]\.", stored):
+        if name.endswith(".A_log"):
+            tensor = _computed(tensor, lambda values: values.neg().log())
+        if architecture in _ONE_ADDED and name.endswith("norm.weight") and ".linear_attn." not in name:
+            return _computed(tensor, lambda values: values - 1)
+        if architecture in _INTERLEAVED and re.search(r"\.attn_[qk]\.", stored):
             return tensor.with_rows(np.arange(shape[0]).reshape(-1, config.head_dim // 2, 2).swapaxes(1, 2).ravel())
+        if architecture == "qwen35moe" and ".linear_attn." in name and not name.endswith(".norm.weight"):
+            return self.with_value_heads_grouped(tensor, name, shape)
         return tensor
 
+    def latent_keys_and_values(self, layer: str, shape: tuple[int, ...]) -> LazyTensor:
+        """Newer files have them apart, with the keys transposed."""
+        self.unread.discard(f"{layer}.attn_kv_b.weight")
+        heads, rank = self.config.num_attention_heads, self.config.kv_lora_rank
+        keys = self.take(f"{layer}.attn_k_b.weight", (heads, rank, self.config.qk_nope_head_dim))
+        values = self.take(f"{layer}.attn_v_b.weight", (heads, self.config.v_head_dim, rank))
+        return LazyTensor(lambda: torch.cat((keys.read().mT, values.read()), 1).view(shape))
 
-def _qwen3(source: GgufSource) -> dict[str, Any]:
-    return {"moe_intermediate_size": source.recipe.experts.up.shape[1], "norm_topk_prob": True}
+    def delta_net_input(self, layer: str, shape: tuple[int, ...]) -> LazyTensor:
+        """The file has all queries, keys, values and gates in turn. transformers has them by key head."""
+        config = self.config
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        both = _joined(
+            self.take(f"{layer}.attn_qkv.weight", (2 * keys + values, shape[1])),
+            self.take(f"{layer}.attn_gate.weight", (values, shape[1])),
+        )
+        parts = np.split(np.arange(shape[0]), np.cumsum([keys, keys, values]))
+        return both.with_rows(np.hstack([part.reshape(config.linear_num_key_heads, -1) for part in parts]).ravel())
 
-
-def _gpt_oss(source: GgufSource) -> dict[str, Any]:
-    return {"sliding_window": source.integer("attention.sliding_window")}
-
-
-def _olmoe(source: GgufSource) -> dict[str, Any]:
-    return {"clip_qkv": float(source.number("attention.clamp_kqv", 0)) or None}
-
-
-def _granite(source: GgufSource) -> dict[str, Any]:
-    return {
-        "embedding_multiplier": float(source.number("embedding_scale")),
-        "residual_multiplier": float(source.number("residual_scale")),
-        "attention_multiplier": float(source.number("attention.scale")),
-        "logits_scaling": float(source.number("logit_scale")),
-    }
-
-
-def _deepseek_v3(source: GgufSource) -> dict[str, Any]:
-    routing, rope = source.recipe.routing, source.integer("rope.dimension_count")
-    if routing.scoring != "sigmoid":
-        raise ValueError(f"a deepseek2 file must route by sigmoid, as DeepSeek-V3 does, but uses {routing.scoring}")
-    key, value = (
-        source.integer(f"attention.{part}_length_mla", 0) or source.integer(f"attention.{part}_length")
-        for part in ("key", "value")
-    )
-    return {
-        "intermediate_size": source.integer("feed_forward_length"),
-        "moe_intermediate_size": source.recipe.experts.up.shape[1],
-        "first_k_dense_replace": source.files.moe_layers[0],
-        "n_shared_experts": source.integer("expert_shared_count"),
-        "n_group": routing.groups if routing.groups_used else 1,
-        "topk_group": routing.groups_used or 1,
-        "norm_topk_prob": routing.renormalize,
-        "routed_scaling_factor": routing.scale,
-        "num_key_value_heads": source.integer("attention.head_count"),
-        "q_lora_rank": source.integer("attention.q_lora_rank", 0) or None,
-        "kv_lora_rank": source.integer("attention.kv_lora_rank"),
-        "head_dim": rope,
-        "qk_rope_head_dim": rope,
-        "qk_nope_head_dim": key - rope,
-        "v_head_dim": value,
-    }
+    def with_value_heads_grouped(self, tensor: LazyTensor, name: str, shape: tuple[int, ...]) -> LazyTensor:
+        """The file has each key head's first value head, then each one's second. transformers has them by key head."""
+        key_heads, heads = self.config.linear_num_key_heads, self.config.linear_num_value_heads
+        size = 1 if shape[0] == heads else self.config.linear_value_head_dim
+        order = np.arange(heads * size).reshape(-1, key_heads, size).swapaxes(0, 1).ravel()
+        if name.endswith(".out_proj.weight"):
+            return _with_columns(tensor, order)
+        before = shape[0] - len(order)  # queries and keys
+        return tensor.with_rows(np.concatenate([np.arange(before), before + order]))
 
 
-# By GGUF's name: transformers' name, and the settings that are not common to all.
-_ARCHITECTURES: dict[str, tuple[str, Callable[[GgufSource], dict[str, Any]]]] = {
-    "qwen3moe": ("qwen3_moe", _qwen3),
-    "llama": ("mixtral", lambda source: {}),
-    "gpt-oss": ("gpt_oss", _gpt_oss),
-    "deepseek2": ("deepseek_v3", _deepseek_v3),
-    "olmoe": ("olmoe", _olmoe),
-    "granitemoe": ("granitemoe", _granite),
-}
+def _name_map(model: transformers.PreTrainedModel, architecture: str) -> Callable[[str], str]:
+    """From a parameter's name to GGUF's. The gguf package knows some by the names in their makers' checkpoints."""
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
+    renamings = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, WeightRenaming)]
+    backwards = [entry.reverse_transform() for entry in reversed(renamings)]
+
+    def stored_name(name: str) -> str:
+        if name == "lm_head.weight":  # which the map lacks where published models tie it
+            return "output.weight"
+        for known in (rename_source_key(name, backwards, [])[0], name):
+            end = next((end for end in _RESPELLED if known.endswith(end)), "")
+            if found := names.get_name(
+                known.removesuffix(end) + _RESPELLED.get(end, ""), (".weight", ".bias", ".scale")
+            ):
+                return found
+        raise ValueError(f"the gguf package has no name for {name} in {architecture}")
+
+    return stored_name
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _computed(tensor: LazyTensor, function: Callable[[torch.Tensor], torch.Tensor]) -> LazyTensor:
+    return LazyTensor(lambda: function(tensor.read()))
+
+
+def _with_columns(tensor: LazyTensor, columns: Array) -> LazyTensor:
+    """Blocks span columns, so a quantized matrix keeps its own order, and takes its input in that."""
+
+    def matrix() -> Matrix:
+        assert tensor.matrix is not None
+        return tensor.matrix()._replace(order=np.argsort(columns).astype(np.int32))
+
+    return LazyTensor(lambda: tensor.read()[:, torch.as_tensor(columns)], tensor.matrix and matrix, tensor.type)
+
+
+def _joined(top: LazyTensor, bottom: LazyTensor) -> LazyTensor:
+    """One matrix above another. They stay quantized if they have one type, and no scales beside their blocks."""
+
+    def matrix() -> Matrix:
+        assert top.matrix is not None and bottom.matrix is not None
+        first, second = top.matrix().weights, bottom.matrix().weights
+        return Matrix(dataclasses.replace(first, blocks=np.concatenate((first.blocks, second.blocks))))
+
+    alike = top.type == bottom.type and all(part.matrix and part.matrix().scale == 1 for part in (top, bottom))
+    return LazyTensor(lambda: torch.cat((top.read(), bottom.read())), matrix if alike else None, top.type)
