@@ -16,7 +16,7 @@ from shapes import LAYERS
 import moeblas
 import moeblas.torch
 
-PARTS = ["backward", "training", "transformers", "split"]
+PARTS = ["backward", "training", "transposed", "transformers", "split"]
 
 
 def microseconds(work: Callable[[], object], calls: int = 10, rounds: int = 3) -> float:
@@ -74,6 +74,20 @@ def time_backward(layer: moeblas.torch.MoELayer, tokens: int, routes: bool) -> s
     backward["in a graph"] = graph_microseconds(lambda: step(True)) - graph_microseconds(lambda: step(False))
     times = "; ".join(f"{how} {time:.0f} us, {time / forward:.2f}x" for how, time in backward.items())
     return f"forward {forward:.0f} us, or {fused:.0f} without gradients. Backward: {times}"
+
+
+def time_transposed(layer: moeblas.torch.MoELayer, tokens: int) -> str:
+    """The gradient through down: by the library's kernel, and as PyTorch's backward pass does it."""
+    from moeblas.torch._cuda_kernels import Projection, Transposed
+
+    packed, down = layer.packed, layer.packed._packed.experts.down
+    grad = torch.randn(tokens, packed.hidden, dtype=torch.bfloat16, device="cuda")
+    ids, _ = moeblas.route(torch.randn(tokens, packed.experts, device="cuda"), packed.routing)
+    out = grad.new_empty((*ids.shape, packed.width))
+    native = graph_microseconds(lambda: moeblas.moe_gemm(grad, down, ids, transposed=True, out=out))
+    projections = [Projection(down, None, None, None)]
+    expanding = graph_microseconds(lambda: Transposed(ids, packed.experts).pairs(grad[None], projections))
+    return f"on packed weights {native:.0f} us, with dequantized ones and Triton {expanding:.0f} us"
 
 
 def compare_with_transformers(shape: str, layer: moeblas.torch.MoELayer, batches: list[int]) -> None:
@@ -134,6 +148,8 @@ def main() -> None:
             print(f"{shape}, 4096 tokens, {'with' if routes else 'no'} router:", time_backward(layer, 4096, routes))
         for rank, timer in ((0, graph_microseconds), (16, microseconds)) if "training" in args.what else ():
             python_training.compare(shape, 4096, rank, "cuda", timer, ["bfloat16"])
+        for tokens in (64, 4096) if "transposed" in args.what else ():
+            print(f"{shape}, {tokens} tokens, down transposed:", time_transposed(layer, tokens))
         if "transformers" in args.what:
             compare_with_transformers(shape, layer, [1, 8, 64, 512, 4096])
         if "split" in args.what:

@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--batch", type=int, default=4, help="chats in a step")
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--learning-rate", type=float, default=3e-4)
     parser.add_argument("--output", type=Path, help="a folder to save the adapter in")
     parser.add_argument("--new-tokens", type=int, default=40, help="the most in an answer")
     args = parser.parse_args()
@@ -86,7 +86,7 @@ def main() -> None:
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules=[], target_parameters=targets)
     model = peft.get_peft_model(base, config).train()
-    model.print_trainable_parameters()
+    print(f"training {model.get_nb_trainable_parameters()[0]:,} parameters")
 
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], args.learning_rate, fused=True)
     for step in range(1, args.steps + 1):
