@@ -99,7 +99,7 @@ void read_modelopt(const Config& config, const std::string& prefix, Quantization
 // Quark has an object for each kind of weight, or a list of them for weights that are quantized twice.
 void read_quark_weights(const Config& config, const std::string& start, QuantizationConfig& to) {
     const auto one_of = [&](const char* key, std::initializer_list<std::string_view> known) {
-        const std::string value = lower_case(config.text(start + key).value_or(*known.begin()));
+        std::string value = lower_case(config.text(start + key).value_or(*known.begin()));
         if (std::ranges::count(known, value) == 0)
             fail(MOEBLAS_UNSUPPORTED, "its weights' {} is {:?}, not one of {}", key, value, fmt::join(known, ", "));
         return value;
