@@ -1,10 +1,10 @@
-"""Every weight type against the gguf package or NumPy, on random bit patterns."""
+"""Every weight type against the gguf package, ggml or NumPy, on random bit patterns."""
 
 import numpy as np
 import pytest
 
-from library import Tensor, block, decode, dequantize, empty_blocks, library
-from support import OWN_TYPES, TYPES, Contents
+from library import Tensor, block, decode, dequantize, e4m3_values, empty_blocks, library
+from support import OWN_TYPES, TYPES, Contents, normal, row_errors
 
 
 def random_blocks(kind, rows, columns):
@@ -48,3 +48,17 @@ def test_the_identity_brings_the_weights_back(compute, tmp_path, kind, borrow):
     file = contents.save(tmp_path / "w.gguf")
     result = compute("gemm", file, np.eye(256, dtype=np.float32), "--tensor", "w", "--activations", "f32", *borrow)
     np.testing.assert_array_equal(result.T, decoded_elsewhere(blocks, kind, 256))
+
+
+def test_f8_experts_take_the_scales_beside_them(run, make_model, tmp_path):
+    """As llama.cpp's converter writes an FP8 model: a scale for each expert, and one for its input that is not used."""
+    stored, widened = Contents(make_model()), Contents(make_model())
+    for seed, stem in enumerate(f"blk.1.ffn_{name}_exps" for name in ("gate", "up", "down")):
+        codes, scales = random_blocks("f8_e4m3", 8 * 256, 256).reshape(8, 256, 256) & 0xFE, normal(8, seed=seed) / 2000
+        stored.set_tensor(f"{stem}.weight", codes, "f8_e4m3")
+        stored.set_tensor(f"{stem}.scale", scales)
+        stored.set_tensor(f"{stem}.input_scale", np.full(8, 5, np.float32))
+        widened.set_tensor(f"{stem}.weight", e4m3_values()[codes] * scales[:, None, None])
+    x = normal(9, 256)
+    expected = run(widened.save(tmp_path / "f32.gguf"), x, "--activations", "f32")
+    assert row_errors(run(stored.save(tmp_path / "f8.gguf"), x, "--activations", "f32"), expected).max() < 2e-5
