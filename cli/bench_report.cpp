@@ -29,10 +29,6 @@ void BenchReport::add(const BenchRow& row) {
 
 void BenchReport::add_to_table(const BenchRow& row, const Floor& floor) {
     if (rows_ == 0) print_line(target_.describe());
-    const std::string ceilings =
-        fmt::format("Ceilings: {:.1f} GB/s from memory, {:.0f} GOP/s", floor.ceilings.bytes_per_second / 1e9,
-                    floor.ceilings.operations_per_second / 1e9);
-    if (ceilings != ceilings_line_) print_line(ceilings_line_ = ceilings);
     std::string heading =
         fmt::format("{}, {}, {} activations", printable(row.shape), row.type, target_.options.activations);
     if (row.routing == "router") heading += ", with its router";
@@ -40,6 +36,10 @@ void BenchReport::add_to_table(const BenchRow& row, const Floor& floor) {
     if (target_.options.borrow) heading += ", borrowed weights";
     if (heading != heading_) {
         heading_ = heading;
+        const std::string ceilings =
+            fmt::format("Ceilings: {:.1f} GB/s from memory, {:.0f} GOP/s", floor.ceilings.bytes_per_second / 1e9,
+                        floor.ceilings.operations_per_second / 1e9);
+        if (ceilings != ceilings_line_) print_line(ceilings_line_ = ceilings);
         print_line(fmt::format("\n{}\n{:>8}{:>13}{:>10}{:>11}{:>13}{:>10}{:>10}", heading, "tokens", "time (us)",
                                "GB/s", "GOP/s", "floor (us)", "of floor", "error"));
     }
