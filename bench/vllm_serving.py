@@ -27,7 +27,7 @@ def start_engine(args: argparse.Namespace) -> Any:
     return LLM(
         args.model,
         tokenizer=args.tokenizer,
-        dtype="bfloat16",
+        dtype=args.dtype,
         enforce_eager=not args.compile,
         enable_prefix_caching=False,
         max_model_len=args.tokens + args.new_tokens,
@@ -93,6 +93,7 @@ def parse_arguments() -> argparse.Namespace:
     engine.add_argument("--tokenizer", help="for a GGUF file, the model that has its config.json and tokenizer")
     engine.add_argument("--moeblas", action="store_true")
     engine.add_argument("--type", help="that moeblas quantizes float experts to")
+    engine.add_argument("--dtype", default="bfloat16")
     engine.add_argument("--compile", action="store_true")
     engine.add_argument("--requests", type=int, nargs="+", default=[1, 16])
     engine.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GFDL-1.3"))

@@ -33,6 +33,7 @@ class RoutedExperts(torch.nn.Module):
         sizes = dict(num_logical_experts=count, intermediate_size=width, hidden_dim=hidden, experts_per_token=2)
         self.moe_config = Fields(**sizes | dict(tp_rank=rank, tp_size=ranks, is_lora_enabled=False) | changes)
         self.expert_map, self.apply_router_weight_on_input = expert_map, False
+        self.expert_map_manager = Fields(num_fused_shared_experts=0)
 
 
 @pytest.fixture
@@ -194,6 +195,8 @@ def test_other_layers_keep_their_method(vllm, make_model, capsys):
         assert choose(RoutedExperts(whole, hidden_dim=512), "model.layers.0.mlp.experts") is None
         with pytest.raises(ValueError, match=r"cannot run model.layers.0.mlp.experts: .* vLLM's have \(8, 256, 512\)"):
             layers.report(may_decline=True)
+        (fused := RoutedExperts(whole)).expert_map_manager.num_fused_shared_experts = 1
+        assert choose(fused, "model.layers.1.mlp.experts") is None
         assert choose(RoutedExperts(whole), "model.layers.1.mlp.experts").index == 1
         layers.report(may_decline=True)
     assert "model.layers.0.mlp.experts keeps vLLM's own method" in capsys.readouterr().out

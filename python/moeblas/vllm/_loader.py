@@ -111,6 +111,8 @@ class ExpertLayers:
         found = re.search(r"\blayers\.(\d+)\.", prefix)
         if found is None or (index := int(found[1])) in self.taken:
             self.declined[prefix] = "its name does not tell which of the file's layers it is"
+        elif layer.expert_map_manager.num_fused_shared_experts:
+            self.declined[prefix] = "vLLM has put the shared experts among the routed ones"
         elif reason := obstacle(self.files, index, layer.moe_config):
             self.declined[prefix] = reason
         else:
