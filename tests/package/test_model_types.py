@@ -15,7 +15,7 @@ from model_types import ARCHITECTURES, HEADS, ROUTED_ONLY, SMALL, VARIANTS, bloc
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from safetensors.numpy import save_file  # noqa: E402
+from safetensors.numpy import load_file, save_file  # noqa: E402
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
 
 from moeblas.transformers import from_pretrained  # noqa: E402
@@ -61,6 +61,7 @@ ATTENTION = {
     "olmoe": dict(head_dim=64),
     "qwen3_5_moe_text": LINEAR,
     "qwen3_next": LINEAR,
+    "qwen3_omni_moe_text": dict(rope_parameters=ROPE),
     "qwen3_vl_moe_text": dict(rope_parameters=ROPE),
     "qwen4_moe_text": LINEAR | dict(hc_lowrank=16, indexer_head_dim=32, layer_types=None, output_gate_type="sigmoid"),
     "step3p5": dict(sliding_window=8),
@@ -86,6 +87,24 @@ MULTIMODAL = {
     "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN_TOWER | dict(deepstack_visual_indexes=[0])),
     "qwen4_moe": ("qwen4_moe_text", QWEN_TOWER),
     "step3p7": ("step3p5", TOWER),
+}
+SAM = TOWER | dict(image_size=64, output_channels=32, mlp_dim=32, global_attn_indexes=[0], downsample_channels=[32, 32])
+ENCODER = TOWER | dict(num_key_value_heads=2, vocab_size=64)
+MULTIMODAL |= {
+    "deepseek_ocr2": ("deepseek_ocr2_text", dict(sam_config=SAM, encoder_config=ENCODER)),
+    "dots3_note": (
+        "dots3_note_text",
+        TOWER | dict(adapter_in_dim=32, adapter_out_dim=128, mlp_layer_types=["dense"], per_layer_config={}),
+    ),
+    "inkling2_loop": ("inkling2_loop_text", MULTIMODAL["inkling2"][1]),
+    "inkling_mm_model": ("inkling_text", dict(text_hidden_size=128, patch_size=4)),
+    "qwen3_omni_moe_thinker": ("qwen3_omni_moe_text", QWEN_TOWER | dict(deepstack_visual_indexes=[0])),
+    "unlimited_ocr": ("unlimited_ocr_text", dict(sam_config=SAM, encoder_config=TOWER)),
+}
+AUDIO = {
+    "dots3_note": TOWER | dict(downsample_hidden_size=32, adapter_input_size=32, adapter_out_dim=128),
+    "inkling_mm_model": dict(text_hidden_size=128),
+    "qwen3_omni_moe_thinker": TOWER | dict(downsample_hidden_size=32, output_dim=128),
 }
 WHOLE_MODELS = [
     *(name for name in ARCHITECTURES | ROUTED_ONLY if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
@@ -118,7 +137,8 @@ def save_model(model_type, folder):
     if model_type in MULTIMODAL:
         text, vision = MULTIMODAL[model_type]
         language = settings_of(text) | {"model_type": text}
-        config = transformers.AutoConfig.for_model(model_type, text_config=language, vision_config=vision)
+        audio = {"audio_config": AUDIO[model_type]} if model_type in AUDIO else {}
+        config = transformers.AutoConfig.for_model(model_type, text_config=language, vision_config=vision, **audio)
         writer = transformers.AutoModelForImageTextToText
     else:
         config = transformers.AutoConfig.for_model(model_type, **settings_of(model_type))
@@ -157,6 +177,16 @@ def test_logits(model_type, tmp_path):
     assert not any(name.endswith(".experts.down_proj") for name, _ in model.named_parameters())
     with torch.no_grad():
         assert error(model(TOKENS, use_cache=False).logits, stock(TOKENS, use_cache=False).logits) < 1e-4
+
+
+def test_qwen3_omni_loads_without_its_voice(tmp_path):
+    stock = save_model("qwen3_omni_moe_thinker", tmp_path).from_pretrained(tmp_path, experts_implementation="eager")
+    tensors = {f"thinker.{name}": values for name, values in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors | {"talker.model.layers.0.mlp.gate.weight": np.ones((2, 2), "f")}, tmp_path / "model.safetensors")
+    config = {"model_type": "qwen3_omni_moe", "thinker_config": json.loads((tmp_path / "config.json").read_text())}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with torch.no_grad():
+        assert error(from_pretrained(tmp_path, precision="f32")(TOKENS).logits, stock(TOKENS).logits) < 1e-4
 
 
 def test_a_language_model_that_transformers_cannot_run_alone(tmp_path):

@@ -9,7 +9,7 @@
 #include <vector>
 
 // The library exports these two, but installs no header for them.
-enum llm_arch : unsigned;
+enum llm_arch : unsigned;  // NOLINT(readability-identifier-naming)
 std::vector<llm_arch> llama_arch_all();
 const char* llama_arch_name(llm_arch arch);
 

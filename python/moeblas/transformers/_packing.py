@@ -49,7 +49,7 @@ class Packer:
         for name, layer in self.layers.items():
             self.files._outline(layer)  # a layer that cannot run says why before anything is loaded
             self.stock_experts[name] = model.get_submodule(name)
-            model.set_submodule(name, nn.Identity())
+            model.set_submodule(name, _placeholder(self.stock_experts[name]))
         # What is left for transformers to load, and the dense weights that are not.
         self.floats = source.tensors(model, set(self.layers.values()))
         self.dense: dict[str, LazyTensor] = {}
@@ -153,6 +153,15 @@ class Packer:
             fuse(block, verdicts)
         if recipe.weight_on_input:
             model.set_submodule(block_name, Llama4Block(block))
+
+
+def _placeholder(experts: nn.Module) -> nn.Module:
+    """It has no parameters, but their names are still there for code that initializes the model."""
+    module = nn.Identity()
+    for name, parameter in experts.named_parameters(recurse=False):
+        setattr(module, name, parameter.data)
+        getattr(module, name)._is_hf_initialized = True
+    return module
 
 
 def expert_modules(model: nn.Module) -> dict[str, int]:

@@ -12,7 +12,8 @@ from ._weights import FLOAT_TYPES, LazyTensor, lazy_tensor, other_tensors
 
 # These only say how the checkpoint's makers would round activations and the cache of keys and values.
 _ROUNDING = re.compile(r"\.([qkv]_scale|input_scale|input_global_scale|input_zero_point|activation_scale)$")
-_VISION = re.compile(r"(model\.)?(visual|vision_model|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?(visual|vision_model|(vision|audio)_encoder|multi_modal_projector)\.")
+_SPEECH = ("talker.", "code2wav.")
 
 
 def read_config(folder: Path) -> transformers.PreTrainedConfig:
@@ -22,6 +23,7 @@ def read_config(folder: Path) -> transformers.PreTrainedConfig:
         config = transformers.DeepseekV3Config.from_dict(settings | {"model_type": "deepseek_v3"})
     else:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = getattr(config, "thinker_config", config)  # the part of Qwen3-Omni that writes text
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     return config
@@ -38,6 +40,7 @@ class SafetensorsSource:
         names = other_tensors(self.files, moe_layers, model.config.get_text_config().num_hidden_layers)
         if hasattr(self.config, "vision_config") and not hasattr(model.config, "vision_config"):
             names = [name for name in names if not _VISION.match(name)]
+        names = [name for name in names if not name.startswith(_SPEECH)]
         # Reading NAME.weight of a quantized linear layer uses all of NAME's tensors but its bias, or fails.
         quantized = {name.rpartition(".")[0] for name in names if self.holds_codes(name)}
         plain = [name for name in names if name.rpartition(".")[0] not in quantized or name.endswith(".bias")]
