@@ -1,16 +1,15 @@
 #!/usr/bin/env python3
-"""One model in transformers, stock or with packed experts: tokens a second, memory and perplexity.
-
-Run it once for each, since memory is that of the process.
-"""
+"""A whole model in transformers, packed and then stock: its loading time, its memory, and tokens a second."""
 
 from __future__ import annotations
 
 import argparse
+import copy
 import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -24,49 +23,77 @@ def resident_megabytes(field: str) -> float:
     return int(found[1]) * 1024 / 1e6
 
 
+@torch.no_grad()
+def speeds(model: transformers.PreTrainedModel, args: argparse.Namespace) -> dict[str, float]:
+    """Each is the best of its runs. The tokens are random, so that a model needs no tokenizer."""
+    torch.manual_seed(0)
+    prompt = torch.randint(model.config.get_text_config().vocab_size, (1, args.tokens)).to(model.device)
+
+    def rate(tokens: int, runs: int, work: Callable[[], torch.Tensor]) -> float:
+        def seconds() -> float:
+            start = time.perf_counter()
+            work().sum().item()
+            return time.perf_counter() - start
+
+        return tokens / min(seconds() for _ in range(runs))
+
+    def generate(**options: Any) -> torch.Tensor:
+        lengths = {"min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
+        return model.generate(prompt[:, :1], do_sample=False, **lengths, **options)
+
+    found = {
+        f"prompt of {args.tokens}": rate(args.tokens, args.runs, lambda: model(prompt, logits_to_keep=1).logits),
+        "decoding": rate(args.new_tokens, args.runs, generate),
+    }
+    if model.device.type == "cuda":  # transformers compiles this on a GPU alone, in the first two runs
+        found["with a static cache"] = rate(
+            args.new_tokens, args.runs + 2, lambda: generate(cache_implementation="static")
+        )
+    return found
+
+
+def load_stock(config: transformers.PreTrainedConfig, args: argparse.Namespace) -> transformers.PreTrainedModel:
+    auto, options = transformers.AutoModelForCausalLM, {"dtype": getattr(torch, args.stock_dtype)}
+    if args.stock or args.type:
+        return auto.from_pretrained(args.stock or args.model, use_kernels=False, **options).to(args.device)
+    config = copy.deepcopy(config)
+    del config.quantization_config
+    with torch.device(args.device):
+        return auto.from_config(config, **options).eval()
+
+
 def main() -> None:
+    on_card, dtypes = torch.cuda.is_available(), ["float32", "bfloat16"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a safetensors folder")
-    parser.add_argument("--type", help="of the packed experts; without it, stock transformers")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GFDL-1.3"))
-    parser.add_argument("--tokens", type=int, default=512, help="of the prompt")
-    parser.add_argument("--windows", type=int, default=2, help="prompts, which perplexity is measured on")
-    parser.add_argument("--new-tokens", type=int, default=16)
+    parser.add_argument("model", help="a GGUF file, a folder or a hub repository")
+    parser.add_argument("--type", help="to quantize float experts to")
+    parser.add_argument("--dense-type", help="to quantize the other float matrices to, or float")
+    parser.add_argument("--dtype", choices=dtypes, help="of the packed model's activations")
+    parser.add_argument("--stock", help="the model in floats; by default MODEL with --type, and else random weights")
+    parser.add_argument("--stock-dtype", choices=dtypes, default="bfloat16")
+    parser.add_argument("--device", default="cuda" if on_card else "cpu")
+    parser.add_argument("--tokens", type=int, default=2048 if on_card else 128, help="of the prompt")
+    parser.add_argument("--new-tokens", type=int, default=96 if on_card else 32)
+    parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
 
-    words = " ".join(args.text.read_text().split())
-    tokens = transformers.AutoTokenizer.from_pretrained(args.model)(words, return_tensors="pt").input_ids
-    windows = tokens[0, : args.windows * args.tokens].view(args.windows, 1, args.tokens).to(args.device)
-    # The imports of a model's code are not its memory.
-    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(args.model))]
-    before, dtype = resident_megabytes("VmRSS"), getattr(torch, args.dtype)
-    if args.type:
-        model = moeblas.transformers.from_pretrained(args.model, args.device, type=args.type, dtype=dtype)
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, use_kernels=False)
-        model.to(args.device)
-    peak, loaded = resident_megabytes("VmHWM") - before, resident_megabytes("VmRSS") - before
-    weights = model.get_memory_footprint() + sum(m.packed.nbytes for m in model.modules() if hasattr(m, "packed"))
-    print(
-        f"weights {weights / 1e6:.0f} MB; resident after loading {loaded:.0f} MB, and at most {peak:.0f} MB during it"
+    # Starting the card is not part of loading.
+    torch.ones(1, device=args.device).item()
+    before, start = resident_megabytes("VmRSS"), time.perf_counter()
+    model = moeblas.transformers.from_pretrained(
+        args.model, args.device, type=args.type, dense_type=args.dense_type, dtype=args.dtype
     )
+    seconds, peak = time.perf_counter() - start, resident_megabytes("VmHWM") - before
+    print(f"loading took {seconds:.1f} s on {torch.get_num_threads()} threads, and at most {peak:.0f} MB of the host's")
+    ours, config = {"weights, MB": model.get_memory_footprint() / 1e6} | speeds(model, args), model.config
+    del model
+    torch.compiler.reset()
+    stock = load_stock(config, args)
+    theirs = {"weights, MB": stock.get_memory_footprint() / 1e6} | speeds(stock, args)
 
-    def seconds(work: Callable[[], torch.Tensor]) -> float:
-        start = time.perf_counter()
-        work().sum().item()
-        return time.perf_counter() - start
-
-    def generate(count: int) -> torch.Tensor:
-        return model.generate(windows[0, :, :1], min_new_tokens=count, max_new_tokens=count, do_sample=False)
-
-    with torch.inference_mode():
-        losses = torch.stack([model(window, labels=window).loss for window in windows])
-        print(f"perplexity {losses.mean().exp():.3f} on {windows.numel()} tokens")
-        prefill = min(seconds(lambda: model(windows[0], logits_to_keep=1).logits) for _ in range(2))
-        decode = min(seconds(lambda: generate(args.new_tokens)) for _ in range(2))
-    print(f"prefill {args.tokens / prefill:.1f} tokens/s, decode {args.new_tokens / decode:.1f} tokens/s")
+    print(f"{'':<22}{'stock':>10}{'moeblas':>10}{'ratio':>8}")
+    for name, value in ours.items():
+        print(f"{name:<22}{theirs[name]:>10.1f}{value:>10.1f}{value / theirs[name]:>8.2f}")
 
 
 if __name__ == "__main__":
