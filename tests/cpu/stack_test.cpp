@@ -94,7 +94,13 @@ TEST_P(SmallStack, HoldsTheRouter) {
     const std::vector<float> logits = gaussian(MOEBLAS_MAX_EXPERTS);
     int32_t id = -1;
     float weight = 0;
-    const auto plan = make_plan({GetParam(), 1}, Router{MOEBLAS_MAX_EXPERTS, 1, Router::kSoftmax, true, 1, 1, 1});
+    const auto plan = make_plan({GetParam(), 1}, Router{.experts = MOEBLAS_MAX_EXPERTS,
+                                                        .top_k = 1,
+                                                        .scoring = Router::kSoftmax,
+                                                        .renormalize = true,
+                                                        .scale = 1,
+                                                        .groups = 1,
+                                                        .groups_used = 1});
     on_a_small_stack([&] {
         plan->run({1, view(logits.data(), MOEBLAS_MAX_EXPERTS), {}, {}, view(&id, 1), view(&weight, 1)}, {}, nullptr);
     });
