@@ -245,7 +245,9 @@ def test_the_example_learns_saves_and_chats(device, tmp_path, monkeypatch, capsy
             output=tmp_path / "lora",
             steps=20,
         )
-        monkeypatch.setattr(sys, "argv", ["", *(f"--{name}={value}" for name, value in options.items())])
+        monkeypatch.setattr(
+            sys, "argv", ["", "--learning-rate=1e-3", *(f"--{name}={value}" for name, value in options.items())]
+        )
         monkeypatch.setattr(sys, "stdin", io.StringIO("ping\n"))
         runpy.run_path(ROOT / "examples/train_lora.py", run_name="__main__")
         return capsys.readouterr().out
@@ -260,7 +262,8 @@ def test_the_example_learns_saves_and_chats(device, tmp_path, monkeypatch, capsy
         run(f"{chat}\n[]")
 
 
-def test_transformers_trainer_then_merging_and_saving(folder, tmp_path):
+def test_transformers_trainer_then_merging_and_saving(tmp_path):
+    random_model("granitemoe", residual_multiplier=1.0).save_pretrained(folder := tmp_path / "tied")
     config = moeblas.transformers.MoeblasConfig(type="q4_0")
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
     base = peft.prepare_model_for_kbit_training(base)

@@ -22,6 +22,7 @@ from .._arrays import refuse_tangents
 from .._operations import moe_gemm, sort
 from ._host_kernels import Projection
 from ._layer import MoELayer, routed_rows
+from ._operators import traced_handle
 from ._training import ExpertPass, working_dtype
 
 
@@ -303,4 +304,6 @@ def with_updates(
     inputs = [rows, ids, weights, inner.into, inner.back, down.into, down.back]
     refuse_tangents(*inputs)
     scales = [float(inner.scale), float(down.scale)]
-    return updated_experts(inputs, scales, layer._handle, float32, layer.precision)[0].view(x.shape)
+    return updated_experts(inputs, scales, traced_handle(packed, layer._handle), float32, layer.precision)[0].view(
+        x.shape
+    )
