@@ -162,3 +162,14 @@ def test_backward_never_waits_for_the_card(cuda):
         layer(x).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_transposed_products_of_numpy_arrays():
+    stored, grad, ids = moeblas.quantize(normal(EXPERTS, 40, 64), "q4_0"), normal(9, 40), awkward_ids(9)
+    values, present = moeblas.dequantize(stored), (ids >= 0) & (ids < EXPERTS)
+    expected = (grad[:, None, None] @ values[ids % EXPERTS])[:, :, 0] * present[..., None]
+    assert error(moeblas.moe_gemm(grad, moeblas.Weights(stored), ids, transposed=True), expected) < 1e-5
+    one = moeblas.Weights(moeblas.Quantized("q4_0", stored.blocks[0]))
+    assert error(moeblas.gemm(grad, one, transposed=True), grad @ values[0]) < 1e-5
+    with pytest.raises(ValueError, match="bias must be left out"):
+        moeblas.gemm(grad, one, normal(40), transposed=True)
