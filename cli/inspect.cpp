@@ -42,7 +42,8 @@ std::string_view type_name(const moeblas_tensor* tensor) {
 std::string router_text(const moeblas_layer_desc& block) {
     const moeblas_route_desc& routing = *block.routing;
     if (block.router == nullptr && block.hash_router == nullptr)
-        return fmt::format("top {}, chosen in a way of its own: `run` needs --ids", routing.top_k);
+        return fmt::format("top {}, in a way of its own: `run` needs --ids, and runs only the routed experts",
+                           routing.top_k);
     std::string text = fmt::format("top {} by {}", routing.top_k, kScorings.at(routing.scoring));
     if (block.hash_router != nullptr)
         text = fmt::format("{} by the token's id, weighted by {}", routing.top_k, kScorings.at(routing.scoring));

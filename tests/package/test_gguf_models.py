@@ -1,7 +1,5 @@
 """Whole models from GGUF, against the logits of llama.cpp. Only another reader can vouch for an inferred config."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,7 @@ from blocks import error
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from llama_models import LLAMA1_BLOCKS, TOKEN_IDS, TOKENS, call, write_model  # noqa: E402
+from llama_models import TOKEN_IDS, TOKENS, run_in_llama_cpp, write_model  # noqa: E402
 from moeblas.torch import Linear  # noqa: E402
 from moeblas.transformers import from_pretrained  # noqa: E402
 from moeblas.transformers._gguf_config import _ARCHITECTURES  # noqa: E402
@@ -61,13 +59,6 @@ CASES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def llama1():
-    if not LLAMA1_BLOCKS.exists():
-        give_up = pytest.fail if os.environ.get("MOEBLAS_REQUIRE_LLAMA") else pytest.skip
-        give_up("llama.cpp with ggml 1.0 is not installed: `tools/deps.sh llama1` builds it")
-
-
 def logits_of(model):
     return model(torch.tensor(TOKEN_IDS)[None].long(), use_cache=False).logits[0]
 
@@ -84,8 +75,7 @@ def test_logits(tmp_path, architecture, keys, without):
         pairs = len(contents.values("rope_freqs.weight"))
         contents.set_tensor("rope_freqs.weight", np.where(np.arange(pairs) < pairs // 4, 1, 1e30).astype("f"))
         path = contents.save(tmp_path / "gemma.gguf")
-    result = call(LLAMA1_BLOCKS, path, TOKENS, tmp_path)
-    assert result.returncode == 0, result.stderr[-500:]
+    run_in_llama_cpp(path, tmp_path)
     expected = np.fromfile(tmp_path / "logits", np.float32).reshape(TOKENS, -1)
     # ggml takes GELU from a table in f16.
     assert error(logits_of(from_pretrained(path, precision="f32")), expected) < (

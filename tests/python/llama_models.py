@@ -1,10 +1,12 @@
 """Small random models of any architecture. Only the keys are written here: llama.cpp says which tensors they imply."""
 
+import os
 import re
 import subprocess
 
 import gguf
 import numpy as np
+import pytest
 
 from make_moe_gguf import add_vocabulary, finish
 from support import BUILD
@@ -137,8 +139,17 @@ OWN_KEYS = {
 }
 
 
-def call(*args):
-    return subprocess.run(list(map(str, args)), capture_output=True, text=True, errors="replace", timeout=300)
+def call(program, *args):
+    if not program.exists():
+        give_up = pytest.fail if os.environ.get("MOEBLAS_REQUIRE_LLAMA") else pytest.skip
+        give_up("llama.cpp with ggml 1.0 is not installed: `tools/deps.sh llama1` builds it")
+    return subprocess.run([program, *map(str, args)], capture_output=True, text=True, errors="replace", timeout=300)
+
+
+def run_in_llama_cpp(model, folder):
+    """llama_blocks.cpp says what the folder then holds."""
+    result = call(LLAMA1_BLOCKS, model, TOKENS, folder)
+    assert result.returncode == 0, result.stderr[-500:]
 
 
 def start_file(path, architecture, keys):

@@ -1,12 +1,10 @@
 """Every MoE architecture of llama.cpp with ggml 1.0: its blocks against ours, or its place among those that remain."""
 
-import os
-
 import gguf
 import numpy as np
 import pytest
 
-from llama_models import LLAMA1_BLOCKS, LLAMA1_TENSORS, TOKEN_IDS, TOKENS, call, list_tensors, write_model
+from llama_models import LLAMA1_TENSORS, TOKEN_IDS, TOKENS, call, list_tensors, run_in_llama_cpp, write_model
 from support import Contents, documented, known_architectures, moeblas, refusal, row_errors
 
 RUNNING, _ = documented("GGUF")
@@ -23,18 +21,10 @@ WITHOUT = dict.fromkeys(("llama", "llama-embed", "mistral3"), "_shexp")
 WITHOUT |= dict.fromkeys(("hy_v3", "mimo2", "step35"), r"ffn_(gate|up|down)\.")
 
 
-@pytest.fixture(autouse=True)
-def llama1():
-    if not LLAMA1_BLOCKS.exists():
-        give_up = pytest.fail if os.environ.get("MOEBLAS_REQUIRE_LLAMA") else pytest.skip
-        give_up("llama.cpp with ggml 1.0 is not installed: `tools/deps.sh llama1` builds it")
-
-
 @pytest.fixture
 def compare(run, tmp_path):
     def check(file, architecture, layers=(1, 3)):
-        result = call(LLAMA1_BLOCKS, file, TOKENS, tmp_path)
-        assert result.returncode == 0, result.stderr[-500:]
+        run_in_llama_cpp(file, tmp_path)
         for layer in layers:
 
             def saved(name, dtype=np.float32, layer=layer):
@@ -103,6 +93,10 @@ def test_without_a_shared_expert_nothing_is_averaged(compare, tmp_path):
     compare(
         small_model(tmp_path, "cohere2moe", expert_shared_count=0, expert_shared_feed_forward_length=0), "cohere2moe"
     )
+
+
+def test_inspect_says_where_a_recipe_is_not_the_whole_block(tmp_path):
+    assert "only the routed experts" in moeblas("inspect", small_model(tmp_path, "kimi-k3"))
 
 
 def test_latent_experts_whose_counts_differ_by_layer(compare, tmp_path):
