@@ -45,6 +45,7 @@ test-sanitizers:
 	cmake --preset threads
 	cmake --build --preset threads
 	build-threads/bin/moeblas_cpu_tests --gtest_filter='Threads.*'
+	build-threads/bin/moeblas_offload_tests --gtest_filter='*/stand_in'
 
 test-vllm:
 	@tools/deps.sh vllm

@@ -25,6 +25,7 @@ add_subdirectory(formats)
 add_subdirectory(cpu)
 add_subdirectory(reference)
 add_subdirectory(checkpoint)
+moeblas_add_layer(offload offload/dispatcher.cpp offload/expert_cache.cpp offload/residency.cpp offload/uploader.cpp)
 add_subdirectory(api)
 moeblas_add_layer(compat compat/grouped_gemm.cpp compat/plans.cpp compat/q8_gemm.cpp compat/scaled_gemm.cpp)
 

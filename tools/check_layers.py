@@ -20,9 +20,10 @@ USES = {
     "src/shader": ["src/gpu"],
     "src/shader/vulkan": ["src/shader"],
     "src/shader/opencl": ["src/shader"],
+    "src/offload": ["src/backend"],
     "src/checkpoint": ["src/formats"],
     "src/reference": ["src/formats"],
-    "src/api": ["src/backend", "src/checkpoint", "src/reference"],
+    "src/api": ["src/offload", "src/checkpoint", "src/reference"],
     "src/compat": ["src/api"],
     **{folder: [] for folder in ("include", "cli", "python", "integrations", "examples", "bench")},
 }

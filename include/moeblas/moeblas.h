@@ -2,6 +2,7 @@
 #ifndef MOEBLAS_MOEBLAS_H
 #define MOEBLAS_MOEBLAS_H
 
+#include "moeblas/cache.h"
 #include "moeblas/compat.h"
 #include "moeblas/core.h"
 #include "moeblas/interop.h"

@@ -98,6 +98,8 @@ struct Destroy {
     void operator()(auto* object) const { kDestroy(object); }
 };
 
+inline void leave_alone(const void* /*object*/) {}
+
 }  // namespace detail
 
 // ---- Types
@@ -283,6 +285,7 @@ protected:
     void create(auto function, const Device& device, const Structs&... structs) {
         handle_.reset(detail::receive<Handle*>(function, device.get(), &structs...));
     }
+    void refer_to(Handle* handle) { handle_.reset(handle); }
 
 private:
     std::unique_ptr<Handle, detail::Destroy<kDestroy>> handle_;
@@ -308,6 +311,30 @@ public:
         create(moeblas_layer_create, device, sized(desc), sized(options));
     }
     const moeblas_weights* weights(moeblas_layer_part part) const { return moeblas_layer_weights(get(), part); }
+};
+
+class Cache {
+public:
+    // Valid for as long as its cache is.
+    class Layer : public Runnable<const moeblas_layer, moeblas_layer_args, moeblas_layer_workspace,
+                                  moeblas_layer_kernels, moeblas_layer_run, detail::leave_alone> {
+    public:
+        explicit Layer(const moeblas_layer* layer) { refer_to(layer); }
+    };
+
+    Cache(const Device& card, moeblas_cache_desc desc) {
+        desc = sized(desc);
+        handle_.reset(detail::receive<moeblas_cache*>(moeblas_cache_create, card.get(), &desc));
+    }
+
+    const moeblas_cache* get() const { return handle_.get(); }
+    Layer layer(int64_t index) const { return Layer(moeblas_cache_layer(get(), index)); }
+    moeblas_cache_statistics statistics() const {
+        return detail::receive<moeblas_cache_statistics>(moeblas_cache_describe, get());
+    }
+
+private:
+    std::unique_ptr<moeblas_cache, detail::Destroy<moeblas_cache_destroy>> handle_;
 };
 
 // CUDA only: what `work(stream)` launches, to be replayed.

@@ -85,8 +85,8 @@ private:
 
 class ComposedLayer final : public WorkspacePlan<ComposedLayer, LayerCall> {
 public:
-    ComposedLayer(Device& device, const LayerProblem& problem)
-        : problem_(problem), routed_(device.plan(problem.routed.problem)) {
+    ComposedLayer(Device& device, const LayerProblem& problem, std::unique_ptr<Plan<MoeCall>> routed)
+        : problem_(problem), routed_(std::move(routed)) {
         if (problem.router) router_.emplace(device, *problem.router);
         if (problem.shared) shared_ = device.plan(problem.shared->problem);
         if (problem.shared_gate) shared_gate_.emplace(device, *problem.shared_gate);
@@ -150,8 +150,9 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Plan<LayerCall>> compose_layer(Device& device, const LayerProblem& problem) {
-    return std::make_unique<ComposedLayer>(device, problem);
+std::unique_ptr<Plan<LayerCall>> compose_layer(Device& device, const LayerProblem& problem,
+                                               std::unique_ptr<Plan<MoeCall>> routed) {
+    return std::make_unique<ComposedLayer>(device, problem, std::move(routed));
 }
 
 }  // namespace moeblas::impl

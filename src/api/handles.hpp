@@ -24,6 +24,8 @@ struct OpenDevice {
 using DeviceRef = std::shared_ptr<const OpenDevice>;
 
 const DeviceRef& checked_device(const moeblas_device* device);
+// Throws for a device that has none.
+Interop& interop_of(const OpenDevice& device);
 
 std::unique_ptr<Weights> pack_weights(const OpenDevice& device, const StoredTensor& tensor,
                                       const moeblas_weights_options* options);

@@ -13,15 +13,11 @@ struct moeblas_graph {
     std::unique_ptr<Graph> captured;
 };
 
-namespace {
-
-Interop& interop_of(const OpenDevice& device) {
+Interop& moeblas::impl::interop_of(const OpenDevice& device) {
     Interop* interop = device.backend->interop();
     if (interop == nullptr) fail(MOEBLAS_UNSUPPORTED, "this is for CUDA only, but the device is {}", device.info.name);
     return *interop;
 }
-
-}  // namespace
 
 moeblas_status moeblas_weights_size(moeblas_device* device, const moeblas_tensor* tensor, int64_t* bytes) {
     return guard(__func__, [&] {

@@ -1,11 +1,12 @@
 // moeblas_layer: owns a block's weights on the device, and checks each call before the back end's plan runs it.
+#include "api/layer.hpp"
+
 #include <algorithm>
 #include <vector>
 
 #include "api/checks.hpp"
 #include "api/composed_layer.hpp"
 #include "api/guard.hpp"
-#include "api/handles.hpp"
 
 namespace moeblas::impl {
 namespace {
@@ -35,12 +36,22 @@ private:
     Element element_;
 };
 
+// How one stack of weights gets to the device. By default, it is packed.
+struct Placement {
+    const moeblas_weights_options* options = nullptr;
+    const RoutedElsewhere* elsewhere = nullptr;
+    moeblas_layer_part part = 0;
+
+    Placement of(moeblas_layer_part which) const { return {options, elsewhere, which}; }
+};
+
 class OwnedProjection {
 public:
-    OwnedProjection(const DeviceRef& device, const StoredTensor& tensor, const float* bias,
-                    const moeblas_weights_options* options, const float* scales = nullptr,
-                    const int32_t* order = nullptr)
-        : weights_{device, tensor.format, tensor.shape, pack_weights(*device, tensor, options)},
+    OwnedProjection(const DeviceRef& device, const StoredTensor& tensor, const float* bias, const Placement& placement,
+                    const float* scales = nullptr, const int32_t* order = nullptr)
+        : weights_{device, tensor.format, tensor.shape,
+                   placement.elsewhere != nullptr ? placement.elsewhere->weights(placement.part)
+                                                  : pack_weights(*device, tensor, placement.options)},
           bias_(*device->backend, bias, tensor.shape.experts, tensor.shape.rows),
           scales_(*device->backend, scales, 1, tensor.shape.experts),
           order_(*device->backend, order, tensor.shape.experts, tensor.shape.columns) {}
@@ -58,7 +69,7 @@ public:
                 const float* selection_bias = nullptr, const float* expert_scale = nullptr)
         : router_(router),
           gemm_{tensor.layout, tensor.shape.rows, tensor.shape.columns, Precision::kF32},
-          projection_(device, tensor, bias, nullptr),
+          projection_(device, tensor, bias, {}),
           selection_bias_(*device->backend, selection_bias, 1, router.experts),
           expert_scale_(*device->backend, expert_scale, 1, router.experts) {}
 
@@ -76,8 +87,8 @@ private:
 
 // A scale on the output goes into down's scales and biases, so that no kernel needs to know of it.
 OwnedProjection scaled_down(const DeviceRef& device, const StoredExperts& experts, double scale,
-                            const moeblas_weights_options* options) {
-    if (scale == 1) return {device, experts.down, experts.down_bias, options, experts.down_scales};
+                            const Placement& placement) {
+    if (scale == 1) return {device, experts.down, experts.down_bias, placement, experts.down_scales};
     const auto scaled = [&](const float* values, int64_t count) {
         std::vector<float> result(count);
         for (int64_t i = 0; i < count; ++i) result[i] = static_cast<float>(scale * (values != nullptr ? values[i] : 1));
@@ -86,7 +97,7 @@ OwnedProjection scaled_down(const DeviceRef& device, const StoredExperts& expert
     const Shape& shape = experts.down.shape;
     const bool biased = experts.down_bias != nullptr;
     return {device, experts.down, biased ? scaled(experts.down_bias, shape.experts * shape.rows).data() : nullptr,
-            options, scaled(experts.down_scales, shape.experts).data()};
+            placement, scaled(experts.down_scales, shape.experts).data()};
 }
 
 class OwnedLatent {
@@ -100,8 +111,8 @@ public:
                    .layout = up.layout,
                    .combine = true,
                    .precision = Precision::kF32},
-          down_(device, down, nullptr, nullptr),
-          up_(device, up, nullptr, nullptr) {}
+          down_(device, down, nullptr, {}),
+          up_(device, up, nullptr, {}) {}
 
     LatentStage get() const { return {down_gemm_, up_gemm_, down_.get(), up_.get()}; }
     const moeblas_weights* weights(moeblas_layer_part part) const {
@@ -117,7 +128,7 @@ private:
 class OwnedExperts {
 public:
     OwnedExperts(const DeviceRef& device, const StoredExperts& experts, int32_t top_k, bool weight_on_input,
-                double output_scale, Precision precision, const moeblas_weights_options* options)
+                double output_scale, Precision precision, const Placement& placement)
         : problem_{
               .experts = static_cast<int32_t>(experts.up.shape.experts),
               .top_k = top_k,
@@ -131,13 +142,13 @@ public:
               .precision = precision,
               .reordered = experts.up_order != nullptr,
           },
-          up_(device, experts.up, experts.up_bias, options, experts.up_scales, experts.up_order),
-          down_(scaled_down(device, experts, output_scale, options)) {
+          up_(device, experts.up, experts.up_bias, placement.of(MOEBLAS_PART_UP), experts.up_scales, experts.up_order),
+          down_(scaled_down(device, experts, output_scale, placement.of(MOEBLAS_PART_DOWN))) {
         if (!experts.gate) return;
         // Equal orders share one table, and so one gather.
         const int64_t entries = experts.up_order != nullptr ? experts.up.shape.experts * experts.up.shape.columns : 0;
         const bool shared = std::equal(experts.up_order, experts.up_order + entries, experts.gate_order);
-        gate_.emplace(device, *experts.gate, experts.gate_bias, options, experts.gate_scales,
+        gate_.emplace(device, *experts.gate, experts.gate_bias, placement.of(MOEBLAS_PART_GATE), experts.gate_scales,
                       shared ? nullptr : experts.gate_order);
     }
 
@@ -159,13 +170,15 @@ private:
 
 class OwnedLayer {
 public:
-    OwnedLayer(DeviceRef device, const StoredLayer& block, const moeblas_layer_options& options)
+    OwnedLayer(DeviceRef device, const StoredLayer& block, const moeblas_layer_options& options,
+               const RoutedElsewhere* elsewhere)
         : device_(std::move(device)),
           hidden_(block.hidden()),
           top_k_(block.routing.top_k),
           max_tokens_(checked_max_tokens(options.max_tokens, top_k_)),
           routed_(device_, block.experts, top_k_, block.weight_on_input, block.output_scale,
-                  checked_precision(options.precision), options.weights),
+                  checked_precision(options.precision), {options.weights, elsewhere}),
+          holds_routed_(elsewhere == nullptr),
           expert_map_(*device_->backend, block.expert_map, 1, block.routing.experts),
           map_size_(block.expert_map != nullptr ? block.routing.experts : 0),
           token_experts_(*device_->backend, block.token_experts, block.vocabulary, top_k_),
@@ -185,21 +198,27 @@ public:
         if (block.shared) {
             const Precision precision = problem.routed.problem.precision;
             problem.shared =
-                shared_.emplace(device_, *block.shared, 1, false, block.output_scale, precision, nullptr).get();
+                shared_.emplace(device_, *block.shared, 1, false, block.output_scale, precision, Placement{}).get();
         }
         if (block.shared_gate) {
             const Router sigmoid = checked_router({.experts = 1, .top_k = 1, .scoring = MOEBLAS_SIGMOID});
             problem.shared_gate = shared_gate_.emplace(device_, *block.shared_gate, sigmoid).get();
         }
-        if (!latent_ && !is_hashed_) plan_ = device_->backend->fuse(problem);
-        if (!plan_) plan_ = compose_layer(*device_->backend, problem);
+        if (!latent_ && !is_hashed_ && holds_routed_) plan_ = device_->backend->fuse(problem);
+        if (!plan_) {
+            const MoeProblem& routed = problem.routed.problem;
+            plan_ = compose_layer(*device_->backend, problem,
+                                  holds_routed_ ? device_->backend->plan(routed) : elsewhere->plan(routed));
+        }
         kernels_ = plan_->kernels();
     }
 
     const std::string& kernels() const { return kernels_; }
+    const Plan<LayerCall>& plan() const { return *plan_; }
 
     const moeblas_weights* weights(moeblas_layer_part part) const {
-        if (part >= MOEBLAS_PART_GATE && part <= MOEBLAS_PART_DOWN) return routed_.weights(part);
+        if (part >= MOEBLAS_PART_GATE && part <= MOEBLAS_PART_DOWN)
+            return holds_routed_ ? routed_.weights(part) : nullptr;
         if (part >= MOEBLAS_PART_SHARED_GATE && part <= MOEBLAS_PART_SHARED_DOWN && shared_)
             return shared_->weights(part - MOEBLAS_PART_SHARED_GATE);
         if (part == (is_hashed_ ? MOEBLAS_PART_HASH_ROUTER : MOEBLAS_PART_ROUTER) && router_) return router_->weights();
@@ -254,6 +273,7 @@ private:
     int32_t top_k_;
     int64_t max_tokens_;
     OwnedExperts routed_;
+    bool holds_routed_;
     DeviceTable expert_map_;
     int64_t map_size_;
     DeviceTable token_experts_;
@@ -274,12 +294,20 @@ struct moeblas_layer {
     OwnedLayer owned;
 };
 
+LayerHandle moeblas::impl::make_layer(const DeviceRef& device, const StoredLayer& block,
+                                      const moeblas_layer_options& options, const RoutedElsewhere* elsewhere) {
+    return {new moeblas_layer{{device, block, options, elsewhere}}, moeblas_layer_destroy};
+}
+
+const Plan<LayerCall>& moeblas::impl::plan_of(const moeblas_layer& layer) { return layer.owned.plan(); }
+
 moeblas_status moeblas_layer_create(moeblas_device* device, const moeblas_layer_desc* desc,
                                     const moeblas_layer_options* options, moeblas_layer** layer) {
     return guard(__func__, [&] {
         deref(layer, "layer") = nullptr;
-        *layer =
-            new moeblas_layer{{checked_device(device), checked_layer(desc), read_optional_struct(options, "options")}};
+        const DeviceRef& open = checked_device(device);
+        const StoredLayer block = checked_layer(desc);
+        *layer = make_layer(open, block, read_optional_struct(options, "options")).release();
     });
 }
 

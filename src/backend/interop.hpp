@@ -5,6 +5,8 @@
 
 namespace moeblas::impl {
 
+class Link;
+
 class Graph {
 public:
     virtual ~Graph() = default;
@@ -18,6 +20,8 @@ public:
     // `memory` has that many bytes, and is aligned to MOEBLAS_WEIGHTS_ALIGNMENT.
     virtual std::unique_ptr<Weights> pack_into(const HostTensor& tensor, Address memory) = 0;
     virtual std::unique_ptr<Graph> capture(Stream stream, const std::function<void(Stream)>& work) = 0;
+    // For an expert cache: see link.hpp.
+    virtual std::unique_ptr<Link> open_link() = 0;
 };
 
 }  // namespace moeblas::impl

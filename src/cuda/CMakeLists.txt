@@ -40,14 +40,15 @@ endif()
 
 set(kernels kernels/dequant/dequantize.cu kernels/moe/route.cu kernels/moe/router_gemm.cu kernels/moe/rows.cu
             kernels/moe/sort.cu kernels/sm80/split_tf32_gemm.cu compat/q8_1_gemm.cu compat/strided_gemm.cu compat/tables.cu
-            pack/pack.cu)
+            offload/exchange.cu pack/pack.cu)
 set_source_files_properties(${kernels} kernels/sm80/bf16_gemm.cu PROPERTIES COMPILE_OPTIONS "${targets}")
 set(hopper_kernels kernels/sm90/bf16_gemm.cu kernels/sm90/fp8_gemm.cu kernels/sm90/quantize_fp8.cu
                    kernels/sm90/small_m_gemm.cu)
 set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 moeblas_add_layer(cuda compat/compat.cpp heuristics/tiling.cpp launch/experts.cpp launch/launchers.cpp launch/plans.cpp
-                  launch/router.cpp launch/transposed.cpp pack/packer.cpp pack/strips.cpp pack/weights.cpp pack/wiring.cpp
-                  runtime/context.cpp runtime/device.cpp runtime/graph.cpp runtime/measure.cpp ${kernels})
+                  launch/router.cpp launch/transposed.cpp offload/link.cpp pack/packer.cpp pack/strips.cpp
+                  pack/weights.cpp pack/wiring.cpp runtime/context.cpp runtime/device.cpp runtime/graph.cpp
+                  runtime/measure.cpp ${kernels})
 if(90a IN_LIST architectures)
     target_sources(moeblas_cuda PRIVATE ${hopper_kernels})
     target_compile_definitions(moeblas_cuda PRIVATE MOEBLAS_WITH_WGMMA)

@@ -107,6 +107,7 @@ void configure_pipeline(const DeviceContext& device, const Layout& layout, const
 }
 
 Lookahead look_ahead_to(const GemmParams& next) {
+    if (next.places != nullptr) return {};
     const int bytes = kLookaheadBytes / (2 * next.schedule.n_tiles) / 16 * 16;
     return {next.weights, next.strip_bytes, next.strips,
             static_cast<int32_t>(std::min<int64_t>(next.strip_bytes, bytes)), next.schedule};

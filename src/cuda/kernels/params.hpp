@@ -121,6 +121,7 @@ struct GemmParams {
     // For the pipelined GEMM alone.
     int32_t stages, stage_bytes;
     Lookahead next;
+    const int64_t* places;  // optional: each expert's offset in bytes, for weights that lie in a cache's slots
 
     constexpr int32_t total_n_tiles() const { return gate != nullptr ? strips : ceil_div(strips, 2); }
 };

@@ -229,6 +229,7 @@ Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands&
         .pairs_per_input_row = operands.input_per_pair ? 1 : shape.top_k,
         .work = work,
         .epilogue = operands.epilogue,
+        .places = static_cast<const PackedWeights*>(operands.projection.weights)->places(),
     };
     params.epilogue.bias = operands.projection.bias;
     params.epilogue.gate_bias = operands.gate.bias;

@@ -7,16 +7,29 @@
 
 namespace moeblas::impl::cuda {
 
-const Packer::Table& Packer::table_for(const HostTensor& tensor) {
-    if (const auto known = tables_.find(tensor.codec.split); known != tables_.end()) return known->second;
+void launch_pack(const DeviceContext& device, const HostTensor& tensor, const WiringTable& wiring, const uint8_t* rows,
+                 int64_t strips, uint8_t* to, cudaStream_t stream) {
+    const auto words = static_cast<int32_t>(Geometry(tensor.layout).strip_bytes(tensor.shape.columns) / 4);
+    const dim3 blocks(static_cast<unsigned>(strips), std::min(ceil_div(words, kPackThreads), 64));
+    device.launch(
+        pack_kernel(), {blocks, kPackThreads},
+        PackStrips{wiring, rows, tensor.codec.bytes(tensor.shape.columns), reinterpret_cast<uint32_t*>(to), words},
+        stream);
+}
+
+WiringTable Packer::wiring_for(const HostTensor& tensor) {
+    const std::scoped_lock lock(mutex_);
+    const DeviceGuard current(device_.index);
+    if (const auto known = tables_.find(tensor.codec.split); known != tables_.end()) return known->second.wiring;
     Table table{};
     if (const std::optional<Wiring> wiring = find_wiring(tensor.layout, tensor.codec)) {
         const size_t bytes = wiring->wires.size() * sizeof(Wire);
         table = {device_.allocate(static_cast<int64_t>(bytes)), wiring->table};
         table.wiring.wires = reinterpret_cast<const Wire*>(table.wires.get());
         check(cudaMemcpy(table.wires.get(), wiring->wires.data(), bytes, cudaMemcpyHostToDevice), "uploading a wiring");
+        check(cudaStreamSynchronize(nullptr), "uploading a wiring");
     }
-    return tables_[tensor.codec.split] = std::move(table);
+    return (tables_[tensor.codec.split] = std::move(table)).wiring;
 }
 
 void Packer::reserve(int64_t bytes) {
@@ -29,10 +42,10 @@ void Packer::reserve(int64_t bytes) {
 }
 
 bool Packer::pack(const HostTensor& tensor, uint8_t* to, const std::function<void(const std::byte*, int)>& visit) {
+    const WiringTable wiring = wiring_for(tensor);
+    if (wiring.wires == nullptr) return false;
     const std::scoped_lock lock(mutex_);
     const DeviceGuard current(device_.index);
-    const Table& table = table_for(tensor);
-    if (!table.wires) return false;
 
     const int64_t row_bytes = tensor.codec.bytes(tensor.shape.columns), rows_bytes = kStripN * row_bytes;
     const int64_t strips = count_strips(tensor.shape);
@@ -52,11 +65,7 @@ bool Packer::pack(const HostTensor& tensor, uint8_t* to, const std::function<voi
         // From pinned memory, this returns once the copy is done. The kernel then runs while the next batch is staged.
         check(cudaMemcpy(uploaded_.get(), pinned_.get(), count * rows_bytes, cudaMemcpyHostToDevice),
               "uploading weights");
-        const PackStrips arguments{table.wiring, uploaded_.get(), row_bytes,
-                                   reinterpret_cast<uint32_t*>(to + first * strip_bytes),
-                                   static_cast<int32_t>(strip_bytes / 4)};
-        const auto parts = static_cast<unsigned>(std::min(ceil_div(arguments.strip_words, kPackThreads), 64));
-        device_.launch(pack_kernel(), {dim3(static_cast<unsigned>(count), parts), kPackThreads}, arguments, nullptr);
+        launch_pack(device_, tensor, wiring, uploaded_.get(), count, to + first * strip_bytes, nullptr);
     }
     return true;
 }

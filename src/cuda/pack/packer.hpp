@@ -25,6 +25,10 @@ struct StripRows {
 
 inline constexpr int64_t kBatchBytes = 32 << 20;
 
+// Packs `strips` strips of the tensor's format and width, whose rows are on the device.
+void launch_pack(const DeviceContext& device, const HostTensor& tensor, const WiringTable& wiring, const uint8_t* rows,
+                 int64_t strips, uint8_t* to, cudaStream_t stream);
+
 // One for a device. It keeps a batch's memory on each side of the link, and callers take turns.
 class Packer {
 public:
@@ -33,12 +37,14 @@ public:
     // False, with nothing done, for a format that has no wiring. `visit` sees each row, on the thread that copies it.
     bool pack(const HostTensor& tensor, uint8_t* to, const std::function<void(const std::byte*, int thread)>& visit);
 
+    // On the device. Its `wires` is null for a format that has none.
+    WiringTable wiring_for(const HostTensor& tensor);
+
 private:
     struct Table {
         Memory wires;
         WiringTable wiring;
     };
-    const Table& table_for(const HostTensor& tensor);
     void reserve(int64_t bytes);
 
     const DeviceContext& device_;

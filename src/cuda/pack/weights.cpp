@@ -20,6 +20,8 @@ struct Scratch {
         : chunks(Geometry(layout).chunks(columns)), rows(layout, kStripN, chunks * kChunkK) {}
 };
 
+bool may_be_extreme(const Layout& layout) { return can_be_extreme(layout) || layout.codes == Codes::kE4m3; }
+
 }  // namespace
 
 template <class Body>
@@ -55,12 +57,20 @@ PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tens
     wait_for_upload();
 }
 
+// To know better, every weight would have to be read.
+PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tensor, Address first,
+                             const int64_t* places)
+    : PackedWeights(device, tensor, 1, reinterpret_cast<uint8_t*>(first.pointer())) {
+    places_ = places;
+    extreme_ = may_be_extreme(tensor.layout);
+}
+
 bool PackedWeights::pack_on_device(const HostTensor& tensor, Packer& packer) {
-    const bool may_be_extreme = can_be_extreme(tensor.layout) || tensor.layout.codes == Codes::kE4m3;
-    PlaneRows planes(tensor.layout, may_be_extreme ? threads_ : 0, tensor.shape.columns);
+    const bool checks = may_be_extreme(tensor.layout);
+    PlaneRows planes(tensor.layout, checks ? threads_ : 0, tensor.shape.columns);
     std::atomic<bool> extreme = false;
     const bool packed = packer.pack(tensor, data_, [&](const std::byte* row, int thread) {
-        if (!may_be_extreme || extreme) return;
+        if (!checks || extreme) return;
         tensor.codec.split(row, tensor.shape.columns, planes[thread]);
         if (is_extreme(tensor.layout, planes[thread], tensor.shape.columns)) extreme = true;
     });

@@ -11,11 +11,14 @@ public:
     PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads);
     // In the caller's memory.
     PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads, Packer& packer, Address memory);
+    // As Link::scattered. They serve products alone.
+    PackedWeights(const DeviceContext& device, const HostTensor& tensor, Address first, const int64_t* places);
 
     int64_t bytes() const override { return owned_ ? strips_ * strip_bytes_ : 0; }
     void unpack(const MutableHostTensor& to) const override;
     void dequantize(int64_t first, int64_t count, const View& to, Stream stream) const override;
     const uint8_t* data() const { return data_; }
+    const int64_t* places() const { return places_; }
     bool extreme() const { return extreme_; }
 
 private:
@@ -34,6 +37,7 @@ private:
     int64_t strips_, strip_bytes_;
     Memory owned_;
     uint8_t* data_;
+    const int64_t* places_ = nullptr;
     bool extreme_ = false;
 };
 

@@ -4,6 +4,7 @@
 #include "base/error.hpp"
 #include "cuda/compat/compat.hpp"
 #include "cuda/launch/plans.hpp"
+#include "cuda/offload/link.hpp"
 #include "cuda/pack/weights.hpp"
 #include "cuda/runtime/graph.hpp"
 #include "cuda/runtime/measure.hpp"
@@ -68,6 +69,7 @@ public:
     std::unique_ptr<Weights> pack_into(const HostTensor& tensor, Address memory) override {
         return std::make_unique<PackedWeights>(device_, tensor, threads_, packer_, memory);
     }
+    std::unique_ptr<Link> open_link() override { return make_link(device_, packer_); }
     // Relaxed, because other libraries allocate and load kernels while they launch.
     std::unique_ptr<Graph> capture(Stream stream, const std::function<void(Stream)>& work) override {
         return std::make_unique<CapturedGraph>(device_, static_cast<cudaStream_t>(stream), cudaStreamCaptureModeRelaxed,

@@ -172,6 +172,7 @@ MOEBLAS_DEVICE const uint8_t* find_strip(const GemmParams& params, int expert, i
     const int strip = gated ? n_tile : 2 * n_tile + which;
     if (strip >= params.strips) return nullptr;
     const uint8_t* matrix = gated && which == 0 ? params.gate : params.weights;
+    if (params.places != nullptr) return matrix + params.places[expert] + strip * params.strip_bytes;
     return matrix + (int64_t{expert} * params.strips + strip) * params.strip_bytes;
 }
 

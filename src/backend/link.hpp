@@ -1,0 +1,36 @@
+// What an expert cache needs of a card: uploads, and messages between the card's stream and a thread on the host.
+#pragma once
+
+#include "backend/device.hpp"
+#include "backend/exchange.hpp"
+
+namespace moeblas::impl {
+
+class Link {
+public:
+    // Uploads in different lanes overlap.
+    static constexpr int kLanes = 4;
+
+    virtual ~Link() = default;
+
+    // Zeroed, at the same address on both sides, and freed with the link.
+    virtual std::byte* allocate_shared(int64_t bytes) = 0;
+    // Makes uploads from these tensors faster, as far as the system allows. It never fails.
+    virtual void pin(std::span<const HostTensor> tensors) noexcept = 0;
+    // Gets ready to upload the tensor's experts, or says that it cannot.
+    virtual bool prepare(const HostTensor& tensor) = 0;
+    // Weights whose expert e lies at `first` + places[e]. Calls must not name an expert that is not present.
+    virtual std::unique_ptr<Weights> scattered(const HostTensor& tensor, Address first, const int64_t* places) = 0;
+
+    // These two are for one thread, which may be held up for as long as any other thread waits for the card.
+    virtual void upload(int lane, const HostTensor& tensor, int64_t expert, Address to) = 0;
+    virtual void finish(int lane) = 0;
+
+    // Hot calls. `post` resolves the ids, and counts their uses. If any is not present, it makes a request: it copies
+    // x, the ids and their weights to the channel. `collect` waits for the reply if there was a request, applies its
+    // changes, and writes y = addend + the reply's sum.
+    virtual void post(const Exchange& exchange, Stream stream) const = 0;
+    virtual void collect(const Exchange& exchange, Stream stream) const = 0;
+};
+
+}  // namespace moeblas::impl

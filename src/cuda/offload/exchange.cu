@@ -1,0 +1,130 @@
+// The card's side of an expert cache's messages.
+//
+// Tile: a few blocks stride over the rows, a thread taking 8 values at a time.
+// Data: the channel is pinned host memory, so its loads and stores cross the link. A side writes its payload, fences,
+//   and only then writes the number that the other side polls.
+// Bound: by the link's latency for few tokens, and by its rate for many.
+//
+// No block waits for another, so they need not be resident together.
+#include "cuda/kernels/ptx/vec8.cuh"
+#include "cuda/offload/params.hpp"
+
+namespace moeblas::impl::cuda {
+namespace {
+
+template <class T>
+MOEBLAS_DEVICE volatile T& fresh(T& value) {
+    return value;
+}
+
+// Calls body(token, column, values left in the row).
+template <class Body>
+MOEBLAS_DEVICE void for_vectors(const Exchange& exchange, const Body& body) {
+    const int per_row = ceil_div(exchange.hidden, 8);
+    for (int64_t at = blockIdx.x * kExchangeThreads + threadIdx.x; at < int64_t{exchange.tokens} * per_row;
+         at += gridDim.x * kExchangeThreads) {
+        const int column = at % per_row * 8;
+        body(at / per_row, column, exchange.hidden - column);
+    }
+}
+
+__global__ __launch_bounds__(kExchangeThreads) void post_request(const __grid_constant__ Exchange exchange) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const Channel& channel = exchange.channel;
+    const int pairs = exchange.tokens * exchange.top_k;
+    const auto expert_of = [&](int pair) {
+        return exchange.ids.expert(pair / exchange.top_k, pair % exchange.top_k, exchange.experts);
+    };
+    // Each block looks at every pair, and so all agree.
+    bool missed = false;
+    for (int pair = threadIdx.x; pair < pairs && !missed; pair += kExchangeThreads) {
+        const int expert = expert_of(pair);
+        missed = expert >= 0 && channel.present[exchange.first_entry + expert] < 0;
+    }
+    missed = __syncthreads_or(missed);
+
+    for (int pair = blockIdx.x * kExchangeThreads + threadIdx.x; pair < pairs; pair += gridDim.x * kExchangeThreads) {
+        const int expert = exchange.resolved_ids[pair] = expert_of(pair);
+        if (expert >= 0) atomicAdd(channel.uses + exchange.first_entry + expert, 1U);
+        if (!missed) continue;
+        const View& weights = exchange.routing_weights;
+        channel.ids[pair] = expert;
+        channel.routing_weights[pair] =
+            weights ? weights.row<const float>(pair / exchange.top_k)[pair % exchange.top_k] : 1;
+    }
+    if (missed) {
+        for_vectors(exchange, [&](int64_t token, int column, int count) {
+            store_vec8(channel.x, token, column, count, load_vec8(exchange.x, token, column, count));
+        });
+        __threadfence_system();
+    } else {
+        __threadfence();
+    }
+    __syncthreads();
+    // The last block to get here speaks for all. The count wraps to 0 for the next call.
+    const bool is_last = threadIdx.x == 0 && atomicInc(&channel.progress->blocks_done, gridDim.x - 1) == gridDim.x - 1;
+    if (!__syncthreads_or(is_last)) return;
+    __threadfence();
+
+    for (int entry = exchange.first_entry + threadIdx.x; entry < exchange.first_entry + exchange.experts;
+         entry += kExchangeThreads) {
+        channel.reported_uses[entry] = fresh(channel.uses[entry]);
+    }
+    if (threadIdx.x == 0) channel.progress->is_waiting = missed;
+    if (!missed) return;
+    if (threadIdx.x == 0) {
+        channel.mailbox->layer = exchange.layer;
+        channel.mailbox->tokens = exchange.tokens;
+    }
+    __threadfence_system();
+    __syncthreads();
+    if (threadIdx.x == 0) fresh(channel.mailbox->request) = ++channel.progress->requests;
+}
+
+// It never lets the next kernel start early: that one would fill the SMs that uploads are packed on.
+__global__ __launch_bounds__(kExchangeThreads) void collect_reply(const __grid_constant__ Exchange exchange) {
+    wait_for_previous_kernel();
+    const Channel& channel = exchange.channel;
+    __shared__ bool has_sum;
+    __shared__ int changes;
+    if (threadIdx.x == 0) {
+        has_sum = false;
+        changes = 0;
+        Mailbox& mailbox = *channel.mailbox;
+        if (fresh(channel.progress->is_waiting) != 0) {
+            const uint32_t request = fresh(channel.progress->requests);
+            // Each load crosses the link, so `closed` is seldom looked at.
+            bool replied = false;
+            for (int turn = 1; !(replied = fresh(mailbox.reply) == request); ++turn) {
+                if (turn % 1024 == 0 && fresh(mailbox.closed) != 0) break;
+            }
+            __threadfence_system();
+            const int32_t sum = fresh(mailbox.has_sum), count = fresh(mailbox.changes);
+            has_sum = replied && sum != 0;
+            changes = replied && blockIdx.x == 0 ? count : 0;
+        }
+    }
+    __syncthreads();
+
+    for (int at = threadIdx.x; at < changes; at += kExchangeThreads) {
+        const Change change = channel.changes[at];
+        channel.present[change.entry] = change.expert;
+        channel.places[change.entry] = change.place;
+    }
+    if (!has_sum && exchange.addend.address.pointer() == exchange.y.address.pointer()) return;
+    for_vectors(exchange, [&](int64_t token, int column, int count) {
+        Vec8 sum = has_sum ? load_vec8(channel.sum, token, column, count) : Vec8{};
+        const Vec8 addend = exchange.addend ? load_vec8(exchange.addend, token, column, count) : Vec8{};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum.values[i] += addend.values[i];
+        store_vec8(exchange.y, token, column, count, sum);
+    });
+}
+
+}  // namespace
+
+Kernel<Exchange> post_kernel() { return {post_request}; }
+Kernel<Exchange> collect_kernel() { return {collect_reply}; }
+
+}  // namespace moeblas::impl::cuda

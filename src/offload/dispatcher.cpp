@@ -1,0 +1,278 @@
+#include "offload/dispatcher.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backend/workspace.hpp"
+
+namespace moeblas::impl::offload {
+namespace {
+
+using namespace std::chrono_literals;
+using State = Residency::State;
+using Seconds = std::chrono::duration<double>;
+
+// While decoding, uploads only improve later tokens, and they take memory bandwidth from this one.
+constexpr int64_t kMostPromotions = 32;
+// The card cannot wake a thread, so one that has been idle for this long naps, for longer as time goes on.
+constexpr Clock::duration kAwake = 20ms, kLongestNap = 20ms;
+
+int32_t count_entries(std::span<const HostExperts> layers) { return layers.back().first_entry + layers.back().count(); }
+
+int64_t most_of(std::span<const HostExperts> layers, const auto& measure) {
+    int64_t most = 0;
+    for (const HostExperts& layer : layers) most = std::max<int64_t>(most, measure(layer));
+    return most;
+}
+
+double least_seconds(const auto& work) {
+    Clock::duration least = Clock::duration::max();
+    for (int run = 0; run < 3; ++run) {
+        const Clock::time_point start = Clock::now();
+        work(run);
+        least = std::min(least, Clock::now() - start);
+    }
+    return Seconds(least).count();
+}
+
+}  // namespace
+
+Dispatcher::Dispatcher(Link& link, const Channel& channel, std::span<const HostExperts> layers, const Slots& slots,
+                       int64_t max_tokens)
+    : channel_(channel),
+      layers_(layers),
+      slots_(slots),
+      residency_(count_entries(layers), slots.count),
+      own_ids_(max_tokens * most_of(layers, [](const HostExperts& layer) { return layer.top_k; })),
+      workspace_(WorkspaceAllocator::kAlignment +
+                 most_of(layers, [&](const HostExperts& layer) { return layer.on_host->workspace_bytes(max_tokens); })),
+      uploader_(link) {
+    rates_ = measure_rates(max_tokens);
+    residency_.rank_victims(kMostPromotions);
+    thread_ = std::thread([this] { serve(); });
+}
+
+Dispatcher::~Dispatcher() {
+    is_stopping_ = true;
+    thread_.join();
+    std::atomic_ref(channel_.mailbox->closed).store(1);
+}
+
+// Each run takes other experts, as far as there are any, since a real call finds none of them in a cache.
+Rates Dispatcher::measure_rates(int64_t max_tokens) {
+    const HostExperts& layer = layers_[0];
+    const int32_t experts = std::min(layer.count(), layer.top_k);
+    const auto multiply = [&](int64_t tokens) {
+        std::fill_n(channel_.routing_weights, tokens * layer.top_k, 1);
+        return least_seconds([&](int run) {
+            rows_.assign(layer.count(), 0);
+            for (int64_t pair = 0; pair < tokens * layer.top_k; ++pair)
+                ++rows_[channel_.ids[pair] = static_cast<int32_t>((run * experts + pair % experts) % layer.count())];
+            channel_.mailbox->has_sum = 0;
+            compute(layer, tokens, chosen(layer, State::kAbsent));
+        });
+    };
+    const int64_t many = std::min(max_tokens, kLeastStreamedTokens);
+    const double for_many = multiply(many), for_one = multiply(1);
+    host_pairs_ = 0;
+
+    const auto uploadable = std::ranges::find_if(layers_, &HostExperts::can_upload);
+    const int32_t batch = uploadable == layers_.end() ? 0 : std::min({uploadable->count(), slots_.count, 16});
+    const double uploading = least_seconds([&](int run) {
+        for (int32_t slot = 0; slot < batch; ++slot) {
+            uploader_.add({&*uploadable, (run * batch + slot) % uploadable->count(),
+                           Address{slots_.first.base, slots_.first.offset + slot * slots_.bytes}});
+        }
+        for (int64_t ended = 0; ended < batch;) ended += std::ssize(uploader_.take_ended(Clock::now() + 1s));
+    });
+    const double further_rows = static_cast<double>(std::max<int64_t>(many - 1, 1) * experts);
+    return {batch > 0 ? uploading / (batch * uploadable->bytes()) : 0, for_one / (experts * layer.bytes()),
+            std::max(for_many - for_one, 0.0) / (further_rows * layer.weights())};
+}
+
+void Dispatcher::serve() {
+    last_reply_ = Clock::now();
+    for (uint32_t answered = 0; !is_stopping_;) {
+        const uint32_t request = std::atomic_ref(channel_.mailbox->request).load(std::memory_order_acquire);
+        if (request != answered) {
+            answer(answered = request);
+        } else if (const Clock::duration idle = Clock::now() - last_reply_; idle > kAwake) {
+            std::this_thread::sleep_for(std::min(idle / 64, kLongestNap));
+        } else if (idle > 200us) {
+            std::this_thread::yield();
+        }
+    }
+}
+
+// Whatever happens, it replies.
+void Dispatcher::answer(uint32_t request) {
+    Mailbox& mailbox = *channel_.mailbox;
+    const HostExperts& layer = layers_[mailbox.layer];
+    const int64_t tokens = mailbox.tokens;
+    const bool is_new_pass = std::exchange(last_layer_, mailbox.layer) >= static_cast<size_t>(mailbox.layer);
+    mailbox.has_sum = 0;
+    const auto attempt = [&](const auto& work) {
+        try {
+            work();
+            return true;
+        } catch (...) {
+            if (!has_failed_) failure_ = std::current_exception();
+            has_failed_ = true;
+            return false;
+        }
+    };
+    const bool succeeded = attempt([&] {
+        residency_.start_round();
+        rows_.assign(layer.count(), 0);
+        for (const int32_t expert : std::span(channel_.ids, tokens * layer.top_k)) {
+            if (expert < 0) continue;
+            if (rows_[expert]++ == 0) residency_.hold(layer.first_entry + expert);
+        }
+        for (const State state : {State::kAbsent, State::kArriving}) {
+            for (const int32_t expert : chosen(layer, state)) missed_pairs_ += rows_[expert];
+        }
+        tokens < kLeastStreamedTokens ? overlap(layer, tokens) : stream(layer, tokens);
+    });
+    if (!succeeded) {
+        // These bits are NaN in either type.
+        std::memset(channel_.sum.address.pointer(), 0xff,
+                    tokens * channel_.sum.stride * element_bytes(channel_.sum.element));
+        mailbox.has_sum = 1;
+    }
+    mailbox.changes = 0;
+    residency_.take_changes([&](int32_t entry) {
+        const auto owner = std::prev(std::ranges::upper_bound(layers_, entry, {}, &HostExperts::first_entry));
+        const bool resident = residency_[entry].state == State::kResident;
+        channel_.changes[mailbox.changes++] = {entry, resident ? entry - owner->first_entry : -1,
+                                               residency_[entry].slot * slots_.bytes};
+    });
+    std::atomic_ref(mailbox.reply).store(request, std::memory_order_release);
+    last_reply_ = Clock::now();
+
+    // Once a token, while the card is busy with other steps. Layers that missed nothing made no request.
+    if (!is_new_pass || tokens >= kLeastStreamedTokens) return;
+    attempt([&] {
+        for (const HostExperts& each : layers_) learn(each);
+        residency_.rank_victims(kMostPromotions);
+    });
+}
+
+// The card is already multiplying the experts that were resident when it asked, so the host takes all the others.
+void Dispatcher::overlap(const HostExperts& layer, int64_t tokens) {
+    std::vector<int32_t> missed = chosen(layer, State::kAbsent);
+    const std::vector<int32_t> on_their_way = chosen(layer, State::kArriving);
+    for (const int32_t expert : missed) {
+        if (arriving_ < kMostPromotions) start_upload(layer, expert, false);
+    }
+    missed.insert(missed.end(), on_their_way.begin(), on_their_way.end());
+    compute(layer, tokens, missed);
+    note_arrivals();
+}
+
+// The card waits, and will then multiply whatever is resident.
+void Dispatcher::stream(const HostExperts& layer, int64_t tokens) {
+    const double between_requests = Seconds(Clock::now() - last_reply_).count();
+    const HostExperts* next = &layer != &layers_.back() ? &layer + 1 : nullptr;
+    note_arrivals();
+    learn(layer);
+    for (int32_t expert = 0; next != nullptr && expert < next->count(); ++expert)
+        residency_.hold(next->first_entry + expert);
+    residency_.rank_victims(slots_.count);
+
+    std::vector<int32_t> absent = chosen(layer, State::kAbsent);
+    std::ranges::stable_sort(absent, std::greater(), [&](int32_t expert) { return rows_[expert]; });
+    std::vector<int32_t> rows(absent.size());
+    std::ranges::transform(absent, rows.begin(), [&](int32_t expert) { return rows_[expert]; });
+    const size_t wanted = rates_.experts_to_upload(layer, rows, arriving_bytes_ * rates_.upload_a_byte);
+    size_t started = 0;
+    while (started < wanted && start_upload(layer, absent[started], true)) ++started;
+    const Seconds patience = 4 * Seconds(arriving_bytes_ * rates_.upload_a_byte) + 50ms;
+    const Clock::time_point deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(patience);
+    // The link would be idle while the card runs this layer and the steps up to the next.
+    if (next != nullptr && &layer != layers_.data()) prefetch(*next, between_requests);
+
+    compute(layer, tokens, std::span(absent).subspan(started));
+    note_arrivals();
+    while (!chosen(layer, State::kArriving).empty() && note_arrivals(deadline)) continue;
+    // Those that are late, or that failed.
+    for (const State state : {State::kArriving, State::kAbsent}) compute(layer, tokens, chosen(layer, state));
+}
+
+void Dispatcher::prefetch(const HostExperts& layer, double seconds) {
+    std::vector<int32_t> experts(layer.count());
+    std::iota(experts.begin(), experts.end(), 0);
+    std::ranges::stable_sort(experts, std::greater(),
+                             [&](int32_t expert) { return residency_[layer.first_entry + expert].rate; });
+    for (const int32_t expert : experts) {
+        if (residency_[layer.first_entry + expert].state != State::kAbsent) continue;
+        if ((seconds -= rates_.upload(layer)) < 0 || !start_upload(layer, expert, true)) return;
+    }
+}
+
+// The card may be writing the totals, and one that is a call behind does no harm.
+void Dispatcher::learn(const HostExperts& layer) {
+    uses_.resize(layer.count());
+    for (uint32_t* reported = channel_.reported_uses + layer.first_entry; uint32_t & uses : uses_)
+        uses = std::atomic_ref(*reported++).load(std::memory_order_relaxed);
+    residency_.learn(layer.first_entry, uses_, layer.top_k);
+}
+
+bool Dispatcher::start_upload(const HostExperts& layer, int32_t expert, bool needed) {
+    if (!layer.can_upload || !link_works_) return false;
+    const std::optional<int32_t> slot = residency_.admit(layer.first_entry + expert, needed);
+    if (!slot) return false;
+    uploader_.add({&layer, expert, {slots_.first.base, slots_.first.offset + *slot * slots_.bytes}});
+    ++arriving_;
+    arriving_bytes_ += layer.bytes();
+    return true;
+}
+
+bool Dispatcher::note_arrivals(Clock::time_point deadline) {
+    const std::vector<Upload> ended = uploader_.take_ended(deadline);
+    for (const Upload& upload : ended) {
+        residency_.arrive(upload.entry(), upload.succeeded);
+        --arriving_;
+        arriving_bytes_ -= upload.layer->bytes();
+        uploads_ += upload.succeeded ? 1 : 0;
+        link_works_ = link_works_ && upload.succeeded;
+    }
+    return !ended.empty();
+}
+
+std::vector<int32_t> Dispatcher::chosen(const HostExperts& layer, State state) const {
+    std::vector<int32_t> experts;
+    for (int32_t expert = 0; expert < layer.count(); ++expert) {
+        if (rows_[expert] > 0 && residency_[layer.first_entry + expert].state == state) experts.push_back(expert);
+    }
+    return experts;
+}
+
+void Dispatcher::compute(const HostExperts& layer, int64_t tokens, std::span<const int32_t> experts) {
+    if (experts.empty()) return;
+    constexpr int32_t kTaken = -1;
+    for (const int32_t expert : experts) host_pairs_ += std::exchange(rows_[expert], kTaken);
+    std::transform(channel_.ids, channel_.ids + tokens * layer.top_k, own_ids_.begin(),
+                   [&](int32_t expert) { return expert >= 0 && rows_[expert] == kTaken ? expert : -1; });
+    for (const int32_t expert : experts) rows_[expert] = 0;
+    const bool adds = std::exchange(channel_.mailbox->has_sum, 1) != 0;
+    layer.on_host->run({.tokens = tokens,
+                        .ids = {View{{own_ids_.data()}, layer.top_k, Element::kI32}},
+                        .x = channel_.x,
+                        .routing_weights = {{channel_.routing_weights}, layer.top_k},
+                        .addend = adds ? channel_.sum : View{},
+                        .y = channel_.sum},
+                       {workspace_.data()}, nullptr);
+}
+
+Statistics Dispatcher::statistics() const {
+    int64_t pairs = 0;
+    for (uint32_t& uses : std::span(channel_.reported_uses, count_entries(layers_)))
+        pairs += std::atomic_ref(uses).load(std::memory_order_relaxed);
+    return {pairs, missed_pairs_, host_pairs_, uploads_};
+}
+
+void Dispatcher::check() const {
+    if (has_failed_) std::rethrow_exception(failure_);
+}
+
+}  // namespace moeblas::impl::offload

@@ -1,0 +1,78 @@
+// The host's side of an expert cache: the thread that answers the card's requests.
+#pragma once
+
+#include <atomic>
+#include <exception>
+
+#include "offload/rates.hpp"
+#include "offload/residency.hpp"
+#include "offload/uploader.hpp"
+#include "os/pages.hpp"
+
+namespace moeblas::impl::offload {
+
+// From this many tokens on, the card waits for the reply before it multiplies, so that uploads can serve the same call.
+inline constexpr int64_t kLeastStreamedTokens = 32;
+
+struct Slots {
+    Address first;
+    int64_t bytes;  // of each
+    int32_t count;
+};
+
+struct Statistics {
+    int64_t pairs, missed_pairs, host_pairs, uploads;
+};
+
+class Dispatcher {
+public:
+    // It measures the rates first. All that it is handed outlives it.
+    Dispatcher(Link& link, const Channel& channel, std::span<const HostExperts> layers, const Slots& slots,
+               int64_t max_tokens);
+    Dispatcher(const Dispatcher&) = delete;
+    ~Dispatcher();
+
+    Statistics statistics() const;
+    // Throws what the first request that failed did. Its result was NaN.
+    void check() const;
+
+private:
+    Rates measure_rates(int64_t max_tokens);
+    void serve();
+    void answer(uint32_t request);
+    void overlap(const HostExperts& layer, int64_t tokens);
+    void stream(const HostExperts& layer, int64_t tokens);
+    void prefetch(const HostExperts& layer, double seconds);
+    void learn(const HostExperts& layer);
+
+    bool start_upload(const HostExperts& layer, int32_t expert, bool needed);
+    // False if none had ended by the deadline.
+    bool note_arrivals(Clock::time_point deadline = {});
+    // The layer's experts that are in this state, and that have rows in this request.
+    std::vector<int32_t> chosen(const HostExperts& layer, Residency::State state) const;
+    // Adds these experts' pairs to the reply's sum, and takes their rows out of the request.
+    void compute(const HostExperts& layer, int64_t tokens, std::span<const int32_t> experts);
+
+    Channel channel_;
+    std::span<const HostExperts> layers_;
+    Slots slots_;
+    Residency residency_;
+    std::vector<int32_t> rows_;  // by expert, in this request
+    std::vector<int32_t> own_ids_;
+    std::vector<uint32_t> uses_;
+    Pages workspace_;
+    Uploader uploader_;
+    int64_t arriving_ = 0;
+    double arriving_bytes_ = 0;
+    bool link_works_ = true;
+    Rates rates_{};
+    Clock::time_point last_reply_;
+    size_t last_layer_ = 0;
+
+    std::atomic<int64_t> missed_pairs_ = 0, host_pairs_ = 0, uploads_ = 0;
+    std::exception_ptr failure_;
+    std::atomic<bool> has_failed_ = false, is_stopping_ = false;
+    std::thread thread_;
+};
+
+}  // namespace moeblas::impl::offload

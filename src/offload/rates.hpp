@@ -1,0 +1,35 @@
+// How fast this machine's link and processor are, and how to divide a batch's missing experts between them.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+
+#include "offload/host_experts.hpp"
+
+namespace moeblas::impl::offload {
+
+// In seconds.
+struct Rates {
+    double upload_a_byte;
+    double read_a_byte;        // by the host's threads, for an expert with one row
+    double multiply_a_weight;  // by them, for each further row
+
+    double upload(const HostExperts& layer) const { return upload_a_byte * layer.bytes(); }
+    double compute(const HostExperts& layer, int32_t rows) const {
+        return read_a_byte * layer.bytes() + multiply_a_weight * layer.weights() * (rows - 1);
+    }
+
+    // An upload costs the same whatever the rows, so the link takes the busiest experts, and as many as lets both
+    // sides end soonest. `rows` falls, and the link is busy for `backlog` first.
+    size_t experts_to_upload(const HostExperts& layer, std::span<const int32_t> rows, double backlog) const {
+        double on_host = 0;
+        for (const int32_t count : rows) on_host += compute(layer, count);
+        size_t taken = 0;
+        for (; taken < rows.size() && (backlog += upload(layer)) < on_host; ++taken)
+            on_host -= compute(layer, rows[taken]);
+        return taken;
+    }
+};
+
+}  // namespace moeblas::impl::offload
