@@ -53,6 +53,12 @@ struct Graph {
     uint64_t identity;
 };
 
+// ggml looks nodes up in the table, and so it needs a slot.
+inline Graph graph_of_one(Tensor** node) {
+    static uint32_t unused = 0;
+    return {.node_count = 1, .nodes = node, .slots = 1, .slot_is_used = &unused};
+}
+
 struct BufferCalls {
     void (*free)(Buffer*);
     void* (*base)(Buffer*);

@@ -5,8 +5,10 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <charconv>
 #include <cstdint>
 #include <cstdlib>
+#include <fstream>
 #include <stdexcept>
 
 #include "pages.hpp"
@@ -43,6 +45,16 @@ Mode chosen_mode() {
     throw std::runtime_error(fmt::format("MOEBLAS_GGML_MODE must be auto, packed or borrowed, but is {:?}", mode));
 }
 
+std::optional<int64_t> chosen_cache_bytes() {
+    const std::string_view text = variable("MOEBLAS_GGML_CACHE_MIB");
+    if (text.empty()) return std::nullopt;
+    uint32_t mebibytes = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), mebibytes);
+    if (error != std::errc() || end != text.end())
+        throw std::runtime_error(fmt::format("MOEBLAS_GGML_CACHE_MIB must be a whole number, but is {:?}", text));
+    return int64_t{mebibytes} << 20;
+}
+
 }  // namespace
 
 void* find_symbol(const char* name) {
@@ -63,6 +75,7 @@ Host::Host()
     : mode(chosen_mode()),
       verbose(variable("MOEBLAS_GGML_VERBOSE") == "1"),
       uses_cuda(variable("MOEBLAS_GGML_CUDA") == "1"),
+      cache_bytes(chosen_cache_bytes()),
       saves_addresses(mode == Mode::kAuto && addresses_are_scarce()),
       api_version(known_api_version()) {
     const char* batch = std::getenv("GGML_OP_OFFLOAD_MIN_BATCH");
@@ -121,6 +134,14 @@ void confirm_loading() {
         return;
     }
     send(descriptor, "+", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+bool has_own_expert_cache() {
+    std::ifstream arguments("/proc/self/cmdline");
+    for (std::string argument; std::getline(arguments, argument, '\0');) {
+        if (argument == "--moe-cache-mib") return true;
+    }
+    return !variable("LLAMA_ARG_MOE_CACHE_MIB").empty();
 }
 
 bool shares_with_gpu() {

@@ -1,9 +1,11 @@
 // The program that loaded the plug-in: its ggml's functions, and what the user asked for.
 #pragma once
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <optional>
 #include <string>
 
 #include "abi.hpp"
@@ -28,6 +30,7 @@ struct Host {
     Mode mode;
     bool verbose;
     bool uses_cuda;
+    std::optional<int64_t> cache_bytes;
     bool saves_addresses;
     int gpu_batch;  // from this many tokens on, ggml's GPU back ends copy the experts over and multiply there
 
@@ -51,10 +54,18 @@ private:
 
 const Host& host();
 
+// The count of threads that the program last asked for, or 0.
+inline std::atomic<int32_t> host_threads = 0;
+// Set as the plug-in loads, if the experts that llama.cpp keeps off the cards are to be cached on one. Its buffers then
+// hold those experts alone, as the file has them.
+inline bool feeds_cards = false;
+// Whether the program was started with llama.cpp's own cache of experts, which needs them in the host's buffers.
+bool has_own_expert_cache();
+
 // Whether the experts stay in the host's own buffers. They must, for a GPU to take over large batches, and they do
 // where the plug-in's would take more addresses than there may be.
 bool shares_with_gpu();
-inline bool stays_in_host_buffers() { return shares_with_gpu() || host().saves_addresses; }
+inline bool stays_in_host_buffers() { return !feeds_cards && (shares_with_gpu() || host().saves_addresses); }
 // They are borrowed then, and on fewer tokens than this, ggml's kernels beat reordering the weights on every call.
 inline constexpr int kLeastSharedBatch = 16;
 

@@ -62,11 +62,17 @@ bool is_matrix(const Tensor& x) {
 
 bool is_taken(const Tensor* node, Takes takes) { return node != nullptr && is_product(*node) && takes(*node); }
 
+// From the largest value in a row to a power of two. See Parser::cancel_rescaling.
+bool is_rescaling_step(const Tensor* node) {
+    return is(node, {"ABS", "POOL_1D", "SCALE", "LOG", "CEIL", "CLAMP", "EXP"});
+}
+
 // Claiming every MUL and ADD instead would drag in the norms and the residual.
 bool is_among_experts(const Tensor* node, Takes takes) {
     if (node == nullptr) return false;
     if (is(node, {"MUL_MAT_ID"})) return is_taken(node, takes);
-    return (is(node, {"ADD_ID", "VIEW", "MUL", "CLAMP", "SQR"}) || function_of(*node) != nullptr) &&
+    return (is(node, {"ADD_ID", "VIEW", "MUL", "DIV", "SQR"}) || is_rescaling_step(node) ||
+            function_of(*node) != nullptr) &&
            is_among_experts(node->source[0], takes);
 }
 
@@ -78,7 +84,7 @@ public:
     std::optional<Block> parse(const Tensor* output) {
         const Tensor* node = dense_ ? output : sum_of_slots(output);
         if (node == nullptr) return std::nullopt;
-        if (!dense_ && take(node, {"MUL"})) {
+        if (!dense_ && !is_scaled(node) && take(node, {"MUL"})) {
             block_.routing_weights = node->source[1];
             node = node->source[0];
         }
@@ -114,9 +120,35 @@ private:
         return all;
     }
 
+    static bool is_scaled(const Tensor* node) {
+        return is(node, {"MUL"}) && scales_gathered_by(*node->source[1]) != nullptr;
+    }
+
+    // For some models, llama.cpp divides down's input by a power of two and multiplies the result by it again, to keep
+    // its f16 sums in range. Ours are in f32, so both steps are left out.
+    bool cancel_rescaling(const Tensor* factor, const Tensor*& x) {
+        if (!take(x, {"DIV"}) || x->source[1] != factor) return false;
+        x = x->source[0];
+        for (; factor != x && is_rescaling_step(factor); factor = factor->source[0]) nodes_.push_back(factor);
+        return factor == x;
+    }
+
+    bool take_scales(const Tensor* gathered, Product& found) {
+        found.scales = scales_gathered_by(*gathered);
+        return gathered->source[1] == found.ids && found.scales->extent[0] == found.rows.stack->extent[2] &&
+               take(gathered, {"GET_ROWS"}) && take(gathered->source[0], {"REPEAT"}) &&
+               take(gathered->source[0]->source[0], {"RESHAPE"});
+    }
+
     bool product(const Tensor* node, Product& found) {
         const Tensor* view = take(node, {"VIEW"}) ? std::exchange(node, node->source[0]) : nullptr;
         const Tensor* biased = take(node, {"ADD_ID"}) ? std::exchange(node, node->source[0]) : nullptr;
+        const auto take_factor = [&](bool is_wanted) {
+            return is_wanted && !dense_ && take(node, {"MUL"}) ? std::exchange(node, node->source[0])->source[1]
+                                                               : nullptr;
+        };
+        const Tensor* factor = take_factor(is(node->source[1], {"EXP"}));
+        const Tensor* scales = take_factor(is_scaled(node));
         if (!take(node, {dense_ ? "MUL_MAT" : "MUL_MAT_ID"}) || !is_taken(node, takes_)) return false;
         if (dense_ && (view != nullptr || biased != nullptr)) return false;
         if (precision_of(*node) != MOEBLAS_PRECISION_AUTO) block_.precision = precision_of(*node);
@@ -124,6 +156,8 @@ private:
                  node->source[1],
                  node->source[2],
                  biased != nullptr ? biased->source[1] : nullptr};
+        if (factor != nullptr && !cancel_rescaling(factor, found.x)) return false;
+        if (scales != nullptr && !take_scales(scales, found)) return false;
         if (biased != nullptr && (biased->source[2] != found.ids || !has_dense_rows(*found.bias, MOEBLAS_F32) ||
                                   found.bias->extent[1] != found.rows.stack->extent[2])) {
             return false;
@@ -322,6 +356,17 @@ int token_axis(const Tensor& tensor) { return tensor.extent[1] > 1 ? 1 : tensor.
 moeblas_precision precision_of(const Tensor& product) {
     const int32_t request = product.parameters[kInputPrecisionParameter];
     return request > 0 && request < kInt8Precision ? MOEBLAS_PRECISION_F32 : MOEBLAS_PRECISION_AUTO;
+}
+
+const Tensor* scales_gathered_by(const Tensor& node) {
+    const Tensor* repeated = node.source[0];
+    if (!is(&node, {"GET_ROWS"}) || !is(repeated, {"REPEAT"}) || !is(repeated->source[0], {"RESHAPE"})) return nullptr;
+    const Tensor &column = *repeated->source[0], &scales = *column.source[0];
+    const bool is_list = has_dense_rows(scales, MOEBLAS_F32) && rows_in(scales) == 1 && is(&scales, {"NONE"});
+    return is_list && column.extent[1] == scales.extent[0] && repeated->extent[0] == 1 &&
+                   repeated->extent[1] == scales.extent[0]
+               ? &scales
+               : nullptr;
 }
 
 bool may_be_in_block(const Tensor& node, Takes takes) {

@@ -1,6 +1,7 @@
 // Finds the products and blocks in llama.cpp's graphs. It knows neither where the weights lie nor what runs them.
 //
-//     product    = MUL_MAT_ID(stack, x, ids), then perhaps ADD_ID(bias); or, in a dense block, MUL_MAT(matrix, x)
+//     product    = MUL_MAT_ID(stack, x, ids), perhaps times each expert's scale, and then perhaps ADD_ID(bias); or, in
+//                  a dense block, MUL_MAT(matrix, x)
 //     gate, up   = a product each, or views of the halves of one
 //     activation = a GLU of gate and up, perhaps clamped; or a function of up alone
 //     block      = the product of the activation; of experts, perhaps times the routing weights, and summed over
@@ -35,6 +36,9 @@ int64_t tokens_of(const Tensor& product);
 int token_axis(const Tensor& tensor);
 moeblas_precision precision_of(const Tensor& product);
 
+// The f32 [E] tensor from which the node gathers a scale for each pair, or null if it does something else.
+const Tensor* scales_gathered_by(const Tensor& node);
+
 // Whether the caller runs a product. It is asked only about nodes that pass is_product.
 using Takes = bool (*)(const Tensor& product);
 
@@ -49,7 +53,7 @@ struct Rows {
 
 struct Product {
     Rows rows;  // no stack if the block has no such matrix
-    const Tensor *x, *ids, *bias;
+    const Tensor *x, *ids, *bias, *scales;
 };
 
 // A dense block has one expert, and no ids.

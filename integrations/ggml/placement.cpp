@@ -60,6 +60,7 @@ bool takes_on_cpu(const Tensor& product) {
 
 bool claims(const Tensor& node) {
     if (is_idle(node) || may_be_in_block(node, takes_on_cpu)) return true;
+    if (const Tensor* scales = scales_gathered_by(node)) return is_in_own_buffer(*scales);
     // The scheduler would copy such a tensor out for every batch. The runner lets the host read it in place.
     const bool reads_own = std::ranges::any_of(node.source, [](const Tensor* source) {
         return source != nullptr && is_in_own_buffer(*source) && is_loaded(*source);

@@ -53,12 +53,12 @@ Backend* start(Device* /*device*/, const char* /*parameters*/) {
     static constexpr std::array<uint8_t, 16> kGuid = {'m',  'o',  'e',  'b',  'l',  'a',  's',  0x91,
                                                       0x3c, 0x7e, 0xd2, 0x05, 0xb8, 0x4a, 0x6f, 0xe1};
     static std::once_flag explained;
-    if (shares_with_gpu()) {
+    if (stays_in_host_buffers() && shares_with_gpu()) {
         std::call_once(explained, report,
                        fmt::format("a GPU is present, so the plug-in takes only batches of {} to {} tokens; "
                                    "with MOEBLAS_GGML_MODE=packed it takes all",
                                    kLeastSharedBatch, host().gpu_batch - 1));
-    } else if (host().saves_addresses) {
+    } else if (stays_in_host_buffers()) {
         std::call_once(
             explained, report,
             fmt::format("the address space is limited, so the plug-in takes only batches of {} tokens or more; "
@@ -77,6 +77,13 @@ Backend* start(Device* /*device*/, const char* /*parameters*/) {
 }
 
 bool supports_node(Device* /*device*/, const Tensor* node) {
+    if (feeds_cards) {
+        // llama.cpp asks where to put a weight by showing it in an empty buffer.
+        const auto is_offered = [](const Tensor* source) {
+            return source != nullptr && is_in_own_buffer(*source) && source->data == nullptr;
+        };
+        if (std::ranges::any_of(node->source, is_offered)) return cuda::would_cache(*node);
+    }
     if (is_product(*node) && takes_on_cpu(*node)) census.note(*node, is_packed(*node->source[0]));
     return claims(*node);
 }
@@ -89,7 +96,10 @@ void describe(Device* self, DeviceProperties* properties) {
 }
 
 void* find_function(Registry* /*registry*/, const char* name) {
-    const SetThreads set_threads = [](Backend* backend, int count) { CpuSession::of(backend).site.set_threads(count); };
+    const SetThreads set_threads = [](Backend* backend, int count) {
+        host_threads = std::max(count, 0);
+        CpuSession::of(backend).site.set_threads(count);
+    };
     return std::strcmp(name, kSetThreadsName) == 0 ? reinterpret_cast<void*>(set_threads) : nullptr;
 }
 

@@ -20,6 +20,8 @@ moeblas_view tokens_in(const Tensor& tensor) { return rows_of(&tensor, token_axi
 
 moeblas_view bias_of(const Product& product) { return rows_of(product.bias, 1, product.rows.first * sizeof(float)); }
 
+moeblas_view scales_of(const Product& product) { return rows_of(product.scales, 1); }
+
 bool overlap(const Tensor& a, const Tensor* b) {
     const auto start = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data); };
     const auto end = [&](const Tensor& tensor) {
@@ -68,7 +70,7 @@ void Runner::run(const Graph& graph) {
         });
         for (int at = waiting; at < match.end; ++at) {
             const Tensor& node = *graph.nodes[at];
-            if (!is_product(node)) continue;
+            if (!is_product(node) || site_.is_remote(node)) continue;
             run_on_host(graph, waiting, at);
             const bool done = had_memory([&] {
                 if (!is_dense(node)) return run_expert_product(node);
@@ -93,20 +95,43 @@ const std::vector<Match>& Runner::matches_in(const Graph& graph) {
     return matches_[graph.identity] = find_matches(graph, site_.takes());
 }
 
+// The host may have given the output the memory of an input that its own steps would be done with by then.
+void Runner::run_on_tokens(const Block& block, const Match& match, const auto& run) {
+    const Tensor& output = *match.output;
+    const int64_t hidden = output.extent[0];
+    const auto is_in_the_way = [&](const Tensor* rows) {
+        return overlap(output, rows) && (rows->data != output.data || tokens_in(*rows).stride != hidden);
+    };
+    const bool detour = is_in_the_way(block.up.x) || is_in_the_way(match.addend) || overlap(output, block.up.ids) ||
+                        overlap(output, block.routing_weights);
+    void* y = detour ? at_least(rows_in(output) * hidden * 4, detour_).data : output.data;
+    run(moeblas_layer_args{.tokens = rows_in(output),
+                           .x = tokens_in(*block.up.x),
+                           .y = view(y, MOEBLAS_F32),
+                           .ids = rows_of(block.up.ids, 1),
+                           .routing_weights = rows_of(block.routing_weights, 2),
+                           .addend = match.addend != nullptr ? tokens_in(*match.addend) : moeblas_view{}});
+    if (detour) site_.copy(y, output);
+    ++(block.up.ids != nullptr ? expert_calls_ : dense_calls_).blocks;
+}
+
 bool Runner::run_block(const Block& block, const Match& match) {
+    if (const std::optional<Cache::Layer> layer = site_.cached(block)) {
+        run_on_tokens(block, match, [&](const moeblas_layer_args& rows) {
+            layer->run(rows, at_least(layer->workspace(rows.tokens), workspace_), site_.stream());
+        });
+        return true;
+    }
     const bool gated = block.gate.rows.stack != nullptr;
     const auto gate = gated ? weights_for(block.gate.rows) : std::make_shared<Weights>();
     const auto up = weights_for(block.up.rows);
     const auto down = weights_for(block.down.rows);
     if (!gate || !up || !down) return false;
 
-    const Tensor& output = *match.output;
-    const int64_t hidden = output.extent[0];
-    const int64_t tokens = rows_in(output);
     const MoePlan& moe =
         plan(block_plans_, moeblas_moe_desc{.experts = static_cast<int32_t>(block.up.rows.stack->extent[2]),
                                             .top_k = block.top_k,
-                                            .hidden = hidden,
+                                            .hidden = match.output->extent[0],
                                             .width = block.up.rows.count,
                                             .gate_type = gated ? block.gate.rows.stack->type : 0,
                                             .up_type = block.up.rows.stack->type,
@@ -116,28 +141,24 @@ bool Runner::run_block(const Block& block, const Match& match) {
                                             .limit = block.limit,
                                             .alpha = block.alpha,
                                             .precision = block.precision});
-    // The host may have given the output the memory of an input that its own steps would be done with by then.
-    const auto is_in_the_way = [&](const Tensor* rows) {
-        return overlap(output, rows) && (rows->data != output.data || tokens_in(*rows).stride != hidden);
-    };
-    const bool detour = is_in_the_way(block.up.x) || is_in_the_way(match.addend) || overlap(output, block.up.ids) ||
-                        overlap(output, block.routing_weights);
-    void* y = detour ? at_least(tokens * hidden * 4, detour_).data : output.data;
-    moe.run({.tokens = tokens,
-             .gate = gate->get(),
-             .up = up->get(),
-             .down = down->get(),
-             .gate_bias = bias_of(block.gate),
-             .up_bias = bias_of(block.up),
-             .down_bias = bias_of(block.down),
-             .x = tokens_in(*block.up.x),
-             .ids = rows_of(block.up.ids, 1),
-             .routing_weights = rows_of(block.routing_weights, 2),
-             .addend = match.addend != nullptr ? tokens_in(*match.addend) : moeblas_view{},
-             .y = view(y, MOEBLAS_F32)},
-            at_least(moe.workspace(tokens), workspace_), site_.stream());
-    if (detour) site_.copy(y, output);
-    ++(block.up.ids != nullptr ? expert_calls_ : dense_calls_).blocks;
+    run_on_tokens(block, match, [&](const moeblas_layer_args& rows) {
+        moe.run({.tokens = rows.tokens,
+                 .gate = gate->get(),
+                 .up = up->get(),
+                 .down = down->get(),
+                 .gate_bias = bias_of(block.gate),
+                 .up_bias = bias_of(block.up),
+                 .down_bias = bias_of(block.down),
+                 .x = rows.x,
+                 .ids = rows.ids,
+                 .routing_weights = rows.routing_weights,
+                 .addend = rows.addend,
+                 .y = rows.y,
+                 .gate_scales = scales_of(block.gate),
+                 .up_scales = scales_of(block.up),
+                 .down_scales = scales_of(block.down)},
+                at_least(moe.workspace(rows.tokens), workspace_), site_.stream());
+    });
     return true;
 }
 
@@ -215,9 +236,14 @@ void Runner::run_expert_product(const Tensor& node) {
 
 void Runner::run_on_host(const Graph& graph, int first, int end) {
     for (int at = first; at < end; ++at) {
-        if (!needs_computing(*graph.nodes[at]) || !site_.is_read_by(*graph.nodes[at])) continue;
+        const bool is_remote = site_.is_remote(*graph.nodes[at]);
+        if (!(is_remote || site_.is_read_by(*graph.nodes[at])) || !needs_computing(*graph.nodes[at])) continue;
         compute_on_host(graph, graph.nodes + first, at - first);
         first = at + 1;
+        if (is_remote) {
+            site_.compute_remotely(*graph.nodes[at]);
+            continue;
+        }
         // Other contexts may share the weights, so it is copies of their descriptions that point at the plain bytes.
         Tensor node = *graph.nodes[at];
         std::vector<Tensor> sources;

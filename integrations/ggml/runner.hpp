@@ -23,6 +23,8 @@ public:
 
 private:
     bool run_block(const Block& block, const Match& match);
+    // Calls `run` with the block's operands that have a row for each token.
+    void run_on_tokens(const Block& block, const Match& match, const auto& run);
     bool run_dense_product(const Tensor& node, const Tensor& output, const Tensor* bias);
     void run_expert_product(const Tensor& node);
     void run_on_host(const Graph& graph, int first, int end);

@@ -26,6 +26,12 @@ public:
     // Points a copy of an owned tensor's description at bytes that ggml's own kernels can read.
     virtual void make_plain(Tensor& copy) const = 0;
 
+    // For weights that are not on the site's device: the layer that runs their block, and a step outside any such
+    // block.
+    virtual std::optional<Cache::Layer> cached(const Block& /*block*/) const { return std::nullopt; }
+    virtual bool is_remote(const Tensor& /*node*/) const { return false; }
+    virtual void compute_remotely(const Tensor& /*node*/) {}
+
     // Runs nodes on ggml's own kernels.
     virtual void compute(Graph part) = 0;
     // Before a product by experts: an id of -1 names no expert, and its row is zero.

@@ -18,6 +18,7 @@ public:
     HeldStack(const Tensor& stack, const void* from, bool would_borrow)
         : HeldStack(stack, from, would_borrow, Pages::second_mapping(from, stack.extent[2] * stack.stride[2])) {}
 
+    const std::optional<Pages>& mapping() const { return mapping_; }
     std::byte* plain(std::byte* place_in_buffer) const {
         if (mapping_) return mapping_->data();
         std::call_once(unpacked_, [&] { unpack(place_in_buffer); });
@@ -42,8 +43,8 @@ class Storage {
 public:
     // A quarter of memory is left for the other weights and for the caches.
     explicit Storage(size_t bytes) : pages_(Pages::reserve(bytes)) {
-        if (host().mode != Mode::kAuto) {
-            borrows_ = host().mode == Mode::kBorrowed;
+        if (feeds_cards || host().mode != Mode::kAuto) {
+            borrows_ = feeds_cards || host().mode == Mode::kBorrowed;
         } else if (const size_t quarter = available_memory() / 4; bytes > 3 * quarter) {
             borrows_ = true;
             dense_allowance_ = quarter;
@@ -51,6 +52,7 @@ public:
     }
 
     static Storage& of(const Buffer* buffer) { return *static_cast<Storage*>(host().fields(buffer).context); }
+    const Pages& pages() const { return pages_; }
     std::byte* base() const { return pages_.data(); }
 
     const HeldStack* held(const Tensor& tensor) const {
@@ -69,7 +71,8 @@ public:
         const bool borrows = borrows_ && !allowed;
         // Short of memory, it borrows the file. Short of addresses too, it borrows the buffer, which it already has.
         const auto hold = [&](bool borrow) { return had_memory([&] { held_.try_emplace(to, tensor, from, borrow); }); };
-        if (whole_stack && (hold(borrows) || (!borrows && hold(true)))) return;
+        const bool stays_plain = feeds_cards && !Pages::second_mapping(from, bytes);
+        if (whole_stack && !stays_plain && (hold(borrows) || (!borrows && hold(true)))) return;
         std::memcpy(to, from, bytes);
     }
 
@@ -190,6 +193,12 @@ const Stack* held_stack(const Tensor& stack) { return find_held(stack); }
 bool is_packed(const Tensor& stack) {
     const HeldStack* held = find_held(stack);
     return held != nullptr && held->packed();
+}
+
+Pages pages_of(const Tensor& stack) {
+    const HeldStack* held = find_held(stack);
+    const Pages& buffer = Storage::of(stack.buffer).pages();
+    return held != nullptr ? held->mapping().value_or(buffer) : buffer;
 }
 
 void* plain_data(const Tensor& tensor) {

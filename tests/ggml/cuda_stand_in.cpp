@@ -20,13 +20,19 @@
 #include <utility>
 #include <vector>
 
-#include "moeblas/moeblas.h"
+#include "moeblas/moeblas.hpp"
 
 #define REAL(function) \
     reinterpret_cast<decltype(&(function))>(dlsym(dlopen("libmoeblas.so.0", RTLD_LAZY | RTLD_NOLOAD), #function))
 
 struct moeblas_graph {
     std::vector<std::function<void()>> launches;
+};
+
+// It has no slots.
+struct moeblas_cache {
+    std::vector<moeblas::Layer> layers;
+    int64_t bytes;
 };
 
 namespace {
@@ -192,9 +198,9 @@ std::array<Card, 2> cards = {make_card(0), make_card(1)};
 [[maybe_unused]] const bool kRegistered = (ggml_backend_register(&registry), true);
 
 // A call on one of the cards' streams becomes a launch. Any other is the CPU's.
-template <class Args>
-moeblas_status launch(moeblas_status (*call)(const moeblas_plan*, const Args*, moeblas_buffer, moeblas_stream),
-                      const moeblas_plan* plan, const Args* args, moeblas_buffer workspace, moeblas_stream stream,
+template <class Plan, class Args>
+moeblas_status launch(moeblas_status (*call)(const Plan*, const Args*, moeblas_buffer, moeblas_stream),
+                      const Plan* plan, const Args* args, moeblas_buffer workspace, moeblas_stream stream,
                       std::vector<const void*> used) {
     GGML_ASSERT(stream != nullptr);
     if (!streams().contains(stream)) return call(plan, args, workspace, stream);
@@ -274,6 +280,38 @@ moeblas_status moeblas_moe_gemm(const moeblas_plan* plan, const moeblas_moe_gemm
 moeblas_status moeblas_moe(const moeblas_plan* plan, const moeblas_moe_args* args, moeblas_buffer workspace,
                            moeblas_stream stream) {
     return launch(REAL(moeblas_moe), plan, args, workspace, stream, {args->gate, args->up, args->down});
+}
+
+moeblas_status moeblas_cache_create(moeblas_device* /*card*/, const moeblas_cache_desc* desc, moeblas_cache** cache) {
+    const auto borrow = moeblas::sized(moeblas_weights_options{.borrow = 1});
+    const moeblas::Device cpu("cuda:0");
+    *cache = new moeblas_cache{{}, desc->bytes};
+    for (const moeblas_layer_desc* layer : std::span(desc->layers, desc->layer_count)) {
+        const moeblas_layer_options options{0, desc->max_tokens, desc->precision, &borrow};
+        note_birth((*cache)->layers.emplace_back(cpu, *layer, options).get());
+    }
+    return MOEBLAS_OK;
+}
+
+void moeblas_cache_destroy(moeblas_cache* cache) {
+    for (const moeblas::Layer& layer : cache->layers) alive().erase(layer.get());
+    delete cache;
+}
+
+const moeblas_layer* moeblas_cache_layer(const moeblas_cache* cache, int64_t index) {
+    return cache->layers.at(index).get();
+}
+
+// One slot for each layer, which share the bytes that were asked for, and one pair that missed.
+moeblas_status moeblas_cache_describe(const moeblas_cache* cache, moeblas_cache_statistics* statistics) {
+    const int64_t layers = std::ssize(cache->layers);
+    *statistics = {sizeof(*statistics), layers, cache->bytes / layers, 1, 1, 1};
+    return MOEBLAS_OK;
+}
+
+moeblas_status moeblas_layer_run(const moeblas_layer* layer, const moeblas_layer_args* args, moeblas_buffer workspace,
+                                 moeblas_stream stream) {
+    return launch(REAL(moeblas_layer_run), layer, args, workspace, stream, {layer});
 }
 
 moeblas_status moeblas_graph_capture(moeblas_device* /*device*/, moeblas_work work, void* data, moeblas_stream stream,

@@ -52,6 +52,7 @@ TEST_F(OnCard, BlocksAreOneCall) {
                                                      {.slots = 1},
                                                      {.slots = 1, .residual = true},
                                                      {.residual = true},
+                                                     {.scales = true, .rescaled = true},
                                                      {.biases = true, .absent_ids = true}}) {
         expect_as_host(c, {1, 0});
     }

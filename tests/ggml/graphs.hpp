@@ -50,7 +50,7 @@ struct BlockCase {
     int64_t tokens = 5, experts = 6, slots = 3, summed = slots, hidden = 64, width = 96;
     bool merged = false, biases = false, weight_on_input = false;
     bool inner_used_again = false, inner_is_output = false;
-    bool absent_ids = false, borrowed = false, residual = false;
+    bool absent_ids = false, borrowed = false, residual = false, scales = false, rescaled = false;
     std::function<void(ggml_tensor*)> on_product = [](ggml_tensor*) {};
 };
 
@@ -129,8 +129,21 @@ inline std::vector<float> compute(const BlockCase& c, const Backends& backends) 
         ggml_tensor* stack = ggml_set_name(
             ggml_new_tensor_3d(stacks.get(), static_cast<ggml_type>(c.type), x->ne[0], rows, c.experts), name);
         ggml_tensor* bias = ggml_new_tensor_2d(others.get(), GGML_TYPE_F32, rows, c.experts);
-        ggml_tensor* y = ggml_mul_mat_id(ctx, stack, x, ids);
+        ggml_tensor* factor = nullptr;
+        if (c.rescaled && x->ne[1] > 1) {
+            const auto width = static_cast<int>(x->ne[0]);
+            factor = ggml_pool_1d(ctx, ggml_abs(ctx, x), GGML_OP_POOL_MAX, width, width, 0);
+            factor = ggml_ceil(ctx, ggml_log(ctx, ggml_scale(ctx, factor, 8)));
+            factor = ggml_exp(ctx, ggml_scale(ctx, ggml_clamp(ctx, factor, 0, 127), std::log(2.0F)));
+        }
+        ggml_tensor* y = ggml_mul_mat_id(ctx, stack, factor != nullptr ? ggml_div(ctx, x, factor) : x, ids);
         c.on_product(y);
+        if (c.scales) {
+            ggml_tensor* scales = ggml_new_tensor_1d(stacks.get(), GGML_TYPE_F32, c.experts);
+            scales = ggml_repeat_4d(ctx, ggml_reshape_3d(ctx, scales, 1, c.experts, 1), 1, c.experts, c.tokens, 1);
+            y = ggml_mul(ctx, y, ggml_get_rows(ctx, scales, ids));
+        }
+        if (factor != nullptr) y = ggml_mul(ctx, y, factor);
         return c.biases ? ggml_add_id(ctx, y, bias, ids) : y;
     };
 

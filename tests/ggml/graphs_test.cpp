@@ -70,6 +70,15 @@ TEST(Fused, EveryArrangement) {
     expect_as_host({.tokens = 2, .experts = 300, .slots = 300, .summed = 4}, 1, 0);
 }
 
+TEST(Fused, ScalesOfExpertsAndOfDownsInput) {
+    expect_as_host({.scales = true}, 1, 0);
+    expect_as_host({.merged = true, .biases = true, .scales = true}, 1, 0);
+    expect_as_host({.slots = 1, .weight_on_input = true, .scales = true}, 1, 0);
+    expect_as_host({.rescaled = true}, 1, 0);
+    expect_as_host({.biases = true, .scales = true, .rescaled = true}, 1, 0);
+    expect_as_host({.inner_is_output = true, .scales = true, .rescaled = true}, 0, 3);
+}
+
 // Most of the difference is ggml's: for blocks of 256 it rounds activations more coarsely.
 TEST(Fused, EveryTypeOfGguf) {
     for (const moeblas_type_info& type : weight_types()) {

@@ -19,6 +19,21 @@ import llama_cpp, numpy as np
 import moeblas.llama_cpp
 
 floats, kind, folder, options = sys.argv[1:]
+options = json.loads(options)
+
+# As llama.cpp's -ot PATTERN=CPU, which the package has no argument for.
+if pattern := options.pop("on_cpu", "").encode():
+    bindings = llama_cpp.llama_cpp
+    cpu = ctypes.CFUNCTYPE(ctypes.c_void_p)(("ggml_backend_cpu_buffer_type", bindings._lib))()
+    overrides = (ctypes.c_void_p * 4)(ctypes.cast(pattern, ctypes.c_void_p), cpu)
+    defaults = bytes(bindings.llama_model_default_params())
+
+    def with_overrides():
+        params = bindings.llama_model_params.from_buffer_copy(defaults)
+        params.tensor_buft_overrides = ctypes.addressof(overrides)
+        return params
+
+    bindings.llama_model_default_params = with_overrides
 
 def convert(source, name, ftype):
     options = llama_cpp.llama_model_quantize_default_params()
@@ -28,7 +43,7 @@ def convert(source, name, ftype):
 
 def predict(path, name):
     tokens = np.random.default_rng(0).integers(33, 127, 128).tolist()
-    model = llama_cpp.Llama(path, n_ctx=256, n_threads=2, n_threads_batch=2, logits_all=True, **json.loads(options))
+    model = llama_cpp.Llama(path, n_ctx=256, n_threads=2, n_threads_batch=2, logits_all=True, **options)
     for batch in (tokens[:64], tokens[64:69], *([token] for token in tokens[69:])):
         model.eval(batch)
     np.save(f"{folder}/{name}.npy", model.logits_to_logprobs(model.scores[: len(tokens)]))
@@ -111,6 +126,40 @@ def test_on_a_stand_in_for_cuda_an_adapter_works(make_model, tmp_path):
     model, lora = make_model("qwen3moe", "f16", experts=8, used=8), write_lora(tmp_path / "lora.gguf")
     ((blocks, products, _),) = calls(compare(model, "Q4_K_M", tmp_path, STAND_IN, lora_path=str(lora), **ON_ONE_CARD))
     assert blocks > 0 and products > 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "pattern", "options", "blocks"),
+    [
+        ("qwen3moe", "Q4_K_M", "_exps", {}, 2),
+        ("gpt-oss", "MXFP4_MOE", "_exps", {"use_mmap": False}, 2),
+        # As --fit leaves the layer at which the card fills up.
+        ("qwen3moe", "Q4_K_M", "1.ffn_down_exps", {}, 1),
+    ],
+)
+def test_on_a_stand_in_for_cuda_experts_on_the_cpu_are_cached(
+    make_model, tmp_path, architecture, kind, pattern, options, blocks
+):
+    model, variables = make_model(architecture, "f16", experts=4, used=4), STAND_IN | {"MOEBLAS_GGML_CACHE_MIB": "70"}
+    log = compare(model, kind, tmp_path, variables, on_cpu=pattern, **ON_ONE_CARD, **options)
+    assert [counts[1] for counts in calls(log)] == [0]
+    assert "captured 1 graphs and launched them 58 times" in log
+    # The stand-in counts a block as one expert.
+    assert f"a cache of {blocks} experts (70 MiB)" in log
+
+
+def test_on_a_stand_in_for_cuda_an_adapter_works_on_experts_on_the_cpu(make_model, tmp_path):
+    model, lora = make_model("qwen3moe", "f16", experts=8, used=8), write_lora(tmp_path / "lora.gguf")
+    log = compare(model, "Q4_K_M", tmp_path, STAND_IN, lora_path=str(lora), on_cpu="_exps", **ON_ONE_CARD)
+    assert "a cache of" in log
+    # The adapted block's three products, for each single token.
+    assert max(products for _, products, _ in calls(log)) >= 3 * 59
+
+
+def test_on_a_stand_in_for_cuda_the_programs_own_cache_keeps_the_experts(make_model, tmp_path):
+    model, variables = make_model("qwen3moe", "f16", experts=4, used=4), STAND_IN | {"LLAMA_ARG_MOE_CACHE_MIB": "1"}
+    log = compare(model, "Q4_K_M", tmp_path, variables, on_cpu="_exps", **ON_ONE_CARD)
+    assert "a cache of" not in log and "took 0 expert tensors" in log
 
 
 @pytest.mark.parametrize(

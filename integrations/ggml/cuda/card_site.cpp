@@ -44,6 +44,30 @@ void CardSite::compute(Graph part) {
         throw std::runtime_error("the program's CUDA back end failed");
 }
 
+// The card waits while the CPU runs the step, on copies of its other operands.
+void CardSite::compute_remotely(const Tensor& node) {
+    if (!on_cpu_) on_cpu_ = std::make_unique<OnCpu>();
+    on_cpu_->site.set_threads(host_threads > 0 ? host_threads.load() : cpu().info().threads);
+    backend_->wait(backend_);
+    std::deque<std::vector<std::byte>> memory;
+    const auto on_host = [&](Tensor copy) {
+        copy.data = memory.emplace_back(call<size_t>("ggml_nbytes", &copy)).data();
+        copy.buffer = nullptr;
+        copy.viewed = nullptr;
+        return copy;
+    };
+    Tensor step = on_host(node);
+    std::deque<Tensor> sources;
+    for (Tensor*& source : step.source) {
+        if (source == nullptr || is_in_own_buffer(*source)) continue;
+        Tensor& copy = sources.emplace_back(on_host(*source));
+        call<void>("ggml_backend_tensor_get", std::exchange(source, &copy), copy.data, size_t{0}, memory.back().size());
+    }
+    Tensor* only = &step;
+    on_cpu_->runner.run(graph_of_one(&only));
+    call<void>("ggml_backend_tensor_set", &node, step.data, size_t{0}, memory.front().size());
+}
+
 // The ids are on the card, so every row is cleared.
 void CardSite::clear_absent_rows(const Tensor& product) {
     static const int32_t kFill = operation_named("FILL");
@@ -62,9 +86,7 @@ void CardSite::compute_step(int32_t operation, Tensor output, Tensor source) {
     output.parameters = {};
     output.source = {&source};
     Tensor* only = &output;
-    // ggml looks nodes up in the table, and so it needs a slot.
-    uint32_t unused = 0;
-    compute({.node_count = 1, .nodes = &only, .slots = 1, .slot_is_used = &unused});
+    compute(graph_of_one(&only));
 }
 
 }  // namespace moeblas::ggml::cuda

@@ -1,7 +1,9 @@
 // Running on a card, in the stream of one of ggml's CUDA back ends, which runs the steps between products.
 #pragma once
 
-#include "../site.hpp"
+#include "../cpu_site.hpp"
+#include "../runner.hpp"
+#include "cached_blocks.hpp"
 #include "card_storage.hpp"
 
 namespace moeblas::ggml::cuda {
@@ -12,7 +14,9 @@ moeblas_stream find_stream(Backend* backend);
 class CardSite final : public Site {
 public:
     CardSite(Card& card, Backend* backend, moeblas_stream stream)
-        : card_(card), backend_(backend), stock_compute_(backend->compute), stream_(stream) {}
+        : card_(card), backend_(backend), stock_compute_(backend->compute), stream_(stream), cached_(card) {}
+
+    CachedBlocks& cached_blocks() { return cached_; }
 
     const moeblas::Device& device() const override { return card_.device.value(); }
     moeblas_stream stream() override { return stream_; }
@@ -20,6 +24,11 @@ public:
     bool owns(const Tensor& tensor) const override { return card_of(tensor) != nullptr; }
     const Stack* held(const Tensor& stack) const override { return &packed_stack(stack); }
     void make_plain(Tensor& copy) const override { point_at_plain_copy(copy); }
+    std::optional<Cache::Layer> cached(const Block& block) const override {
+        return is_cached(block) ? std::optional(cached_.layer(block)) : std::nullopt;
+    }
+    bool is_remote(const Tensor& node) const override { return reads_host_memory(node); }
+    void compute_remotely(const Tensor& node) override;
     void compute(Graph part) override;
     void clear_absent_rows(const Tensor& product) override;
     void copy(const void* from, const Tensor& to) override;
@@ -32,6 +41,12 @@ private:
     Backend* backend_;
     decltype(Backend::compute) stock_compute_;
     moeblas_stream stream_;
+    CachedBlocks cached_;
+    struct OnCpu {
+        CpuSite site;
+        Runner runner{site};
+    };
+    std::unique_ptr<OnCpu> on_cpu_;
     Tensor marker_{};
     std::vector<Tensor*> nodes_;
 };

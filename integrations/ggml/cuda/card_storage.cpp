@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "../host.hpp"
+#include "../storage.hpp"
 
 namespace moeblas::ggml::cuda {
 namespace {
@@ -180,8 +182,14 @@ Card* card_of(const Tensor& tensor) {
     return type != nullptr && table_of(type).name == type_name ? &owner_of(type) : nullptr;
 }
 
+bool reads_host_memory(const Tensor& node) {
+    return std::ranges::any_of(node.source,
+                               [](const Tensor* source) { return source != nullptr && is_in_own_buffer(*source); });
+}
+
 bool takes_on_card(const Tensor& product) {
-    return card_of(*product.source[0]) != nullptr && is_worth_packing(*product.source[0]);
+    const Tensor& stack = *product.source[0];
+    return is_worth_packing(stack) && (card_of(stack) != nullptr || (is_in_own_buffer(stack) && !is_dense(product)));
 }
 
 const Stack& packed_stack(const Tensor& stack) { return CardStorage::of(stack.buffer).held(stack); }

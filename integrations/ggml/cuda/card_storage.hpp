@@ -14,6 +14,9 @@ Api3::TypeTable make_buffer_type(Card& card);
 bool is_worth_packing(const Tensor& tensor);
 // The card whose buffer type holds the tensor, or the one that it views; or null.
 Card* card_of(const Tensor& tensor);
+// Whether the node has an operand in the plug-in's buffers on the host.
+bool reads_host_memory(const Tensor& node);
+// Packed weights, and experts in host memory.
 bool takes_on_card(const Tensor& product);
 
 // Throws if it was never written.

@@ -100,6 +100,10 @@ bool is_offered_to_stock(const Card& card, const Tensor& stack) {
 
 bool card_supports_node(Device* device, const Tensor* node) {
     Card& card = *find_card(device);
+    if (card.is_open && feeds_cards && reads_host_memory(*node)) {
+        if (is_product(*node) && !is_dense(*node)) card.census.note(*node, false);
+        return is_idle(*node) || would_cache(*node);
+    }
     if (card.is_open && is_product(*node) && is_worth_packing(*node->source[0])) {
         if (is_offered_to_stock(card, *node->source[0])) return false;
         if (card_of(*node->source[0]) == &card) {
@@ -112,6 +116,7 @@ bool card_supports_node(Device* device, const Tensor* node) {
 
 bool card_supports_buffer_type(Device* device, BufferType* type) {
     const Card& card = *find_card(device);
+    if (card.is_open && feeds_cards && type == own_buffer_type()) return true;
     return type == reinterpret_cast<const BufferType*>(&card.own_type) || card.stock.supports_buffer_type(device, type);
 }
 
@@ -167,6 +172,17 @@ void decorate_devices() {
         device->supports_buffer_type = card_supports_buffer_type;
     }
     registry->find_function = find_registry_function;
+    feeds_cards =
+        !decoration->cards.empty() && host().mode == Mode::kAuto && !host().saves_addresses && !has_own_expert_cache();
+}
+
+bool would_cache(const Tensor& node) {
+    const std::string_view operation = host().op_name(&node);
+    // llama.cpp offers the experts' scales as if they were experts too, of one row in all.
+    const bool is_step = is_product(node)
+                             ? !is_dense(node) && (is_worth_packing(*node.source[0]) || rows_in(*node.source[0]) == 1)
+                             : operation == "ADD_ID" || operation == "REPEAT";
+    return is_step && std::ranges::any_of(decoration->cards, [](const Card& card) { return card.is_open.load(); });
 }
 
 }  // namespace moeblas::ggml::cuda

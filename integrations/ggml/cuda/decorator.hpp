@@ -7,9 +7,14 @@
 //     start             gives each back end a Session, which cuts its graphs around those weights' products
 #pragma once
 
+#include "../abi.hpp"
+
 namespace moeblas::ggml::cuda {
 
 // Once. It changes nothing unless the user asked for it, and says so if it cannot.
 void decorate_devices();
+
+// Whether a card in use would run this step of a block of experts, with its weights left in host memory.
+bool would_cache(const Tensor& node);
 
 }  // namespace moeblas::ggml::cuda

@@ -16,7 +16,7 @@ public:
         : card_(card), backend_(backend), stock_(*backend), site_(card, backend, stream) {}
 
     // ggml lets a back end reorder a graph, and keep tensors alive for longer, before it allocates their memory.
-    void optimize(Graph& graph, Optimization* optimization) const;
+    void optimize(Graph& graph, Optimization* optimization);
     Status compute(Graph& graph);
     // Frees the back end too.
     static void end(std::unique_ptr<Session> session);
@@ -30,6 +30,7 @@ private:
         bool is_ours;
         Replay* replay;  // null for a graph that is always run directly
     };
+    void update_cache(const Graph& graph);
     void forget_stale_graphs();
     Treatment treatment_of(const Graph& graph);
 
@@ -37,7 +38,8 @@ private:
     Backend* backend_;
     const Backend stock_;
     CardSite site_;
-    std::optional<Runner> runner_;  // from the first graph that has packed weights
+    Runner runner_{site_};
+    bool has_announced_ = false;
 
     // A graph gets a new identity whenever it is built again, as when batches of two sizes take turns.
     std::unordered_map<uint64_t, Treatment> by_identity_;
