@@ -216,11 +216,13 @@ moeblas_status launch(moeblas_status (*call)(const Plan*, const Args*, moeblas_b
 
 }  // namespace
 
+// NOLINTBEGIN(readability-identifier-naming): the driver's names
 MOEBLAS_API int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 
 MOEBLAS_API int cuDeviceGetAttribute(int* value, int attribute, int device) {
     return *value = attribute == 102 && (device == 0 || std::getenv("STAND_IN_OLD_SECOND_CARD") == nullptr) ? 1 : 0, 0;
 }
+// NOLINTEND(readability-identifier-naming)
 
 moeblas_status moeblas_device_open(const char* name, const moeblas_device_options* options, moeblas_device** device) {
     const moeblas_device_options one_thread{sizeof(one_thread), 1};
