@@ -296,11 +296,12 @@ void find_layers(const Metadata& metadata, Model& model) {
     // Tensors decide which layers there are, since a layer cut out of a model may keep the model's block_count.
     std::map<size_t, LayerTensors> blocks;
     const Architecture* known = find_architecture(&Architecture::gguf, model.architecture);
+    const Architecture architecture = known != nullptr ? *known : Architecture{};
     for (const FileTensor& tensor : model.tensors) {
         const std::optional<LayerName> name = split_name(tensor, "blk.");
         if (!name) continue;
         LayerTensors& block = blocks[name->index];
-        if (is_in_block(name->rest, known != nullptr ? *known : Architecture{})) block.add(name->rest, tensor);
+        if (is_in_block(name->rest, architecture)) block.add(name->rest, tensor);
     }
     for (auto& [index, tensors] : blocks) {
         model.add_layer(index);

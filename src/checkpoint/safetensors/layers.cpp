@@ -337,11 +337,12 @@ std::string text_prefix(const Config& config) {
 void find_layers(const Config& config, Model& model) {
     const std::string_view prefix = layers_prefix(model);
     const Architecture* known = find_architecture(&Architecture::model_type, text_type(config));
+    const Architecture architecture = known != nullptr ? *known : Architecture{};
     const auto quantization = std::make_shared<const QuantizationConfig>(config);
     std::map<size_t, LayerTensors> blocks;
     for (const FileTensor& tensor : model.tensors) {
         if (const auto name = split_name(tensor, prefix))
-            add_if_in_block(tensor, name->rest, known != nullptr ? *known : Architecture{}, blocks[name->index]);
+            add_if_in_block(tensor, name->rest, architecture, blocks[name->index]);
     }
     for (auto& [index, tensors] : blocks) {
         model.add_layer(index);
