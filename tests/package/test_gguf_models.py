@@ -24,8 +24,16 @@ DELTA_NET = HALF_ROPE | {"ssm.group_count": 2, "ssm.time_step_rank": 4, "ssm.sta
 GRANITE = {"attention.scale": 0.1, "expert_shared_feed_forward_length": None, "expert_shared_count": None}
 # Each case's keys beside the common ones, and the tensors that it leaves out.
 CASES = [
+    ("afmoe", {"attention.sliding_window_pattern": None}, PLAIN),
     ("deepseek2", GROUPS, PLAIN),
     ("deepseek2", {"expert_gating_func": 1, "expert_weights_norm": False}, f"{PLAIN}|exp_probs_b"),
+    ("dots1", GROUPS, PLAIN),
+    ("exaone-moe", GROUPS, PLAIN),
+    (
+        "glm-dsa",
+        {"attention.indexer.types": [True] * 4, "attention.indexer.top_k": 8, "attention.indexer.head_count": 16},
+        PLAIN,
+    ),
     ("ernie4_5-moe", {"interleave_moe_layer_step": 1}, PLAIN),
     (
         "gemma4",

@@ -235,6 +235,49 @@ def _deepseek(keys: _Keys) -> Settings:
     }
 
 
+def _glm_sparse(keys: _Keys) -> Settings:
+    keys.require_scoring("sigmoid")
+    if keys.setting("attention.indexer.types") is None and keys.integer("context_length") >= 2**20:
+        raise ValueError("the file must have attention.indexer.types, to say which layers share an indexer")
+    return _deepseek(keys) | {
+        "model_type": "glm_moe_dsa",
+        "index_topk": keys.integer("attention.indexer.top_k"),
+        "index_head_dim": keys.integer("attention.indexer.key_length"),
+        "index_n_heads": keys.integer("attention.indexer.head_count"),
+        "indexer_types": ["full" if own else "shared" for own in keys.by_layer("attention.indexer.types", 1)],
+    }
+
+
+def _exaone(keys: _Keys) -> Settings:
+    settings = _grouped_experts(keys, "exaone_moe") | _every_fourth_full(keys)
+    return settings | {"num_experts": keys.experts, "num_shared_experts": settings["n_shared_experts"]}
+
+
+def _every_fourth_full(keys: _Keys) -> Settings:
+    pattern = keys.setting("attention.sliding_window_pattern", 4)
+    slides = pattern if isinstance(pattern, list) else [(layer + 1) % pattern for layer in range(keys.layers)]
+    return {
+        "sliding_window": keys.integer("attention.sliding_window"),
+        "layer_types": ["sliding_attention" if layer else "full_attention" for layer in slides[: keys.layers]],
+    }
+
+
+def _afmoe(keys: _Keys) -> Settings:
+    keys.require_scoring("sigmoid")
+    if not keys.routing.renormalize:
+        raise ValueError("transformers' afmoe always renormalizes, but the file does not")
+    return (
+        _qwen(keys, "afmoe")
+        | _every_fourth_full(keys)
+        | {
+            "num_dense_layers": keys.moe_layers[0],
+            "num_shared_experts": keys.columns("ffn_down_shexp") // keys.width,
+            "route_scale": keys.routing.scale,
+            "mup_enabled": True,  # llama.cpp always scales the embedding
+        }
+    )
+
+
 def _glm(keys: _Keys) -> Settings:
     return _grouped_experts(keys, "glm4_moe") | _partial_rope(keys) | {"use_qk_norm": keys.has("attn_q_norm.weight")}
 
@@ -343,7 +386,11 @@ _ARCHITECTURES: dict[str, Callable[[_Keys], Settings]] = {
     "deepseek2": _deepseek,
     "olmoe": lambda keys: _qwen(keys, "olmoe") | {"clip_qkv": float(keys.number("attention.clamp_kqv", 0)) or None},
     "granitemoe": _granite,
+    "afmoe": _afmoe,
+    "dots1": lambda keys: _grouped_experts(keys, "dots1") | {"sliding_window": None},
     "ernie4_5-moe": _ernie,
+    "exaone-moe": _exaone,
+    "glm-dsa": _glm_sparse,
     "gemma4": _gemma4,
     "glm4moe": _glm,
     "granitehybrid": _granite_hybrid,
