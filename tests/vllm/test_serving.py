@@ -200,5 +200,5 @@ def test_trained_granite(granite, workers, tmp_path):
         answers = server.complete([tokenizer(text).input_ids for text in texts], 12)
     assert "Paris" in tokenizer.decode(answers[0][0])
     found = differences(answers, granite)
-    print(found.quantile(torch.tensor([0.5, 0.9, 1])), found.mean())
+    # vLLM computes in bfloat16, and moeblas rounds activations.
     assert found.mean() < 0.1
