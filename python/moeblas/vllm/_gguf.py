@@ -21,6 +21,8 @@ from ._experts import Packing
 from ._loader import ExpertLayers, FloatConfig, offering_layers
 from ._shares import columns_divide
 
+# vLLM's models take these under transformers' names, and none of their matrices has a column order.
+_ARCHITECTURES = ("deepseek2", "gpt-oss", "granitemoe", "llama", "olmoe", "qwen3moe")
 # vLLM's latent attention multiplies by the weights of these without calling their method.
 _READ_DIRECTLY = ("kv_b_proj",)
 
@@ -28,6 +30,10 @@ _READ_DIRECTLY = ("kv_b_proj",)
 class GgufLoader(GGUFModelLoader):
     def load(self, config: Any, model_config: Any, prefix: str, packing: Packing) -> nn.Module:
         files = Model(self._prepare_weights(model_config))
+        if files.architecture not in _ARCHITECTURES:
+            raise ValueError(
+                f"in vLLM, moeblas takes GGUF files of {', '.join(_ARCHITECTURES)}, but this is {files.architecture!r}"
+            )
         self.experts, self.source, self.packing = ExpertLayers(files, packing), GgufSource(files), packing
         with torch.device("meta"):
             outline = transformers.AutoModelForCausalLM.from_config(self.source.config)
