@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "moeblas/compat.hpp"
 #include "moeblas/model.hpp"
@@ -115,6 +116,12 @@ TEST_F(OutOfMemory, ReadingSafetensors) {
     std::ofstream(folder / "model.safetensors").write(reinterpret_cast<const char*>(&length), sizeof length)
         << header << std::string(16, '\0');
     const std::string path = folder;
+    // A folder that has just changed is read anew each time. Once it has settled, its headers are kept.
+    expect_survives([&] {
+        std::filesystem::last_write_time(folder, std::filesystem::file_time_type::clock::now());
+        Model(path).load(0);
+    });
+    std::this_thread::sleep_for(std::chrono::milliseconds(2100));
     expect_survives([&] { Model(path).load(0); });
     std::filesystem::remove_all(folder);
 }
