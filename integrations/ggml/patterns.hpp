@@ -9,6 +9,7 @@
 //     match      = a block, perhaps plus a tensor of its shape; or a product, if dense perhaps plus one row
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -18,6 +19,10 @@
 namespace moeblas::ggml {
 
 inline const Tensor& whole_of(const Tensor& tensor) { return tensor.viewed != nullptr ? *tensor.viewed : tensor; }
+
+bool has_source(const Tensor& node, const auto& fits) {
+    return std::ranges::any_of(node.source, [&](const Tensor* source) { return source != nullptr && fits(*source); });
+}
 
 // Whether the tensor has a type and a shape that moeblas can multiply by. A matrix is a stack of one.
 bool is_weight_stack(const Tensor& tensor);

@@ -62,9 +62,8 @@ bool claims(const Tensor& node) {
     if (is_idle(node) || may_be_in_block(node, takes_on_cpu)) return true;
     if (const Tensor* scales = scales_gathered_by(node)) return is_in_own_buffer(*scales);
     // The scheduler would copy such a tensor out for every batch. The runner lets the host read it in place.
-    const bool reads_own = std::ranges::any_of(node.source, [](const Tensor* source) {
-        return source != nullptr && is_in_own_buffer(*source) && is_loaded(*source);
-    });
+    const bool reads_own =
+        has_source(node, [](const Tensor& source) { return is_in_own_buffer(source) && is_loaded(source); });
     Device* fallback = reads_own ? host().find_device(DeviceKind::kCpu) : nullptr;
     return fallback != nullptr && fallback->supports_node(fallback, &node);
 }

@@ -79,10 +79,8 @@ Backend* start(Device* /*device*/, const char* /*parameters*/) {
 bool supports_node(Device* /*device*/, const Tensor* node) {
     if (feeds_cards) {
         // llama.cpp asks where to put a weight by showing it in an empty buffer.
-        const auto is_offered = [](const Tensor* source) {
-            return source != nullptr && is_in_own_buffer(*source) && source->data == nullptr;
-        };
-        if (std::ranges::any_of(node->source, is_offered)) return cuda::would_cache(*node);
+        const auto is_offered = [](const Tensor& source) { return is_in_own_buffer(source) && source.data == nullptr; };
+        if (has_source(*node, is_offered)) return cuda::would_cache(*node);
     }
     if (is_product(*node) && takes_on_cpu(*node)) census.note(*node, is_packed(*node->source[0]));
     return claims(*node);

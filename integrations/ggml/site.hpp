@@ -1,8 +1,6 @@
 // Where a graph runs, on the CPU or on a card: all that the runner does differently there.
 #pragma once
 
-#include <algorithm>
-
 #include "stack.hpp"
 
 namespace moeblas::ggml {
@@ -18,8 +16,7 @@ public:
     // Whether the tensor, or the one that it views, is in the plug-in's buffers.
     virtual bool owns(const Tensor& tensor) const = 0;
     bool is_read_by(const Tensor& node) const {
-        return std::ranges::any_of(node.source,
-                                   [&](const Tensor* source) { return source != nullptr && owns(*source); });
+        return has_source(node, [&](const Tensor& source) { return owns(source); });
     }
     // Null for weights that moeblas must borrow where they lie.
     virtual const Stack* held(const Tensor& stack) const = 0;

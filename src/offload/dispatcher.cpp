@@ -17,8 +17,6 @@ constexpr int64_t kMostPromotions = 32;
 // The card cannot wake a thread, so one that has been idle for this long naps, for longer as time goes on.
 constexpr Clock::duration kAwake = 20ms, kLongestNap = 20ms;
 
-int32_t count_entries(std::span<const HostExperts> layers) { return layers.back().first_entry + layers.back().count(); }
-
 int64_t most_of(std::span<const HostExperts> layers, const auto& measure) {
     int64_t most = 0;
     for (const HostExperts& layer : layers) most = std::max<int64_t>(most, measure(layer));

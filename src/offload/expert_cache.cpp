@@ -95,7 +95,7 @@ ExpertCache::ExpertCache(Device& card, std::vector<HostExperts> layers, const Ca
 }
 
 void ExpertCache::open_channel(const CacheOptions& options) {
-    const int32_t entries = layers_.back().first_entry + layers_.back().count();
+    const int32_t entries = count_entries(layers_);
     const int64_t pairs = options.max_tokens * std::ranges::max_element(layers_, {}, &HostExperts::top_k)->top_k;
     const int64_t hidden = std::ranges::max_element(layers_, {}, &HostExperts::hidden)->hidden();
     const auto lay_out_shared = [&](Address memory) {

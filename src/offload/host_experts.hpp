@@ -26,4 +26,8 @@ struct HostExperts {
     }
 };
 
+inline int32_t count_entries(std::span<const HostExperts> layers) {
+    return layers.back().first_entry + layers.back().count();
+}
+
 }  // namespace moeblas::impl::offload

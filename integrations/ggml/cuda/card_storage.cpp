@@ -182,10 +182,7 @@ Card* card_of(const Tensor& tensor) {
     return type != nullptr && table_of(type).name == type_name ? &owner_of(type) : nullptr;
 }
 
-bool reads_host_memory(const Tensor& node) {
-    return std::ranges::any_of(node.source,
-                               [](const Tensor* source) { return source != nullptr && is_in_own_buffer(*source); });
-}
+bool reads_host_memory(const Tensor& node) { return has_source(node, is_in_own_buffer); }
 
 bool takes_on_card(const Tensor& product) {
     const Tensor& stack = *product.source[0];
