@@ -64,6 +64,7 @@ struct MoeGemmProblem {
     Activation activation;
     bool input_per_pair, combine;
     Precision precision;
+    bool bf16_rows = false;  // x is bf16 with rows aligned to 16 bytes, and pairs may be rounded to bf16 to be combined
 };
 struct MoeGemmCall {
     int64_t tokens;

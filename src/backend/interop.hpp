@@ -6,6 +6,7 @@
 namespace moeblas::impl {
 
 class Link;
+class TrainingKernels;
 
 class Graph {
 public:
@@ -22,6 +23,8 @@ public:
     virtual std::unique_ptr<Graph> capture(Stream stream, const std::function<void(Stream)>& work) = 0;
     // For an expert cache: see link.hpp.
     virtual std::unique_ptr<Link> open_link() = 0;
+    // Optional: see training.hpp. It lives as long as the device.
+    virtual const TrainingKernels* training() const { return nullptr; }
 };
 
 }  // namespace moeblas::impl
