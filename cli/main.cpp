@@ -37,7 +37,7 @@ struct CommandLine {
             ->check(CLI::Range(0, 4096).description(""))
             ->group(group);
         command.add_option("--activations", on.activations, "auto is the fastest mode within the error bars")
-            ->check(CLI::IsMember({"auto", "f32", "fp8"}))
+            ->check(CLI::IsMember({"auto", "f32", "fp8", "int8", "bf16"}))
             ->capture_default_str()
             ->group(group);
         return command;

@@ -9,9 +9,11 @@ Target::Target(const DeviceOptions& options)
     : options(options),
       device(options.name, {.threads = options.threads}),
       info(device.info()),
-      precision(options.activations == "f32"   ? MOEBLAS_PRECISION_F32
-                : options.activations == "fp8" ? MOEBLAS_PRECISION_FP8
-                                               : MOEBLAS_PRECISION_AUTO) {
+      precision(options.activations == "f32"    ? MOEBLAS_PRECISION_F32
+                : options.activations == "fp8"  ? MOEBLAS_PRECISION_FP8
+                : options.activations == "int8" ? MOEBLAS_PRECISION_INT8
+                : options.activations == "bf16" ? MOEBLAS_PRECISION_BF16
+                                                : MOEBLAS_PRECISION_AUTO) {
     if (options.borrow && !is_cpu()) fail("--borrow is for the CPU, and the device is {}", info.name);
 }
 

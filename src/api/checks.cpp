@@ -100,7 +100,7 @@ void check_tokens(int64_t tokens, int64_t max_tokens) {
 }
 
 Precision checked_precision(moeblas_precision precision) {
-    check_range(precision, MOEBLAS_PRECISION_AUTO, MOEBLAS_PRECISION_FP8, "precision");
+    check_range(precision, MOEBLAS_PRECISION_AUTO, MOEBLAS_PRECISION_BF16, "precision");
     return static_cast<Precision>(precision);
 }
 

@@ -32,7 +32,17 @@ struct View {
 };
 
 // The numbers are those of moeblas_precision.
-enum class Precision : uint8_t { kAuto, kF32, kFp8 };
+enum class Precision : uint8_t { kAuto, kF32, kFp8, kInt8, kBf16 };
+
+// A block of 32 int8 activations has outliers if a few loud values have left the others too few levels: if kSmallCount
+// codes are within `small_code` of zero, or `lost_count` values that are not zero have codes within 1.
+struct OutlierTest {
+    static constexpr int kSmallCount = 28;
+    uint8_t small_code, lost_count;
+};
+inline constexpr OutlierTest kInputOutliers{8, 20};
+// What an activation function gives has a long tail by nature, and its large values have ordinary weights.
+inline constexpr OutlierTest kActivatedOutliers{4, 24};
 
 // The functions and their numbers are those of moeblas_activation.
 struct Activation {

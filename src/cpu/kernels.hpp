@@ -46,16 +46,6 @@ struct TokenStep {
     uint32_t terms[2];
 };
 
-// A step has outliers if a few loud values have left the others too few levels: if kSmallCount codes are within
-// `small_code` of zero, or `lost_count` values that are not zero have codes within 1.
-struct OutlierTest {
-    static constexpr int kSmallCount = 28;
-    uint8_t small_code, lost_count;
-};
-inline constexpr OutlierTest kInputOutliers{8, 20};
-// What an activation function gives has a long tail by nature, and its large values have ordinary weights.
-inline constexpr OutlierTest kActivatedOutliers{4, 24};
-
 // Where a run of quantized steps goes. A step with outliers has a second term: what its codes missed, quantized again.
 struct QuantizedSteps {
     TokenStep* steps;

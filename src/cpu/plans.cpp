@@ -17,9 +17,11 @@ struct Choice {
         if (layout_index(layout) >= kLayouts.size()) {
             fail(MOEBLAS_UNSUPPORTED, "the CPU has no kernel for {}", describe(layout));
         }
-        if (precision == Precision::kFp8) {
-            fail(MOEBLAS_UNSUPPORTED, "the CPU has no fp8 activations: use auto or f32");
+        if (precision == Precision::kFp8 || precision == Precision::kBf16) {
+            fail(MOEBLAS_UNSUPPORTED, "the CPU has no {} activations: use auto or f32",
+                 precision == Precision::kFp8 ? "fp8" : "bf16");
         }
+        if (precision == Precision::kInt8) precision = Precision::kAuto;
         pipeline = &context.set.kernels->pipelines[layout_index(layout)][static_cast<size_t>(precision)];
         text =
             fmt::format("{} {} x {}", context.set.name, pipeline->input.group != 0 ? "int8" : "f32", describe(layout));

@@ -26,12 +26,15 @@ struct ProjectionProblem {
     std::optional<Layout> gate;
     int64_t n, k;
     bool reordered = false;  // see Projection::order
+    bool activated = false;  // its input is what an activation function gave
 };
 
 inline ProjectionProblem up_of(const MoeProblem& moe) {
     return {moe.precision, moe.up, moe.gate, moe.width, moe.hidden, moe.reordered};
 }
-inline ProjectionProblem down_of(const MoeProblem& moe) { return {moe.precision, moe.down, {}, moe.hidden, moe.width}; }
+inline ProjectionProblem down_of(const MoeProblem& moe) {
+    return {.precision = moe.precision, .layout = moe.down, .n = moe.hidden, .k = moe.width, .activated = true};
+}
 
 // Where a GEMM's results go, and what is done to them first.
 struct Output {

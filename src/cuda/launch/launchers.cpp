@@ -29,19 +29,19 @@ bool is_extreme(const Projection& projection) {
     return projection.weights != nullptr && static_cast<const PackedWeights*>(projection.weights)->extreme();
 }
 
-// Weights that FP8 instructions cannot take exactly are multiplied in bf16.
-Precision reachable(const DeviceContext& device, Precision precision, const Layout& layout,
-                    const std::optional<Layout>& gate) {
-    if (precision != Precision::kFp8) return precision;
+}  // namespace
+
+Precision resolve(const DeviceContext& device, const gpu::ProjectionProblem& problem) {
+    if (problem.precision == Precision::kF32) return Precision::kF32;
+    if (problem.precision != Precision::kFp8) return Precision::kBf16;
     if (device.kernels.fp8_gemm == nullptr) {
         fail(MOEBLAS_UNSUPPORTED, "fp8 precision needs the wgmma kernels on a Hopper card, but {} runs {}",
              device.description, device.kernels.name);
     }
     const auto has_kernel = [&](const Layout& of) { return device.kernels.fp8_gemm(of).entry != nullptr; };
-    return has_kernel(layout) && has_kernel(gate.value_or(layout)) ? Precision::kFp8 : Precision::kAuto;
+    const bool exact = has_kernel(problem.layout) && has_kernel(problem.gate.value_or(problem.layout));
+    return exact ? Precision::kFp8 : Precision::kBf16;
 }
-
-}  // namespace
 
 Grid row_grid(int64_t rows, int64_t columns) {
     return {dim3(static_cast<unsigned>(rows), static_cast<unsigned>(ceil_div(columns, kRowSpan))), kRowThreads};
@@ -113,7 +113,7 @@ void Combiner::run(const gpu::Combination& step, const Queue& queue, const View&
 
 GemmLauncher::GemmLauncher(const DeviceContext& device, const gpu::ProjectionProblem& problem)
     : device_(device),
-      precision_(reachable(device, problem.precision, problem.layout, problem.gate)),
+      precision_(resolve(device, problem)),
       size_n_(static_cast<int32_t>(problem.n)),
       size_k_(static_cast<int32_t>(problem.k)),
       main_(make_pass(problem.layout)) {

@@ -27,6 +27,10 @@ private:
     cudaStream_t stream_;
 };
 
+// The precision that a projection runs in, which is never kAuto. Weights that the instructions asked for cannot take
+// exactly are multiplied in bf16.
+Precision resolve(const DeviceContext& device, const gpu::ProjectionProblem& problem);
+
 // For the kernels that take kRowSpan columns of a row a block.
 Grid row_grid(int64_t rows, int64_t columns);
 // See EpilogueParams::common.

@@ -8,9 +8,9 @@ namespace moeblas::impl::cuda {
 namespace {
 
 const gpu::ProjectionProblem& in_bf16(const gpu::ProjectionProblem& problem) {
-    if (problem.precision != Precision::kAuto) {
+    if (problem.precision == Precision::kF32 || problem.precision == Precision::kFp8) {
         fail(MOEBLAS_UNSUPPORTED,
-             "CUDA's transposed product rounds its operands to bf16, so its precision must be auto");
+             "CUDA's transposed product rounds its operands to bf16, so its precision must be auto, bf16 or int8");
     }
     return problem;
 }

@@ -185,14 +185,16 @@ Tiling fit(const Capabilities& device, Arithmetic arithmetic, const Layout& layo
 }  // namespace
 
 void check_precision(const Capabilities& device, Precision precision) {
-    if (precision == Precision::kFp8)
-        fail(MOEBLAS_UNSUPPORTED, "fp8 precision is for CUDA only, but the device is {}", device.name);
+    if (precision == Precision::kFp8 || precision == Precision::kBf16) {
+        fail(MOEBLAS_UNSUPPORTED, "{} precision is for CUDA only, but the device is {}",
+             precision == Precision::kFp8 ? "fp8" : "bf16", device.name);
+    }
 }
 
 Arithmetic choose_arithmetic(const Capabilities& device, const Layout& layout, Precision precision) {
     check_precision(device, precision);
     const bool integers = !layout.is_float() && layout.codes != Codes::kE4m3;
-    return integers && precision == Precision::kAuto ? device.arithmetic : Arithmetic::kFloat;
+    return integers && precision != Precision::kF32 ? device.arithmetic : Arithmetic::kFloat;
 }
 
 Fragment fragment_of(const Capabilities& device, Arithmetic arithmetic) {
