@@ -12,5 +12,6 @@
 #include "moeblas/ops.h"
 #include "moeblas/quantize.h"
 #include "moeblas/reference.h"
+#include "moeblas/training.h"
 
 #endif

@@ -174,7 +174,13 @@ typedef struct moeblas_moe_gemm_desc {
     int32_t input_per_pair; /* nonzero: x has a row for each pair, not for each token */
     int32_t combine;        /* nonzero: y has a row for each token, not for each pair */
     moeblas_precision precision;
-    int64_t transposed; /* nonzero: as in gemm, x has N columns and y has K. It takes no gate, activation or bias */
+    /* Nonzero: as in gemm, x has N columns and y has K. It takes no activation or bias. On CUDA it can be `gated`, if
+     * the gate has the same type and N is a multiple of 8. Then x has 2 * N columns, the gate's first, there are no
+     * scales, and z is the sum of both products. */
+    int64_t transposed;
+    /* Nonzero: x is always bf16, with rows that start at multiples of 16 bytes, and z may be rounded to bf16 before it
+     * is combined. On CUDA that saves most of the workspace. Not for the f32 precision. */
+    int64_t bf16_rows;
 } moeblas_moe_gemm_desc;
 
 typedef struct moeblas_moe_gemm_args {

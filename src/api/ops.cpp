@@ -122,8 +122,9 @@ struct MoeGemmOperation {
 
     explicit MoeGemmOperation(const moeblas_moe_gemm_desc& desc)
         : top_k(desc.top_k), direction(desc.transposed, desc.rows, desc.columns) {
-        require(!direction.transposed || (desc.gated == 0 && desc.activation == MOEBLAS_IDENTITY),
-                "gated and activation must be 0: the plan is transposed");
+        require(!direction.transposed || desc.activation == MOEBLAS_IDENTITY,
+                "activation must be 0: the plan is transposed");
+        require(desc.bf16_rows == 0 || desc.precision != MOEBLAS_PRECISION_F32, "bf16_rows must be 0 in f32 precision");
         check_pairs(desc.experts, desc.top_k);
         check_range(desc.rows, 1, kMaxWidth, "rows");
         check_range(desc.columns, 1, kMaxWidth, "columns");
@@ -138,7 +139,8 @@ struct MoeGemmOperation {
                    .activation = checked_activation(desc.activation, desc.limit, desc.alpha),
                    .input_per_pair = desc.input_per_pair != 0,
                    .combine = desc.combine != 0,
-                   .precision = checked_precision(desc.precision)};
+                   .precision = checked_precision(desc.precision),
+                   .bf16_rows = desc.bf16_rows != 0};
     }
 
     auto compose(Device& backend) const { return direction.plan(backend, problem); }
@@ -152,8 +154,15 @@ struct MoeGemmOperation {
         const Operand offsets =
             device.memory.view(args.offsets, kI32, tokens > 0 ? 1 : 0, problem.experts + 1, "offsets");
         const Operand positions = device.memory.view(args.positions, kI32, 1, pairs, "positions");
-        const Operand x =
-            device.memory.view(args.x, kAnyFloat, problem.input_per_pair ? pairs : tokens, direction.inputs, "x");
+        const bool two_inputs = direction.transposed && problem.gate;
+        require(!two_inputs ||
+                    (args.gate_bias.data == nullptr && args.scales.data == nullptr && args.gate_scales.data == nullptr),
+                "gate_bias and the scales must be left out: the plan is transposed and gated");
+        const Operand x = device.memory.view(args.x, kAnyFloat, problem.input_per_pair ? pairs : tokens,
+                                             (two_inputs ? 2 : 1) * direction.inputs, "x");
+        require(!problem.bf16_rows || tokens == 0 ||
+                    (x.element == Element::kBf16 && x.start % 16 == 0 && x.stride % 8 == 0 && x.stride < (1 << 29)),
+                "x must be bf16, with rows at multiples of 16 bytes and less than 1 GiB apart: the plan has bf16_rows");
         const Operand routing_weights =
             device.memory.optional_view(args.routing_weights, kF32, tokens, top_k, "routing_weights");
         const Operand addend = device.memory.optional_view(args.addend, kAnyFloat, tokens, direction.outputs, "addend");

@@ -5,20 +5,20 @@
 
 namespace moeblas::impl {
 
-struct ActivationCall {
+struct ActivationRows {
     int32_t pairs, width;
     bool gated;
     Activation activation;
+};
+
+struct ActivationCall : ActivationRows {
     View products;
     View ids;  // optional, with `experts`
     int32_t experts;
     View y;
 };
 
-struct ActivationBackwardCall {
-    int32_t pairs, width;
-    bool gated;
-    Activation activation;
+struct ActivationBackwardCall : ActivationRows {
     View products, grad_y, factors, grad_products, dots;
 };
 

@@ -40,10 +40,11 @@ endif()
 
 set(kernels kernels/dequant/dequantize.cu kernels/moe/route.cu kernels/moe/router_gemm.cu kernels/moe/rows.cu
             kernels/moe/sort.cu kernels/sm80/split_tf32_gemm.cu compat/q8_1_gemm.cu compat/strided_gemm.cu compat/tables.cu
-            offload/exchange.cu pack/pack.cu)
-set_source_files_properties(${kernels} kernels/sm80/bf16_gemm.cu PROPERTIES COMPILE_OPTIONS "${targets}")
+            offload/exchange.cu pack/pack.cu kernels/backward/activation.cu kernels/backward/transposed_f32.cu)
+set(mma_kernels kernels/sm80/bf16_gemm.cu kernels/sm80/transposed_gemm.cu)
+set_source_files_properties(${kernels} ${mma_kernels} PROPERTIES COMPILE_OPTIONS "${targets}")
 set(hopper_kernels kernels/sm90/bf16_gemm.cu kernels/sm90/fp8_gemm.cu kernels/sm90/quantize_fp8.cu
-                   kernels/sm90/small_m_gemm.cu)
+                   kernels/sm90/small_m_gemm.cu kernels/sm90/transposed_gemm.cu)
 set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 moeblas_add_layer(cuda compat/compat.cpp heuristics/tiling.cpp launch/experts.cpp launch/launchers.cpp launch/plans.cpp
                   launch/router.cpp launch/transposed.cpp offload/link.cpp pack/packer.cpp pack/strips.cpp
@@ -55,11 +56,11 @@ if(90a IN_LIST architectures)
 endif()
 option(MOEBLAS_CUDA_MMA "Build the mma kernels even where only Hopper, which needs none, is built for" OFF)
 if(MOEBLAS_CUDA_MMA OR NOT architectures STREQUAL "90a")
-    target_sources(moeblas_cuda PRIVATE kernels/sm80/bf16_gemm.cu)
+    target_sources(moeblas_cuda PRIVATE ${mma_kernels})
     set_property(SOURCE runtime/context.cpp APPEND PROPERTY COMPILE_DEFINITIONS MOEBLAS_WITH_MMA)
 elseif(MOEBLAS_TESTS)
     # They are still compiled, for one layout, so that they cannot break unnoticed.
-    add_library(moeblas_cuda_mma_check OBJECT kernels/sm80/bf16_gemm.cu)
+    add_library(moeblas_cuda_mma_check OBJECT ${mma_kernels})
     target_link_libraries(moeblas_cuda_mma_check PRIVATE moeblas_internal)
     target_compile_definitions(moeblas_cuda_mma_check PRIVATE MOEBLAS_CUDA_LAYOUTS=1)
     target_compile_options(moeblas_cuda_mma_check PRIVATE --expt-relaxed-constexpr)

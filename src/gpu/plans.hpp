@@ -10,6 +10,7 @@
 //
 //     Context, queue(context, stream)             the device, and where one call's launches go
 //     kRowMultiple                                of the stride of rows that are combined
+//     kNarrowProducts                             the type of those rows where they may be rounded
 //     Gemm        kernels, take, schedule, run    a projection and its gate, with whatever prepares their input
 //     Sorter      take, list                      fills in a schedule's list of tiles
 //     Combiner    run
@@ -49,7 +50,12 @@ public:
     MoeGemmPlan(typename Launchers::Context& context, const MoeGemmProblem& problem)
         : context_(context),
           problem_(problem),
-          gemm_(context, {problem.precision, problem.layout, problem.gate, problem.n, problem.k}),
+          gemm_(context, {.precision = problem.precision,
+                          .layout = problem.layout,
+                          .gate = problem.gate,
+                          .n = problem.n,
+                          .k = problem.k,
+                          .bf16_rows = problem.bf16_rows}),
           sorter_(context),
           combiner_(context) {}
 
@@ -58,9 +64,10 @@ public:
     auto lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const MoeShape shape{tokens, problem_.top_k, problem_.experts};
         const int64_t combined = problem_.combine ? shape.pairs() : 0;
+        const Element products = problem_.bf16_rows ? Launchers::kNarrowProducts : Element::kF32;
         return std::tuple{shape, Launchers::Sorter::take(allocator, shape),
                           gemm_.take(allocator, shape, problem_.input_per_pair),
-                          allocator.take_rows(combined, problem_.n, Element::kF32, Launchers::kRowMultiple),
+                          allocator.take_rows(combined, problem_.n, products, Launchers::kRowMultiple),
                           problem_.combine ? allocator.take_rows(tokens, shape.top_k, Element::kI32) : View{}};
     }
 

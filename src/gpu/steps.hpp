@@ -27,6 +27,7 @@ struct ProjectionProblem {
     int64_t n, k;
     bool reordered = false;  // see Projection::order
     bool activated = false;  // its input is what an activation function gave
+    bool bf16_rows = false;  // see MoeGemmProblem
 };
 
 inline ProjectionProblem up_of(const MoeProblem& moe) {

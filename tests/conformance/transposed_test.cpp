@@ -1,4 +1,5 @@
 // gemm and moe_gemm with `transposed`.
+#include <algorithm>
 #include <cmath>
 
 #include "conformance/harness.hpp"
@@ -11,7 +12,7 @@ protected:
     void SetUp() override {
         Conformance::SetUp();
         if (IsSkipped() || HasFatalFailure()) return;
-        if (on_cpu() || (on("cuda") && precision() == MOEBLAS_PRECISION_AUTO)) return;
+        if (on_cpu() || (on("cuda") && precision() != MOEBLAS_PRECISION_FP8)) return;
         const moeblas_gemm_desc desc{
             .type = type(), .precision = precision(), .rows = 256, .columns = 256, .transposed = 1};
         ASSERT_EQ(status_of([&] { GemmPlan(device(), desc); }), MOEBLAS_UNSUPPORTED);
@@ -37,7 +38,7 @@ struct TransposedCase {
     Placement x, y;
     bool sweep = false, borrow = false;
     float alpha = 1, beta = 0;
-    bool input_per_pair = false, combine = false, scales = false;  // of moe_gemm
+    bool input_per_pair = false, combine = false, scales = false, gated = false;  // of moe_gemm
 };
 
 struct TransposedGemm : TransposedConformance {
@@ -85,6 +86,7 @@ TEST_P(TransposedGemm, HoldsTheBarOnAnyShape) {
     check({.tokens = 17, .rows = 165, .columns = 601, .y = {MOEBLAS_BF16}});
     check({.tokens = 17, .rows = 1, .columns = 77});
     check({.tokens = 70, .rows = 40, .columns = 1});
+    if (on("cuda")) check({.tokens = 350, .rows = 700, .columns = 1000, .x = {MOEBLAS_BF16}});
     if (on_cpu()) check({.tokens = 3, .rows = 37, .columns = 601, .borrow = true});
 }
 
@@ -111,16 +113,12 @@ TEST_P(TransposedGemmKinds, RefuseWhatAGradientDoesNotHave) {
                   run(plan, moeblas_gemm_args{0, 1, weights.get(), x.view(), y.view(), x.view()});
               }),
               MOEBLAS_INVALID_ARGUMENT);
-    for (const bool gated : {false, true}) {
-        const moeblas_moe_gemm_desc desc{.experts = 1,
-                                         .top_k = 1,
-                                         .rows = 32,
-                                         .columns = 32,
-                                         .gated = gated,
-                                         .activation = gated ? MOEBLAS_IDENTITY : MOEBLAS_SILU,
-                                         .transposed = 1};
-        EXPECT_EQ(status_of([&] { MoeGemmPlan(device(), desc); }), MOEBLAS_INVALID_ARGUMENT);
-    }
+    moeblas_moe_gemm_desc desc{
+        .experts = 1, .top_k = 1, .rows = 33, .columns = 32, .activation = MOEBLAS_SILU, .transposed = 1};
+    EXPECT_EQ(status_of([&] { MoeGemmPlan(device(), desc); }), MOEBLAS_INVALID_ARGUMENT);
+    desc.activation = MOEBLAS_IDENTITY;
+    desc.gated = 1;
+    EXPECT_EQ(status_of([&] { MoeGemmPlan(device(), desc); }), MOEBLAS_UNSUPPORTED);
 }
 
 struct TransposedMoeGemm : TransposedConformance {
@@ -136,7 +134,9 @@ struct TransposedMoeGemm : TransposedConformance {
                  c.input_per_pair ? " per-pair" : "", c.combine ? " combine" : "", c.scales ? " scales" : "");
         Random random = case_random();
         const Tensor tensor = Tensor(type(), kStack, c.rows, columns).randomize(random);
-        const std::vector<float> x = inputs(random, c.tokens * x_rows, c.rows, Inputs::kGaussian, c.x.type);
+        const Tensor gate = Tensor(type(), c.gated ? kStack : 1, c.rows, columns).randomize(random);
+        const int64_t x_columns = c.gated ? 2 * c.rows : c.rows;
+        const std::vector<float> x = inputs(random, c.tokens * x_rows, x_columns, Inputs::kGaussian, c.x.type);
         const std::vector<int32_t> ids = skewed_ids(random, c.tokens, kSlots, kStack);
         const std::vector<float> scales = routing_weights(random, c.scales ? kStack : 0);
         const std::vector<float> shares = routing_weights(random, c.combine ? pairs : 0);
@@ -146,8 +146,10 @@ struct TransposedMoeGemm : TransposedConformance {
             if (!c.combine) y.assign(pairs * columns, NAN);
             for (int64_t pair = 0; pair < pairs; ++pair) {
                 if (ids[pair] < 0 || ids[pair] >= kStack) continue;
-                const std::span row = std::span(x).subspan(pair * x_rows / kSlots * c.rows, c.rows);
-                const std::vector<double> z = times_expert(tensor, ids[pair], row);
+                const std::span row = std::span(x).subspan(pair * x_rows / kSlots * x_columns, x_columns);
+                std::vector<double> z = times_expert(tensor, ids[pair], row.last(c.rows));
+                if (c.gated)
+                    std::ranges::transform(z, times_expert(gate, ids[pair], row.first(c.rows)), z.begin(), std::plus());
                 for (int64_t k = 0; k < columns; ++k) {
                     const double value = z[k] * (c.scales ? scales[ids[pair]] : 1);
                     if (c.combine) y[pair / kSlots * columns + k] += shares[pair] * value;
@@ -163,12 +165,15 @@ struct TransposedMoeGemm : TransposedConformance {
                                           .columns = columns,
                                           .max_tokens = c.tokens,
                                           .type = type(),
+                                          .gated = c.gated,
+                                          .gate_type = c.gated ? type() : 0,
                                           .input_per_pair = c.input_per_pair,
                                           .combine = c.combine,
                                           .precision = precision(),
                                           .transposed = 1});
         const Weights weights(device(), tensor.get());
-        const Matrix device_x(x, c.rows, c.x);
+        const Weights device_gate(device(), gate.get());
+        const Matrix device_x(x, x_columns, c.x);
         const Matrix device_ids(ids, kSlots);
         const Matrix device_scales(scales, kStack);
         const Matrix device_shares(shares, kSlots);
@@ -179,6 +184,7 @@ struct TransposedMoeGemm : TransposedConformance {
                                             std::span(addend).last(c.combine ? count * columns : 0));
             run(plan, moeblas_moe_gemm_args{.tokens = count,
                                             .weights = weights.get(),
+                                            .gate = c.gated ? device_gate.get() : nullptr,
                                             .offsets = sorted.offsets.view(),
                                             .positions = sorted.positions.view(),
                                             .x = device_x.view(first * x_rows),
@@ -196,6 +202,7 @@ MOEBLAS_INSTANTIATE(TransposedMoeGemm, kSomeTypesAndPrecisions);
 TEST_P(TransposedMoeGemm, HoldsTheBar) {
     check({.tokens = 80, .rows = 45, .columns = 300, .x = {MOEBLAS_BF16, 3, 1}, .y = {MOEBLAS_F16, 1, 3}});
     check({.tokens = 20, .rows = 140, .columns = 300, .input_per_pair = true, .combine = true, .scales = true});
+    if (on("cuda")) check({.tokens = 190, .rows = 328, .columns = 600, .input_per_pair = true, .gated = true});
 }
 
 struct TransposedMoeGemmKinds : TransposedMoeGemm {};

@@ -118,6 +118,7 @@ std::unique_ptr<Plan<GemmCall>> make_transposed_plan(const Context& context, con
 }
 
 std::unique_ptr<Plan<MoeGemmCall>> make_transposed_plan(const Context& context, const MoeGemmProblem& problem) {
+    if (problem.gate) fail(MOEBLAS_UNSUPPORTED, "the CPU's transposed product takes no gate: make two calls");
     return std::make_unique<TransposedPlan<MoeGemmCall>>(context, problem, problem.experts);
 }
 

@@ -144,15 +144,6 @@ Kernel<GemmParams> mma_small_m_kernel(const Layout& layout);
 Kernel<GemmParams> fp8_kernel(const Layout& layout);  // null for most layouts
 Kernel<GemmParams> split_tf32_kernel();
 
-inline constexpr int kTransposedThreads = kMaxNTiles * 128;
-inline constexpr int kTransposedStepBytes = 2 * kChunkK * kChunkK;  // of one warpgroup's weights
-// Two steps of tokens, and of each warpgroup's weights.
-constexpr int transposed_shared_bytes(int block_m) {
-    return 2 * (2 * block_m * kChunkK + kMaxNTiles * kTransposedStepBytes);
-}
-Kernel<GemmParams> wgmma_transposed_kernel();  // for tiles of kWgmmaNarrowM
-Kernel<GemmParams> mma_transposed_kernel();
-
 inline constexpr int kDequantizeThreads = 256;
 
 struct Dequantize {

@@ -116,13 +116,14 @@ GemmLauncher::GemmLauncher(const DeviceContext& device, const gpu::ProjectionPro
       precision_(resolve(device, problem)),
       size_n_(static_cast<int32_t>(problem.n)),
       size_k_(static_cast<int32_t>(problem.k)),
+      bf16_rows_(problem.bf16_rows),
       main_(make_pass(problem.layout)) {
     if (problem.gate && (*problem.gate != problem.layout || problem.reordered)) gate_ = make_pass(*problem.gate);
 }
 
 GemmLauncher::Scratch GemmLauncher::take(WorkspaceAllocator& allocator, const MoeShape& shape,
                                          bool input_per_pair) const {
-    return {take_input(allocator, input_per_pair ? shape.pairs() : shape.tokens),
+    return {take_input(allocator, input_per_pair ? shape.pairs() : shape.tokens, bf16_rows_),
             take_gate_values(allocator, shape.pairs())};
 }
 

@@ -129,6 +129,7 @@ private:
     const DeviceContext& device_;
     Precision precision_;
     int32_t size_n_, size_k_;
+    bool bf16_rows_;
     Pass main_;
     std::optional<Pass> gate_;
 };

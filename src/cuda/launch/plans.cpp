@@ -15,6 +15,7 @@ struct Launchers {
     using Combiner = cuda::Combiner;
     using Experts = ExpertsLauncher;
     static constexpr int kRowMultiple = kRowPadding;
+    static constexpr Element kNarrowProducts = Element::kBf16;
     static Queue queue(Context& device, Stream stream) { return {device, stream}; }
 };
 

@@ -117,6 +117,10 @@ void DeviceContext::open() {
     load(reorder_kernel());
     load(combine_kernel());
     load(dequantize_kernel());
+    for (const auto function : {Activation::kIdentity, Activation::kSilu, Activation::kSwigluOai}) {
+        load(activation_kernels(function, true).forward);
+        load(activation_kernels(function, true).backward);
+    }
     if (kernels.quantize != nullptr) load(kernels.quantize());
     // What counts is the code and not the GPU: PTX for sm_80 has no waits, wherever it runs.
     overlaps = load_untyped(reinterpret_cast<const void*>(sort_kernel().entry), 0).ptxVersion >= 90;

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "backend/options.hpp"
+#include "cuda/kernels/backward/params.hpp"
 #include "cuda/kernels/moe/params.hpp"
 
 namespace moeblas::impl::cuda {
@@ -45,7 +46,7 @@ struct KernelSet {
     const char* name;
     Kernel<GemmParams> (*gemm)(const Layout&);
     Kernel<GemmParams> (*small_m_gemm)(const Layout&);  // for tiles of at most kSmallM
-    Kernel<GemmParams> (*transposed_gemm)();
+    TransposedKernel (*transposed_gemm)();
     Kernel<Peak> (*peak)();
     int block_m, m_step;
     Kernel<GemmParams> (*fp8_gemm)(const Layout&) = nullptr;

@@ -4,6 +4,7 @@
 #include "base/error.hpp"
 #include "cuda/compat/compat.hpp"
 #include "cuda/launch/plans.hpp"
+#include "cuda/launch/transposed.hpp"
 #include "cuda/offload/link.hpp"
 #include "cuda/pack/weights.hpp"
 #include "cuda/runtime/graph.hpp"
@@ -70,6 +71,7 @@ public:
         return std::make_unique<PackedWeights>(device_, tensor, threads_, packer_, memory);
     }
     std::unique_ptr<Link> open_link() override { return make_link(device_, packer_); }
+    const TrainingKernels* training() const override { return &training_; }
     // Relaxed, because other libraries allocate and load kernels while they launch.
     std::unique_ptr<Graph> capture(Stream stream, const std::function<void(Stream)>& work) override {
         return std::make_unique<CapturedGraph>(device_, static_cast<cudaStream_t>(stream), cudaStreamCaptureModeRelaxed,
@@ -91,6 +93,7 @@ private:
     DeviceContext device_;
     int threads_;
     Packer packer_;
+    TrainingLauncher training_{device_};
     std::unique_ptr<CompatKernels> compat_;
 };
 

@@ -141,6 +141,7 @@ struct Launchers {
     using Combiner = shader::Combiner;
     using Experts = ExpertsLauncher;
     static constexpr int kRowMultiple = kRowPadding;
+    static constexpr Element kNarrowProducts = Element::kF32;
     static Stream queue(Context& /*context*/, Stream stream) { return stream; }
 };
 

@@ -143,9 +143,12 @@ __global__ __launch_bounds__(kSortThreads) void list_tiles(const __grid_constant
     wait_for_previous_kernel();
     write_tiles(tables.offsets, tables.experts, tables.list);
     if (tables.presence == nullptr) return;
-    for (uint32_t i = threadIdx.x; i < tables.pairs; i += kSortThreads) tables.presence[i] = -1;
-    __syncthreads();
+    // Usually every pair is present, which spares one block a long scatter.
     const uint32_t rows = tables.offsets[tables.experts];
+    const int32_t usual = rows == tables.pairs ? 0 : -1;
+    for (uint32_t i = threadIdx.x; i < tables.pairs; i += kSortThreads) tables.presence[i] = usual;
+    if (usual == 0) return;
+    __syncthreads();
     for (uint32_t i = threadIdx.x; i < rows; i += kSortThreads) tables.presence[tables.positions[i]] = 0;
 }
 

@@ -90,14 +90,6 @@ MOEBLAS_DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
 // A thread must not exit while its copies are in flight.
 MOEBLAS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Four matrices of 8 by 8 16-bit values, each transposed. Lane i gives the address of row i % 8 of matrix i / 8.
-MOEBLAS_DEVICE void load_matrices_transposed(uint32_t row, uint32_t (&to)[4]) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(row)
-                 : "memory");
-}
-
 // ---- Arithmetic
 
 // Unlike fminf and fmaxf, these pass a NaN on.

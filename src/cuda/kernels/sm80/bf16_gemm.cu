@@ -1,5 +1,4 @@
 // The pipelined GEMM on every GPU from sm_80 on.
-#include "cuda/kernels/mainloop/transposed_gemm.cuh"
 #include "cuda/kernels/sm80/mma.cuh"
 
 namespace moeblas::impl::cuda {
@@ -10,7 +9,6 @@ Kernel<GemmParams> mma_kernel(const Layout& layout) {
 Kernel<GemmParams> mma_small_m_kernel(const Layout& layout) {
     return pipelined_gemm_kernel<Mma<CpAsyncCopy, kSmallM>>(layout);
 }
-Kernel<GemmParams> mma_transposed_kernel() { return {transposed_gemm<Mma<CpAsyncCopy, kMmaBlockM>, kMmaBlockM>}; }
 Kernel<Peak> mma_peak_kernel() { return {matrix_peak<Mma<CpAsyncCopy, kMmaBlockM>>}; }
 
 }  // namespace moeblas::impl::cuda

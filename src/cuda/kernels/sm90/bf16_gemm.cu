@@ -1,5 +1,4 @@
 // The pipelined GEMM on Hopper: TMA copies and warpgroup matrix instructions. Compiled for sm_90a alone.
-#include "cuda/kernels/mainloop/transposed_gemm.cuh"
 #include "cuda/kernels/sm90/wgmma.cuh"
 
 #define MOEBLAS_TYPES "k16.f32.bf16.bf16"
@@ -31,7 +30,6 @@ struct Wgmma : Warpgroups<2> {
 }  // namespace
 
 Kernel<GemmParams> wgmma_kernel(const Layout& layout) { return pipelined_gemm_kernel<Wgmma>(layout); }
-Kernel<GemmParams> wgmma_transposed_kernel() { return {transposed_gemm<Wgmma, kWgmmaNarrowM>}; }
 Kernel<Peak> wgmma_peak_kernel() { return {matrix_peak<Wgmma>}; }
 
 }  // namespace moeblas::impl::cuda
