@@ -77,17 +77,19 @@ def time_backward(layer: moeblas.torch.MoELayer, tokens: int, routes: bool) -> s
 
 
 def time_transposed(layer: moeblas.torch.MoELayer, tokens: int) -> str:
-    """The gradient through down: by the library's kernel, and as PyTorch's backward pass does it."""
-    from moeblas.torch._cuda_kernels import Projection, Transposed
-
-    packed, down = layer.packed, layer.packed._packed.experts.down
-    grad = torch.randn(tokens, packed.hidden, dtype=torch.bfloat16, device="cuda")
+    """The backward pass's two products, each with its sort."""
+    packed, experts = layer.packed, layer.packed._packed.experts
     ids, _ = moeblas.route(torch.randn(tokens, packed.experts, device="cuda"), packed.routing)
-    out = grad.new_empty((*ids.shape, packed.width))
-    native = graph_microseconds(lambda: moeblas.moe_gemm(grad, down, ids, transposed=True, out=out))
-    projections = [Projection(down, None, None, None)]
-    expanding = graph_microseconds(lambda: Transposed(ids, packed.experts).pairs(grad[None], projections))
-    return f"on packed weights {native:.0f} us, with dequantized ones and Triton {expanding:.0f} us"
+    product, times = functools.partial(moeblas.moe_gemm, ids=ids, transposed=True, bf16_rows=True), []
+    for name, weights, gate, shape in (
+        ("down", experts.down, None, (tokens, packed.hidden)),
+        ("gate and up", experts.up, experts.gate, (*ids.shape, 2 * packed.width)),
+    ):
+        grad = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+        out = grad.new_empty((*ids.shape, weights.shape[-1]))
+        time = graph_microseconds(functools.partial(product, grad, weights, gate=gate, out=out))
+        times.append(f"{name} {time:.0f} us, {2 * out.numel() * shape[-1] / time / 1e6:.0f} TFLOP/s")
+    return "; ".join(times)
 
 
 def compare_with_transformers(shape: str, layer: moeblas.torch.MoELayer, batches: list[int]) -> None:
@@ -149,7 +151,7 @@ def main() -> None:
         for rank, timer in ((0, graph_microseconds), (16, microseconds)) if "training" in args.what else ():
             python_training.compare(shape, 4096, rank, "cuda", timer, ["bfloat16"])
         for tokens in (64, 4096) if "transposed" in args.what else ():
-            print(f"{shape}, {tokens} tokens, down transposed:", time_transposed(layer, tokens))
+            print(f"{shape}, {tokens} tokens, transposed:", time_transposed(layer, tokens))
         if "transformers" in args.what:
             compare_with_transformers(shape, layer, [1, 8, 64, 512, 4096])
         if "split" in args.what:

@@ -140,7 +140,7 @@ void Call::run(int64_t workspace_bytes, const std::function<void(moeblas_buffer,
 }
 
 int64_t Call::piece_tokens(int64_t tokens) const {
-    const int64_t most = device_.is_host ? kHostPieceTokens : kGpuPieceTokens;
+    const int64_t most = most_tokens_ > 0 ? most_tokens_ : device_.is_host ? kHostPieceTokens : kGpuPieceTokens;
     // Equal pieces, since a short last one would read all the weights for a few tokens.
     return tokens <= most ? tokens : (tokens - 1) / ((tokens - 1) / most + 1) + 1;
 }

@@ -50,7 +50,9 @@ struct TokenView {
 
 class Call {
 public:
-    Call(const OpenDevice& device, const Array& first) : device_(device), first_(first) {}
+    // `most_tokens` is a piece's limit, where that is not the usual one.
+    Call(const OpenDevice& device, const Array& first, int64_t most_tokens = 0)
+        : device_(device), first_(first), most_tokens_(most_tokens) {}
 
     moeblas_view floats(const Array& array) { return view(array, array.float_element(), Use::kRead); }
     // None is an operand left out. Without `element`, any float will do.
@@ -92,6 +94,7 @@ private:
 
     const OpenDevice& device_;
     const Array& first_;
+    int64_t most_tokens_;
     std::vector<Array> held_;
     std::vector<int32_t> ids_;
     std::vector<Copy> copies_;

@@ -1,4 +1,4 @@
-// Recipes in both directions: from a model file to Python, and from Python to a layer.
+// Recipes in both directions: from a model file to Python, and from Python to a layer or a cache of them.
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
@@ -82,43 +82,58 @@ struct ToPython {
     void number(const char* name, auto from) { fields[name] = from; }
 };
 
+// A recipe as the C interface takes it. It keeps the recipe's arrays alive.
+struct Described {
+    Described(nb::handle fields, nb::handle routing) : experts(read_experts(fields["experts"])) {
+        const bool has_shared = !fields["shared"].is_none();
+        if (has_shared) shared = read_experts(fields["shared"]);
+        route = route_desc(routing, static_cast<int32_t>(std::min<int64_t>(experts.up->experts, INT32_MAX)));
+        desc =
+            sized(moeblas_layer_desc{.experts = &experts, .routing = &route, .shared = has_shared ? &shared : nullptr});
+        FromPython reader{fields, host};
+        visit_layer(reader, desc);
+    }
+    Described(const Described&) = delete;
+    Described& operator=(const Described&) = delete;
+
+    moeblas_experts read_experts(nb::handle from) {
+        auto read = sized<moeblas_experts>();
+        FromPython reader{from, host};
+        visit_experts(reader, read);
+        return read;
+    }
+
+    HostTensors host;
+    moeblas_experts experts, shared{};
+    moeblas_route_desc route{};
+    moeblas_layer_desc desc{};
+};
+
 class OwnedLayer {
 public:
     OwnedLayer(DeviceRef device, nb::handle fields, nb::handle routing, moeblas_precision precision, bool borrow)
         : device_(std::move(device)) {
-        HostTensors host;
-        const auto read_experts = [&](nb::handle from) {
-            auto experts = sized<moeblas_experts>();
-            FromPython reader{from, host};
-            visit_experts(reader, experts);
-            return experts;
-        };
-        const moeblas_experts experts = read_experts(fields["experts"]);
-        const bool has_shared = !fields["shared"].is_none();
-        const moeblas_experts shared = has_shared ? read_experts(fields["shared"]) : moeblas_experts{};
-        const auto stack = static_cast<int32_t>(std::min<int64_t>(experts.up->experts, INT32_MAX));
-        const moeblas_route_desc route = route_desc(routing, stack);
-        moeblas_layer_desc desc{.experts = &experts, .routing = &route, .shared = has_shared ? &shared : nullptr};
-        FromPython reader{fields, host};
-        visit_layer(reader, desc);
+        const Described recipe(fields, routing);
         without_gil([&] {
             const auto packing = sized(moeblas_weights_options{.borrow = borrow});
-            layer_ = std::make_shared<const Layer>(device_->device, desc,
-                                                   moeblas_layer_options{.precision = precision, .weights = &packing});
+            const auto own = std::make_shared<const Layer>(
+                device_->device, recipe.desc, moeblas_layer_options{.precision = precision, .weights = &packing});
+            handle_ = {own, own->get()};
         });
-        top_k_ = route.top_k;
-        hidden_ = (desc.latent_down != nullptr ? desc.latent_down : experts.up)->columns;
-        for (const moeblas_tensor* part :
-             {experts.gate, experts.up, experts.down, shared.gate, shared.up, shared.down, desc.router,
-              desc.shared_gate, desc.latent_down, desc.latent_up, desc.hash_router})
-            parts_.push_back(part != nullptr ? *part : moeblas_tensor{});
+        take_sizes(recipe);
+    }
+    // One of a cache's, whose calls have at most `most_tokens`.
+    OwnedLayer(DeviceRef device, std::shared_ptr<const moeblas_layer> handle, const Described& recipe,
+               int64_t most_tokens)
+        : device_(std::move(device)), handle_(std::move(handle)), most_tokens_(most_tokens) {
+        take_sizes(recipe);
     }
 
-    const char* kernels() const { return layer_->kernels(); }
+    const char* kernels() const { return layer().kernels(); }
 
     PackedWeights weights(moeblas_layer_part part) const {
-        if (layer_->weights(part) == nullptr) wrong_value("the layer has no part {}", part);
-        return {device_, {layer_, layer_->weights(part)}, parts_[part]};
+        if (find(part) == nullptr) wrong_value("the layer has no part {}", part);
+        return {device_, {handle_, find(part)}, parts_[part]};
     }
 
     nb::object run(nb::handle input, nb::handle ids, nb::handle weights, nb::handle addend, nb::handle out,
@@ -126,7 +141,7 @@ public:
         const Array x(input, "x");
         const Shape tokens = x.leading(hidden_);
         const Shape pairs = with_axis(tokens, top_k_);
-        Call call(*device_, x);
+        Call call(*device_, x, most_tokens_);
         moeblas_layer_args args{.tokens = count(tokens),
                                 .x = call.floats(x),
                                 .routing_weights = call.optional(weights, "weights", pairs),
@@ -135,11 +150,11 @@ public:
         if (!ids.is_none()) {
             chosen.emplace(ids, "ids").expect_shape(pairs);
             args.ids = call.ids(*chosen);
-        } else if (layer_->weights(MOEBLAS_PART_HASH_ROUTER) != nullptr) {
+        } else if (find(MOEBLAS_PART_HASH_ROUTER) != nullptr) {
             if (token_ids.is_none()) wrong_value("the layer has a hash router, so it needs token_ids or ids");
             chosen.emplace(token_ids, "token_ids").expect_shape(with_axis(tokens, 1));
             args.token_ids = call.ids(*chosen);
-        } else if (layer_->weights(MOEBLAS_PART_ROUTER) == nullptr) {
+        } else if (find(MOEBLAS_PART_ROUTER) == nullptr) {
             wrong_value("the layer has no router, so it needs ids");
         }
         const Result y = call.result(out, x.shape(), x.float_element());
@@ -147,21 +162,71 @@ public:
         call.run_in_pieces(
             args.tokens,
             {{&args.y}, {&args.x}, {&args.ids}, {&args.routing_weights}, {&args.addend}, {&args.token_ids}},
-            layer_->workspace(call.piece_tokens(args.tokens)),
+            layer().workspace(call.piece_tokens(args.tokens)),
             [&](int64_t piece, moeblas_buffer workspace, moeblas_stream stream) {
                 args.tokens = piece;
-                layer_->run(args, workspace, stream);
+                layer().run(args, workspace, stream);
             });
         return call.finish(y);
     }
 
 private:
+    Cache::Layer layer() const { return Cache::Layer(handle_.get()); }  // which only refers to it
+    const moeblas_weights* find(moeblas_layer_part part) const { return moeblas_layer_weights(handle_.get(), part); }
+
+    void take_sizes(const Described& recipe) {
+        const auto& [host, experts, shared, route, desc] = recipe;
+        top_k_ = route.top_k;
+        hidden_ = (desc.latent_down != nullptr ? desc.latent_down : experts.up)->columns;
+        for (const moeblas_tensor* part :
+             {experts.gate, experts.up, experts.down, shared.gate, shared.up, shared.down, desc.router,
+              desc.shared_gate, desc.latent_down, desc.latent_up, desc.hash_router})
+            parts_.push_back(part != nullptr ? *part : moeblas_tensor{});
+    }
+
     DeviceRef device_;
-    std::shared_ptr<const Layer> layer_;
+    std::shared_ptr<const moeblas_layer> handle_;
+    int64_t most_tokens_ = 0;
     int32_t top_k_ = 0;
     int64_t hidden_ = 0;
     std::vector<moeblas_tensor> parts_;  // by moeblas_layer_part
     std::shared_ptr<HostWorkspaces> workspaces_ = HostWorkspaces::shared();
+};
+
+// Its layers and their weights share its ownership.
+class OwnedCache {
+public:
+    // Longer pieces would be little faster, and each token pins two rows of host memory.
+    static constexpr int64_t kMostTokens = 4096;
+
+    // `recipes` has the fields and the routing of each layer.
+    OwnedCache(DeviceRef card, DeviceRef host, const nb::list& recipes, int64_t bytes, moeblas_precision precision)
+        : card_(std::move(card)), host_(std::move(host)) {
+        std::vector<const moeblas_layer_desc*> layers;
+        for (const nb::handle recipe : recipes) layers.push_back(&recipes_.emplace_back(recipe[0], recipe[1]).desc);
+        const moeblas_cache_desc desc{.host = host_->device.get(),
+                                      .layer_count = std::ssize(layers),
+                                      .layers = layers.data(),
+                                      .bytes = bytes,
+                                      .max_tokens = kMostTokens,
+                                      .precision = precision};
+        without_gil([&] { cache_.emplace(card_->device, desc); });
+    }
+
+    static OwnedLayer layer(const std::shared_ptr<OwnedCache>& self, size_t index) {
+        const Described& recipe = self->recipes_.at(index);
+        return {self->card_, {self, self->cache_->layer(static_cast<int64_t>(index)).get()}, recipe, kMostTokens};
+    }
+
+    nb::tuple statistics() const {
+        const moeblas_cache_statistics now = cache_->statistics();
+        return nb::make_tuple(now.slots, now.slot_bytes, now.pairs, now.missed_pairs, now.host_pairs, now.uploads);
+    }
+
+private:
+    DeviceRef card_, host_;
+    std::deque<Described> recipes_;
+    std::optional<Cache> cache_;
 };
 
 // With `outline`, the fields are those of the router alone.
@@ -257,6 +322,10 @@ void bind_layers(nb::module_& module) {
         .def("kernels", &OwnedLayer::kernels)
         .def("weights", &OwnedLayer::weights)
         .def("run", &OwnedLayer::run, any, any, any, any, any, nb::arg("token_ids").none() = nb::none());
+    nb::class_<OwnedCache>(module, "Cache")
+        .def(nb::init<DeviceRef, DeviceRef, const nb::list&, int64_t, moeblas_precision>())
+        .def("layer", OwnedCache::layer)
+        .def("statistics", &OwnedCache::statistics);
     nb::class_<Model>(module, "Model")
         .def("__init__",
              [](Model* self, const nb::bytes& path) {

@@ -1,6 +1,7 @@
-// gemm, route, sort and moe_gemm, with their plans made on first use.
+// The single operations, with their plans made on first use.
 #include <bit>
 
+#include "moeblas/training.h"
 #include "weights.hpp"
 
 namespace moeblas::python {
@@ -8,7 +9,7 @@ namespace {
 
 constexpr size_t kMostPlans = 1024;
 
-enum class Operation : uint8_t { kGemm, kRoute, kSort, kMoeGemm };
+enum class Operation : uint8_t { kGemm, kRoute, kSort, kMoeGemm, kMoe };
 
 // `fields` are all that `desc` holds. Its bytes will not do as a key, since they include padding.
 template <class AnyPlan, class Desc, class... Fields>
@@ -100,7 +101,7 @@ nb::tuple sort(OpenDevice& device, nb::handle input, int32_t experts) {
 nb::object moe_gemm(const PackedWeights& weights, const PackedWeights* gate, nb::handle input, nb::handle chosen,
                     nb::handle bias, nb::handle gate_bias, nb::handle scales, nb::handle gate_scales,
                     nb::handle routing_weights, moeblas_activation activation, float limit, float alpha,
-                    moeblas_precision precision, bool transposed, nb::handle out) {
+                    moeblas_precision precision, bool transposed, bool bf16_rows, nb::handle out) {
     OpenDevice& device = *weights.device;
     const moeblas_tensor& tensor = weights.tensor;
     const Array x(input, "x");
@@ -119,13 +120,15 @@ nb::object moe_gemm(const PackedWeights& weights, const PackedWeights* gate, nb:
                                      .input_per_pair = x.shape().size() > ids.shape().size(),
                                      .combine = !routing_weights.is_none(),
                                      .precision = precision,
-                                     .transposed = transposed};
+                                     .transposed = transposed,
+                                     .bf16_rows = bf16_rows};
     const auto sorter = sort_plan(device, desc.experts, desc.top_k);
     const auto plan = planned<MoeGemmPlan>(device, Operation::kMoeGemm, desc, desc.experts, desc.top_k, desc.rows,
                                            desc.columns, desc.type, desc.gated, desc.gate_type, activation, limit,
-                                           alpha, desc.input_per_pair, desc.combine, precision, transposed);
+                                           alpha, desc.input_per_pair, desc.combine, precision, transposed, bf16_rows);
     const Shape tokens = ids.leading(desc.top_k);
-    x.expect_shape(with_axis(desc.input_per_pair != 0 ? ids.shape() : tokens, x_columns));
+    const int64_t x_parts = transposed && gate != nullptr ? 2 : 1;
+    x.expect_shape(with_axis(desc.input_per_pair != 0 ? ids.shape() : tokens, x_parts * x_columns));
 
     Call call(device, x);
     const int64_t most = call.piece_tokens(count(tokens));
@@ -163,6 +166,87 @@ nb::object moe_gemm(const PackedWeights& weights, const PackedWeights* gate, nb:
     return call.finish(y);
 }
 
+// One expert that every token takes, on matrices that are packed already. The result is float32.
+nb::object feed_forward(const PackedWeights* gate, const PackedWeights& up, const PackedWeights& down, nb::handle input,
+                        nb::handle shares, moeblas_activation activation, float limit, float alpha,
+                        moeblas_precision precision) {
+    const moeblas_moe_desc desc{.experts = 1,
+                                .top_k = 1,
+                                .hidden = up.tensor.columns,
+                                .width = up.tensor.rows,
+                                .gate_type = gate != nullptr ? gate->tensor.type : 0,
+                                .up_type = up.tensor.type,
+                                .down_type = down.tensor.type,
+                                .ungated = gate == nullptr,
+                                .activation = activation,
+                                .limit = limit,
+                                .alpha = alpha,
+                                .precision = precision};
+    const auto plan = planned<MoePlan>(*up.device, Operation::kMoe, desc, desc.hidden, desc.width, desc.gate_type,
+                                       desc.up_type, desc.down_type, desc.ungated, activation, limit, alpha, precision);
+    const Array x(input, "x");
+    const Shape tokens = x.leading(desc.hidden);
+    Call call(*up.device, x);
+    moeblas_moe_args args{.tokens = count(tokens),
+                          .gate = gate != nullptr ? gate->handle.get() : nullptr,
+                          .up = up.handle.get(),
+                          .down = down.handle.get(),
+                          .x = call.floats(x),
+                          .routing_weights = call.optional(shares, "shares", with_axis(tokens, 1))};
+    const Result y = call.result(nb::none(), x.shape(), kFloat32);
+    args.y = y.view;
+    call.run_in_pieces(args.tokens, {{&args.y}, {&args.x}, {&args.routing_weights}},
+                       plan->workspace(call.piece_tokens(args.tokens)),
+                       [&](int64_t piece, moeblas_buffer workspace, moeblas_stream stream) {
+                           args.tokens = piece;
+                           plan->run(args, workspace, stream);
+                       });
+    return call.finish(y);
+}
+
+// Its sizes are those of `y`, and `products` has one or two such rows side by side.
+moeblas_activation_desc activation_desc(moeblas_activation activation, float limit, float alpha, const Array& products,
+                                        const Array& y) {
+    const Shape pairs = y.leading(y.columns());
+    const bool gated = products.columns() != y.columns();
+    products.expect_shape(with_axis(pairs, (gated ? 2 : 1) * y.columns()));
+    return sized(moeblas_activation_desc{0, count(pairs), y.columns(), gated, activation, limit, alpha});
+}
+
+void activate(OpenDevice& device, moeblas_activation activation, float limit, float alpha, nb::handle input,
+              nb::handle ids, int64_t experts, nb::handle out) {
+    const Array products(input, "products", Use::kWrite);
+    const Array y(out, "y", Use::kWrite);
+    const moeblas_activation_desc desc = activation_desc(activation, limit, alpha, products, y);
+    Call call(device, products);
+    const auto args =
+        sized(moeblas_activate_args{.products = call.floats(products),
+                                    .ids = call.optional(ids, "ids", with_axis(y.leading(desc.width), 1), &kInt32),
+                                    .experts = experts,
+                                    .y = call.floats(y)});
+    call.run(0, [&](moeblas_buffer, moeblas_stream stream) {
+        check(moeblas_activate(device.device.get(), &desc, &args, stream));
+    });
+}
+
+void activate_backward(OpenDevice& device, moeblas_activation activation, float limit, float alpha, nb::handle input,
+                       nb::handle grad, nb::handle factors, nb::handle grad_products, nb::handle dots) {
+    const Array products(input, "products");
+    const Array grad_y(grad, "grad_y");
+    const moeblas_activation_desc desc = activation_desc(activation, limit, alpha, products, grad_y);
+    const Shape pairs = grad_y.leading(desc.width);
+    Call call(device, products);
+    const auto args = sized(moeblas_activate_backward_args{
+        .products = call.floats(products),
+        .grad_y = call.floats(grad_y),
+        .factors = call.optional(factors, "factors", with_axis(pairs, desc.gated != 0 ? 2 : 1)),
+        .grad_products = call.result(grad_products, products.shape(), products.float_element()).view,
+        .dots = call.result(dots, with_axis(pairs, 1), kFloat32).view});
+    call.run(0, [&](moeblas_buffer, moeblas_stream stream) {
+        check(moeblas_activate_backward(device.device.get(), &desc, &args, stream));
+    });
+}
+
 }  // namespace
 
 moeblas_route_desc route_desc(nb::handle routing, int32_t experts) {
@@ -182,7 +266,11 @@ void bind_operations(nb::module_& module) {
     module.def("route", route, nb::arg(), any, nb::arg(), any, any);
     module.def("sort", sort, nb::arg(), any, nb::arg());
     module.def("moe_gemm", moe_gemm, nb::arg(), any, any, any, any, any, any, any, any, nb::arg(), nb::arg(), nb::arg(),
-               nb::arg(), nb::arg(), any);
+               nb::arg(), nb::arg(), nb::arg(), any);
+    module.def("feed_forward", feed_forward, any, nb::arg(), nb::arg(), any, any, nb::arg(), nb::arg(), nb::arg(),
+               nb::arg());
+    module.def("activate", activate);
+    module.def("activate_backward", activate_backward);
 }
 
 }  // namespace moeblas::python

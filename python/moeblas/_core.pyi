@@ -28,6 +28,19 @@ class Layer:
         self, x: Array, ids: Array, weights: Array, addend: Array, out: Array, token_ids: Any = None, /
     ) -> Array: ...
 
+class Cache:
+    def __init__(
+        self,
+        card: Device,
+        host: Device,
+        recipes: list[tuple[dict[str, Any], _RoutingFields]],
+        bytes: int,
+        precision: int,
+        /,
+    ) -> None: ...
+    def layer(self, index: int, /) -> Layer: ...
+    def statistics(self) -> tuple[int, int, int, int, int, int]: ...
+
 class Model:
     def __init__(self, path: bytes, /) -> None: ...
     def describe(self) -> tuple[str, bytes, list[int]]: ...
@@ -69,6 +82,34 @@ def moe_gemm(
     alpha: float,
     precision: int,
     transposed: bool,
+    bf16_rows: bool,
     out: Array,
     /,
 ) -> Array: ...
+def feed_forward(
+    gate: Weights | None,
+    up: Weights,
+    down: Weights,
+    x: Array,
+    shares: Array,
+    activation: int,
+    limit: float,
+    alpha: float,
+    precision: int,
+    /,
+) -> Array: ...
+def activate(
+    device: Device, activation: int, limit: float, alpha: float, products: Array, ids: Array, experts: int, y: Array, /
+) -> None: ...
+def activate_backward(
+    device: Device,
+    activation: int,
+    limit: float,
+    alpha: float,
+    products: Array,
+    grad_y: Array,
+    factors: Array,
+    grad_products: Array,
+    dots: Array,
+    /,
+) -> None: ...

@@ -50,10 +50,7 @@ class MoELayer:
             number_of(precision, PRECISIONS, "precision"),
             bool(borrow),
         )
-        self.device, self.precision, self.routing = opened.name, precision, recipe.routing
-        self.experts, self.width, _ = recipe.experts.up.shape
-        self.hidden = recipe.hidden
-        self._threads, self._chosen_kernels, self._handle = threads, kernels, _handles.register(self)
+        self._describe(recipe, opened.name, precision, threads, kernels)
         self._borrowed = recipe.experts if borrow else None
 
         def packed(name: str, value: Any) -> Any:
@@ -64,6 +61,12 @@ class MoELayer:
 
         # The recipe with the layer's own weights in place of the portable ones.
         self._packed: Recipe = replace_arrays(recipe, packed)
+
+    def _describe(self, recipe: Recipe, device: str, precision: str, threads: int, kernels: str) -> None:
+        self.device, self.precision, self.routing = device, precision, recipe.routing
+        self.experts, self.width, _ = recipe.experts.up.shape
+        self.hidden = recipe.hidden
+        self._threads, self._chosen_kernels, self._handle = threads, kernels, _handles.register(self)
 
     @classmethod
     def from_file(

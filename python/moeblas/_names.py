@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # A name's position is its number in moeblas/ops.h.
-PRECISIONS = ("auto", "f32", "fp8")
+PRECISIONS = ("auto", "f32", "fp8", "int8", "bf16")
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus", "softmax_group_max", "sigmoid_logit_bias")
 ACTIVATIONS = (
     "identity",

@@ -64,14 +64,15 @@ def moe_gemm(
     routing_weights: Array = None,
     precision: str = "auto",
     transposed: bool = False,
+    bf16_rows: bool = False,
     out: Array = None,
 ) -> Array:
     """One product for each entry of `ids`, (..., top_k), with that expert's matrix.
 
     `x` is (..., columns), or (..., top_k, columns) for a row to each entry. The result is (..., top_k, rows); with
     `routing_weights`, it is their weighted sum, (..., rows). The row of an id that names no expert is 0, or is left as
-    it was in `out`. With `transposed`, rows and columns change places as in `gemm`, and there is no gate, activation or
-    bias.
+    it was in `out`. With `transposed`, rows and columns change places as in `gemm`, and there is no activation or bias.
+    moeblas/ops.h says what a `gate` means then, and how `bf16_rows` saves memory on CUDA.
     """
     return _core.moe_gemm(
         instance(weights, Weights, "weights")._native,
@@ -88,5 +89,6 @@ def moe_gemm(
         float(alpha),
         number_of(precision, PRECISIONS, "precision"),
         bool(transposed),
+        bool(bf16_rows),
         out,
     )

@@ -24,7 +24,7 @@ torch = pytest.importorskip("torch")
 
 import moeblas.torch  # noqa: E402
 import plain_torch  # noqa: E402
-from moeblas.torch import _host_kernels, _training  # noqa: E402
+from moeblas.torch import _activation  # noqa: E402
 
 # The forward pass's bars in docs/guide/numerics.md.
 BARS = {"f32": 2e-5, "auto": 1.3e-2}
@@ -73,7 +73,7 @@ def test_a_hash_router(device):
         with pytest.raises(ValueError, match="token_ids of shape"):
             module(x)
     plain = pickle.loads(pickle.dumps(layer.packed))
-    assert error(plain(x.detach(), token_ids=tokens), expected) < BARS["f32"]
+    assert error(plain(x.detach(), token_ids=tokens.int()), expected) < BARS["f32"]
     with pytest.raises(ValueError, match="needs token_ids"):
         plain(x.detach())
 
@@ -92,27 +92,24 @@ def test_rounded_activations(device, own_routing, dtype):
     compare(moeblas.torch.MoELayer(recipe, device), recipe, device, BARS["auto"], own_routing, dtype)
 
 
-def test_the_cpu_expands_no_weights(monkeypatch):
+@pytest.mark.parametrize("kind", ["on_input", "ungated"])
+def test_other_blocks_in_bfloat16(device, kind):
+    recipe = make_recipe(kind)
+    compare(moeblas.torch.MoELayer(recipe, device), recipe, device, BARS["auto"], True, torch.bfloat16)
+
+
+def test_no_weights_are_expanded(device, monkeypatch):
     monkeypatch.delattr(moeblas.Weights, "expand")
-    monkeypatch.setattr(_host_kernels, "_PIECE", 7 * TOP_K * WIDTH)
+    monkeypatch.setattr(_activation, "_PIECE", 7 * TOP_K * WIDTH)
     recipe = make_recipe("everything")
-    compare(moeblas.torch.MoELayer(recipe, precision="f32"), recipe, "cpu", BARS["f32"], False)
+    compare(moeblas.torch.MoELayer(recipe, device, precision="f32"), recipe, device, BARS["f32"], False)
 
 
-def test_cuda_expands_one_group_at_a_time(cuda, monkeypatch):
-    recipe = make_recipe("everything")
-    expert_bytes = 4 * recipe.experts.up.shape[1] * HIDDEN
-    monkeypatch.setattr(_training._kernels_for(torch.empty(0, device=cuda)), "GROUP_BYTES", 4 * expert_bytes)
-    sizes, expand = [], moeblas.Weights.expand
-
-    def watched(self, out, first=0):
-        sizes.append(out.untyped_storage().nbytes())
-        return expand(self, out, first)
-
-    monkeypatch.setattr(moeblas.Weights, "expand", watched)
-    compare(moeblas.torch.MoELayer(recipe, cuda, precision="f32"), recipe, cuda, BARS["f32"], True)
-    assert len(sizes) > EXPERTS
-    assert max(sizes) <= 4 * expert_bytes
+def test_a_graph_that_is_kept_gives_the_same_gradient_again(device):
+    x = leaf(normal(TOKENS, HIDDEN), device)
+    loss = moeblas.torch.MoELayer(make_recipe(), device)(x).square().sum()
+    first, second, last = (torch.autograd.grad(loss, x, retain_graph=keep)[0] for keep in (True, True, False))
+    assert torch.equal(first, second) and torch.equal(first, last)
 
 
 def test_leading_axes_and_no_tokens(device):

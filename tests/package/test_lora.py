@@ -73,6 +73,18 @@ def test_few_tokens_and_one_update(device, tokens, without):
     compare(routed_part("everything"), device, tokens, without=without)
 
 
+@pytest.mark.parametrize("kind", ["plain", "on_input", "ungated", "everything"])
+@pytest.mark.parametrize("without", [None, 0, 1])
+def test_decoding_needs_no_sort(device, kind, without, monkeypatch):
+    recipe = routed_part(kind)
+    updates = [None if index == without else update for index, update in enumerate(random_updates(recipe, device))]
+    call = moeblas.torch.MoELayer(recipe, device, precision="f32"), *random_call(7, device), *updates
+    expected = with_updates(*call)
+    monkeypatch.delattr(_lora, "SortedRows")
+    with torch.no_grad():
+        assert error(with_updates(*call), expected) < BARS["f32"]
+
+
 def test_rounded_activations(device):
     compare(routed_part("plain"), device, 301, "auto", torch.bfloat16)
 

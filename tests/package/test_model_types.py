@@ -2,6 +2,7 @@
 that are absent, null or another architecture's."""
 
 import json
+import pickle
 import re
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from safetensors.numpy import load_file, save_file  # noqa: E402
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
 
 from moeblas.transformers import from_pretrained  # noqa: E402
+from moeblas.transformers._language_models import build  # noqa: E402
 from support import documented, known_architectures  # noqa: E402
 
 TOKENS = torch.arange(3, 43).view(2, 20)
@@ -35,7 +37,8 @@ ATTENTION = {
     "axk2": INDEXED,
     "bailing_hybrid": LATENT | dict(layer_group_size=2),
     "dots3_note_text": INDEXED,
-    "glm5_next_text": INDEXED | dict(qk_rope_head_dim=0, linear_num_heads=2, linear_head_dim=32),
+    "glm5_next_text": INDEXED
+    | dict(qk_rope_head_dim=0, linear_num_heads=2, linear_head_dim=32, layer_types=LINEAR["layer_types"]),
     "hy_v4": INDEXED,
     "hy_v4_vl_text": INDEXED | dict(qk_rope_head_dim=64, index_head_dim=64),
     "inkling_text": SHORT,
@@ -189,10 +192,25 @@ def test_qwen3_omni_loads_without_its_voice(tmp_path):
         assert error(from_pretrained(tmp_path, precision="f32")(TOKENS).logits, stock(TOKENS).logits) < 1e-4
 
 
-def test_a_language_model_that_transformers_cannot_run_alone(tmp_path):
-    config = transformers.AutoConfig.for_model("step3p5", **settings_of("step3p5"))
-    transformers.Step3p7TextModel(config).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="no model that generates text for the model_type 'step3p5'"):
+@pytest.mark.parametrize("model_type", ["glm5_next_text", "mistral4", "mistral_large4_text", "step3p5"])
+def test_a_language_model_that_transformers_has_no_automatic_class_for(model_type, tmp_path):
+    stock = randomized(build(transformers.AutoConfig.for_model(model_type, **settings_of(model_type))))
+    stock.save_pretrained(tmp_path / "floats")
+    model = from_pretrained(tmp_path / "floats", precision="f32")
+    model.save_pretrained(tmp_path / "packed")
+    with torch.no_grad():
+        expected = stock.lm_head(stock.model(TOKENS, use_cache=False).last_hidden_state)
+        for each in model, from_pretrained(tmp_path / "packed"), pickle.loads(pickle.dumps(model)):
+            assert error(each(TOKENS, use_cache=False).logits, expected) < 1e-4
+    options = dict(max_new_tokens=3, min_new_tokens=3, do_sample=False)
+    assert torch.equal(model.generate(TOKENS, **options), stock.generate(TOKENS, use_cache=False, **options))
+
+
+def test_a_model_that_generates_no_text(tmp_path):
+    randomized(
+        language_model(transformers, "openai_privacy_filter", settings_of("openai_privacy_filter"))
+    ).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no model that generates text for the model_type 'openai_privacy_filter'"):
         from_pretrained(tmp_path)
 
 

@@ -201,6 +201,13 @@ def test_nothing_is_copied():
         layer(out[:-1], out=out[1:])
 
 
+def test_precisions_by_name():
+    recipe, x = make_recipe(), normal(3, HIDDEN)
+    assert np.array_equal(moeblas.MoELayer(recipe, precision="int8")(x), moeblas.MoELayer(recipe)(x))
+    with pytest.raises(ValueError, match="the CPU has no bf16 activations"):
+        moeblas.MoELayer(recipe, precision="bf16")
+
+
 def test_the_gil_is_released():
     """With no switching by time, this thread runs before the other ends only if that one lets go."""
     layer, x, done = moeblas.MoELayer(make_recipe()), normal(512, HIDDEN), []

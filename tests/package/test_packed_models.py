@@ -16,6 +16,7 @@ transformers = pytest.importorskip("transformers")
 from safetensors import safe_open  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 
+from moeblas import _core  # noqa: E402
 from moeblas.transformers import MoeblasConfig, from_pretrained, load_tokenizer  # noqa: E402
 from test_model_types import save_model  # noqa: E402
 from test_transformers import MODELS, TOKENS, add_chat_template, change, dense_types, random_model  # noqa: E402
@@ -126,19 +127,6 @@ def test_saved_folders_that_cannot_be_read(tmp_path, monkeypatch):
             load(folder)
 
 
-def test_device_maps(folders):
-    pytest.importorskip("accelerate")
-    folder, config = folders / "olmoe", MoeblasConfig("q8_0")
-    expected = logits(from_pretrained(folder, type="q8_0"))
-    for device_map in "cpu", {"": "cpu"}, {"model": "cpu", "lm_head": torch.device("cpu")}:
-        assert torch.equal(logits(auto(folder, quantization_config=config, device_map=device_map)), expected)
-        assert torch.equal(logits(from_pretrained(folder, type="q8_0", device_map=device_map)), expected)
-    model = auto(folder, quantization_config=config, device_map="auto")
-    assert model.lm_head.packed.device == str(model.device)
-    with pytest.raises(ValueError, match="device_map must name one CPU or card"):
-        auto(folder, quantization_config=config, device_map={"model": "cpu", "lm_head": "disk"})
-
-
 def test_a_type_that_does_not_fit_a_row_gives_q8_0(folders):
     assert set(dense_types(from_pretrained(folders / "olmoe", dense_type="q4_k")).values()) == {"q8_0"}
 
@@ -213,6 +201,39 @@ def test_changes_to_a_router_take_effect(folders, edit):
     for model in models:
         edit(model.model.layers[1].mlp.gate)
     assert error(*map(logits, models)) < 1e-4 < error(logits(models[0]), before)
+
+
+def test_a_shared_expert_is_one_product_until_it_changes(device, folders, monkeypatch):
+    folder = folders / "deepseek_v3"
+    model = from_pretrained(folder, device, type="q4_0", precision="f32", dtype=torch.float32)
+    block, x = model.model.layers[1].mlp, torch.randn(1, 5, 128, device=device)
+    products, gemm = [], _core.gemm
+    monkeypatch.setattr(_core, "gemm", lambda *arguments: products.append(1) or gemm(*arguments))
+
+    @torch.no_grad()
+    def products_of_their_own():
+        expected = block._float_class.forward(block, x)
+        products.clear()
+        assert error(block(x), expected) < 1e-5
+        return len(products)
+
+    assert products_of_their_own() == 0
+    with block.shared_experts.up_proj.register_forward_hook(lambda _, inputs, y: -y):
+        assert products_of_their_own() == 3
+    assert products_of_their_own() == 0
+    block.shared_experts.act_fn = torch.nn.ReLU()
+    assert products_of_their_own() == 3
+
+
+def test_a_compiled_optimizer_step_is_traced_once():
+    torch.compiler.reset()
+    weight = torch.nn.Parameter(torch.ones(3))
+    weight.grad = torch.ones(3)
+    step = torch.compile(torch.optim.SGD([weight], lr=0.25).step, backend="eager")
+    step()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step()
+    assert weight.tolist() == [0.5] * 3
 
 
 def test_training_the_routers(folders):

@@ -156,6 +156,25 @@ def test_several_adapters_and_none(folder, tmp_path):
     assert torch.equal(logits(packed.unload()), logits(load_packed(folder)))
 
 
+def test_decoding_follows_an_adapters_changes(device, folder, tmp_path):
+    models = compare(load_stock(folder), load_packed(folder, device), lora(), tmp_path)
+
+    @torch.no_grad()
+    def one_token():
+        theirs, ours = (model(TOKENS[:1, :1].to(model.device)).logits for model in models)
+        assert error(ours, theirs) < 10 * BAR
+        return ours
+
+    before = one_token()
+    for model in models:
+        torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=10.0, fused=True).step()
+    assert error(stepped := one_token(), before) > 100 * BAR
+    for name, parameter in (*models[0].named_parameters(), *models[1].named_parameters()):
+        if "experts" in name and "lora_B" in name:
+            parameter.data *= -1
+    assert error(one_token(), stepped) > 100 * BAR
+
+
 @pytest.mark.parametrize("split", [False, True])
 def test_merging_into_floats(device, folder, split, tmp_path):
     options = dict(on_device=np.arange(16).reshape(2, 8) % 3 == 0) if split else {}

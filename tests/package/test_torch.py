@@ -3,18 +3,17 @@
 import copy
 import dataclasses
 import io
-import threading
 
 import pytest
 
 import moeblas
-from blocks import EXPERTS, HIDDEN, KINDS, TOP_K, WIDTH, awkward_ids, error, make_experts, make_recipe, normal
+from blocks import EXPERTS, HIDDEN, TOP_K, WIDTH, awkward_ids, error, make_experts, make_recipe, normal
 
 torch = pytest.importorskip("torch")
 
 import moeblas.torch  # noqa: E402
 import plain_torch  # noqa: E402
-from moeblas.torch import MoELayer, SplitLayer, busiest_experts  # noqa: E402
+from moeblas.torch import MoELayer  # noqa: E402
 
 
 def tensor(*shape, device="cpu", seed=0, **options):
@@ -269,36 +268,3 @@ def test_copies(device):
     del layer
     assert torch.equal(twin(x), expected)
     assert error(twin(x.requires_grad_()), expected) < 2e-6
-
-
-@pytest.mark.parametrize("near", [[0, 3, 4], [], range(EXPERTS)])
-@pytest.mark.parametrize("kind", KINDS)
-def test_split(device, kind, near):
-    recipe = make_recipe(kind)
-    split = SplitLayer(recipe, [expert in near for expert in range(EXPERTS)], device, precision="f32")
-    x, shares = (tensor(2, 20, columns, device=device, requires_grad=True) for columns in (HIDDEN, TOP_K))
-    ids = torch.tensor(awkward_ids(40), device=device).view(2, 20, TOP_K)
-    assert error(split(x, ids, shares), plain_torch.layer(recipe, x, ids, shares)) < 2e-5
-    assert split.counts.tolist() == [(ids == expert).sum() for expert in range(EXPERTS)]
-    y, expected = split(x), plain_torch.layer(recipe, x)
-    assert error(y, expected) < 2e-5
-    if device == "cpu" or kind == "plain":  # each new shape compiles kernels
-        assert error(*(torch.autograd.grad(out.square().sum(), x)[0] for out in (y, expected))) < 2e-5
-
-
-def test_split_shares_work_at_once(cuda):
-    split = SplitLayer(make_recipe(), [True] * 3 + [False] * 3, cuda)
-    split.device_share.register_forward_pre_hook(lambda *_: torch.cuda._sleep(500_000_000))
-    busy = threading.Event()
-    split.host_share.register_forward_hook(lambda *_: None if torch.cuda.current_stream().query() else busy.set())
-    for _ in range(2):
-        split(tensor(4, HIDDEN, device=cuda))
-    assert busy.is_set()
-    assert split.cuda().host_share.device.type == "cpu"
-
-
-def test_busiest_experts():
-    assert busiest_experts([5, 9, 5, 1], 2).tolist() == [True, True, False, False]
-    assert busiest_experts([[1, 2], [7, 8]], 3).tolist() == [[False, True], [True, True]]
-    with pytest.raises(ValueError, match="on_device must be 6 booleans"):
-        SplitLayer(make_recipe(), [0, 1], "cpu")

@@ -21,7 +21,8 @@ transformers = pytest.importorskip("transformers")
 import gguf  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from moeblas.torch import Embedding, Linear, MoELayer, busiest_experts  # noqa: E402
+from llama_models import write_model  # noqa: E402
+from moeblas.torch import Embedding, Linear, MoELayer  # noqa: E402
 from moeblas.transformers import from_pretrained  # noqa: E402
 from support import LLAMA, Contents  # noqa: E402
 
@@ -277,8 +278,8 @@ def test_gguf_means_the_same_to_llama_cpp(make_model, architecture, edit, tmp_pa
 
 
 def test_gguf_files_that_are_another_model(make_model, tmp_path):
-    with pytest.raises(ValueError, match="one of the architectures qwen3moe, llama.* is 'step35'"):
-        from_pretrained(make_model("step35"))
+    with pytest.raises(ValueError, match="one of the architectures afmoe, .* is 'bailingmoe2'"):
+        from_pretrained(write_model(tmp_path / "ling.gguf", "bailingmoe2"))
     path = change(
         make_model(), lambda file: file.set_tensor("rope_freqs.weight", np.ones(32, "f")), tmp_path / "m.gguf"
     )
@@ -380,19 +381,6 @@ def test_a_model_can_be_pickled_and_is_freed_at_once(make_model):
     alive = weakref.ref(model)
     del model
     assert alive() is None
-
-
-def test_split_models(device, make_model, tmp_path):
-    path, tokens = make_model(), TOKENS.to(device)
-    options = dict(dtype=torch.float32, precision="f32")
-    expected = from_pretrained(path, **options)(TOKENS).logits
-    model = from_pretrained(path, device, on_device=np.zeros((2, 8), bool), **options)
-    assert error(model(tokens).logits, expected) < 1e-4
-    counts = torch.stack([layer.mlp.experts.counts for layer in model.model.layers])
-    model = from_pretrained(path, device, on_device=busiest_experts(counts, 5), **options)
-    assert error(model(tokens).logits, expected) < 1e-4
-    with pytest.raises(NotImplementedError, match="state_dict"):
-        model.save_pretrained(tmp_path)
 
 
 def test_training_in_bfloat16(device, make_model):

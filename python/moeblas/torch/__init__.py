@@ -1,5 +1,6 @@
 """PyTorch modules and operators. Weights are packed and frozen; gradients reach inputs and routing weights."""
 
+from ._cache import CacheStatistics, ExpertCache
 from ._dense import Embedding, Linear
 from ._layer import MoELayer
 from ._operators import gemm, route
@@ -8,7 +9,9 @@ from ._parts import Router
 from ._split import SplitLayer, busiest_experts
 
 __all__ = [
+    "CacheStatistics",
     "Embedding",
+    "ExpertCache",
     "ExpertParallelLayer",
     "Linear",
     "MoELayer",
@@ -20,5 +23,5 @@ __all__ = [
 ]
 
 # Pickles hold these names, so they must not depend on the private modules.
-for _class in (Embedding, ExpertParallelLayer, Linear, MoELayer, Router, SplitLayer):
+for _class in (CacheStatistics, Embedding, ExpertCache, ExpertParallelLayer, Linear, MoELayer, Router, SplitLayer):
     _class.__module__ = __name__

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from .. import _layer
 from .._arrays import refuse_tangents
 from .._model import FilePath, Model
+from .._names import instance
 from .._recipe import Experts, Recipe, Routing, named_arrays, replace_arrays
 from .._weights import Quantized, Weights, type_info
+from ._cache import CachedLayer, ExpertCache
 from ._operators import gemm, route, run_layer, traced_handle, unwatched, variable_handle
+from ._products import backward_precision
 
 
 def _key(name: str, value: Any) -> str:
@@ -20,7 +23,7 @@ def _key(name: str, value: Any) -> str:
 
 
 def _stored_shape(value: Any) -> tuple[int, ...]:
-    if not isinstance(value, Weights):
+    if not isinstance(value, Quantized | Weights):
         return value.shape
     return (*value.shape[:-1], type_info(value.type).row_bytes(value.shape[-1]))
 
@@ -74,9 +77,13 @@ class MoELayer(nn.Module):
     """`moeblas.MoELayer` as a module. Its weights are frozen, and are not among its parameters or buffers.
 
     `state_dict` and pickles hold them in the portable format. `to` repacks them for another device, and ignores dtypes.
-    `threads` is PyTorch's count when the layer is packed, unless it is given.
+    `threads` is PyTorch's count when the layer is packed, unless it is given. With a `cache`, a layer on CUDA reads its
+    routed experts where the recipe has them, so those must stay unchanged.
     """
 
+    cache: ExpertCache | None = None
+    # For a layer in a cache: the same on the CPU, which takes the calls that need gradients. It is no submodule.
+    _on_host: MoELayer | None = None
     # Set where the ids come from a model's own router, which saves CUDA the operator that guards against larger ones.
     _ids_fit_int32 = False
     # The recipe's arrays that are copies of another module's, whose `state_dict` has them.
@@ -91,9 +98,12 @@ class MoELayer(nn.Module):
         threads: int = 0,
         borrow: bool = False,
         kernels: str = "",
+        cache: ExpertCache | None = None,
     ) -> None:
         super().__init__()
         self.precision, self.threads = precision, threads
+        if cache is not None:
+            self.cache, self._place = cache, instance(cache, ExpertCache, "cache")._new_place()
         self._pack(recipe, torch_device(device), borrow, kernels)
 
     @classmethod
@@ -105,10 +115,18 @@ class MoELayer(nn.Module):
 
     def _pack(self, recipe: Recipe, device: torch.device, borrow: bool = False, kernels: str = "") -> None:
         threads = self.threads or torch.get_num_threads()
-        self.packed = _layer.MoELayer(
-            recipe, device, precision=self.precision, threads=threads, borrow=borrow, kernels=kernels
-        )
-        self.device, self._handle = device, variable_handle(self.packed)
+        self.packed: _layer.MoELayer
+        on_host = None
+        if self.cache is None or device.type == "cpu":
+            self.packed = _layer.MoELayer(
+                recipe, device, precision=self.precision, threads=threads, borrow=borrow, kernels=kernels
+            )
+        else:
+            on_host = MoELayer(recipe, precision=backward_precision(self.precision), threads=threads, borrow=True)
+            self.packed = CachedLayer(recipe, str(device), self.cache, self._place, self.precision, threads, kernels)
+        self.device, self._handle, self.__dict__["_on_host"] = device, variable_handle(self.packed), on_host
+        if self.cache is not None:
+            self.cache._update(self._place, self)
         for weights in named_arrays(self.packed._packed).values():
             if isinstance(weights, Weights):
                 weights._variable_handle = variable_handle(weights)
@@ -141,6 +159,11 @@ class MoELayer(nn.Module):
         return torch.ops.moeblas.moe(x, ids, weights, traced_handle(self.packed, self._handle), float32)
 
     def _forward_with_gradients(self, x: Tensor, ids: Tensor | None, weights: Tensor | None, float32: bool) -> Tensor:
+        if self._on_host is not None:
+            if x.device != self.device:
+                raise ValueError(f"x must be on {self.device}, but is on {x.device}")
+            inputs = (tensor.cpu() if isinstance(tensor, Tensor) else tensor for tensor in (x, ids, weights))
+            return self._on_host(*inputs, float32=float32).to(x.device)
         refuse_tangents(x, weights)
         recipe, constants = self.packed._packed, self._routing_constants
 
@@ -157,7 +180,7 @@ class MoELayer(nn.Module):
             sizes = 1 if experts.gate is None else 2, experts.up.shape[1]
             wide = float32 or recipe.shared is not None
             handle = traced_handle(self.packed, self._handle)
-            return torch.ops.moeblas.experts(rows, ids, weights, handle, shared, wide, *sizes, self.precision)[0]
+            return torch.ops.moeblas.experts(rows, ids, weights, handle, shared, wide, *sizes, self.precision, True)[0]
 
         router = None if recipe.router is None else own_router
         rows, ids, weights = routed_rows(x, ids, weights, self.packed.hidden, recipe.routing.top_k, router)
@@ -203,11 +226,12 @@ class MoELayer(nn.Module):
         given = {key: state_dict[key] for key in own if key in state_dict}
         missing_keys += [key for key in own if key not in given]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]
+        in_blocks = {key: isinstance(value, Quantized | Weights) for key, value in own.items()}
         errors = [
-            f"{key} must be {'uint8' if isinstance(own[key], Weights) else 'numbers'} of shape "
+            f"{key} must be {'uint8' if in_blocks[key] else 'numbers'} of shape "
             f"{_stored_shape(own[key])}, but is {tensor.dtype} of shape {tuple(tensor.shape)}"
             for key, tensor in given.items()
-            if tensor.shape != _stored_shape(own[key]) or isinstance(own[key], Weights) != (tensor.dtype == torch.uint8)
+            if tensor.shape != _stored_shape(own[key]) or in_blocks[key] != (tensor.dtype == torch.uint8)
         ]
         error_msgs += errors
         if errors or not given:
@@ -215,20 +239,21 @@ class MoELayer(nn.Module):
 
         def loaded(name: str, value: Any) -> Any:
             tensor = given.get(prefix + _key(name, value))
-            if not isinstance(value, Weights):
-                return value if tensor is None else tensor.cpu().contiguous()
             if tensor is None:
-                return value.unpack()
-            return Quantized(value.type, tensor.cpu().contiguous(), value.shape[-1])
+                return value.unpack() if isinstance(value, Weights) else value
+            tensor = tensor.to("cpu", copy=self._on_host is not None).contiguous()
+            return Quantized(value.type, tensor, value.shape[-1]) if isinstance(value, Quantized | Weights) else tensor
 
         self._pack(replace_arrays(self.packed._packed, loaded), self.device, kernels=self.packed._chosen_kernels)
 
     def __getstate__(self) -> dict[str, Any]:
         # The device is that of an empty tensor, which torch.load's map_location can move.
         portable = {"packed": self.packed.recipe(), "device": torch.empty(0, device=self.device), "_handle": None}
-        portable["_routing_constants"] = None
+        portable["_routing_constants"] = portable["_on_host"] = None
         return super().__getstate__() | portable
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if self.cache is not None and self._place in self.cache._modules:  # a shallow copy
+            self._place = self.cache._new_place()
         self._pack(state["packed"], state["device"].device)

@@ -5,6 +5,8 @@ products and the low-rank ones add up in place, and an expert's update meets onl
 
     x --gather--> rows --gate, up--> (+) --activation--> hidden --down--> (+) --weighted sum--> y
                    +--into--back------+                    +--into--back---+
+
+Sorting costs a decoded token more than its products do. So a few tokens without gradients gather each pair's factors.
 """
 
 from __future__ import annotations
@@ -19,11 +21,14 @@ from torch.nn import functional
 
 from .. import _handles, _layer
 from .._arrays import refuse_tangents
-from .._operations import moe_gemm, sort
-from ._host_kernels import Projection
+from .._operations import sort
+from ._activation import activate, through_activation
 from ._layer import MoELayer, routed_rows
-from ._operators import traced_handle
+from ._operators import traced_handle, unwatched
+from ._products import Projection, project, sum_slots, transposed
 from ._training import ExpertPass, working_dtype
+
+_MOST_GATHERED = 32  # pairs
 
 
 class Update(NamedTuple):
@@ -37,8 +42,17 @@ class Update(NamedTuple):
         into = torch.cat([self.into * self.scale, other.into * other.scale], 1)
         return Update(into, torch.cat([self.back, other.back], -1), 1.0)
 
-    def select(self, experts: Tensor | slice, device: torch.device) -> Update:
-        return Update(self.into[experts].to(device), self.back[:, experts].to(device), self.scale)
+    def to(self, device: torch.device) -> Update:
+        return Update(self.into.to(device), self.back.to(device), self.scale)
+
+    def of_pairs(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """What it adds for `ids`, (T, R), as (T, R, parts, outputs). `rows` is (T, R or 1, inputs)."""
+        chosen = ids.flatten().to(self.into.device)
+        into = self.into.index_select(0, chosen).view(rows.shape[0] * rows.shape[1], -1, rows.shape[2])
+        back = self.back.movedim(1, 0).index_select(0, chosen).flatten(1, 2)
+        narrow = rows.to(into).view(len(into), 1, -1) @ into.mT
+        added = (narrow.view(len(chosen), 1, -1) * self.scale) @ back.mT
+        return added.view(*ids.shape, len(self.back), -1).to(rows.device)
 
 
 def row_blocks(pairs: int, experts: int, padded: bool) -> tuple[int, int]:
@@ -123,8 +137,6 @@ class UpdatedPass(ExpertPass):
         self, layer: _layer.MoELayer, x: Tensor, ids: Tensor, weights: Tensor, inner: Update, outer: Update
     ) -> None:
         super().__init__(layer, False, x, ids, weights)
-        if any(projection.order is not None for projection in self.inner):
-            raise ValueError("experts with an order of columns take no updates")
         self.inner_update, self.down_update = inner, outer
         self.weights = torch.where(self.present, self.weights, 0)
         self.rows = SortedRows(self.ids, self.experts.count, pads_rows(x))
@@ -134,41 +146,40 @@ class UpdatedPass(ExpertPass):
         return rows.mul_(self.rows.of_pairs(self.weights)[..., None]) if self.on_input else rows
 
     def hidden(self, products: Tensor) -> Tensor:
-        return self.kernels.activate(products, torch.ones_like(self.rows.padding), self.activation)
+        return activate(products, self.rows.ids, self.experts.count, self.activation)
 
     def project(self, rows: Tensor, projections: list[Projection], update: Update, out: Tensor) -> Tensor:
         """Writes each part to `out`, and returns the rows at the update's rank."""
-        for (weights, bias, scales, _), part in zip(projections, out, strict=True):
-            moe_gemm(rows, weights, self.rows.ids, bias=bias, scales=scales, precision=self.precision, out=part)
+        for projection, part in zip(projections, out.unbind(2), strict=True):
+            project(rows, projection, self.rows.ids, self.precision, part)
         if update.into.numel() == 0:
             return rows.new_empty((*rows.shape[:-1], 0))
         narrow = self.rows.multiply(rows, update.into.mT, update.scale)
-        for back, part in zip(update.back, out, strict=True):
+        for back, part in zip(update.back, out.unbind(2), strict=True):
             self.rows.multiply(narrow, back.mT, add_to=part)
         return narrow
 
     def updated_forward(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The output; gate and up before the activation; and the two updates' inputs at their rank."""
         shape = self.rows.ids.shape
-        products = self.x.new_zeros((len(self.inner), *shape, self.experts.up.shape[1]), dtype=self.dtype)
+        products = self.x.new_empty((*shape, *self.products_shape[2:]), dtype=self.dtype)
         narrow_x = self.project(self.inputs(), self.inner, self.inner_update, products)
-        outputs = products.new_empty((1, *shape, self.x.shape[1]))
+        outputs = products.new_empty((*shape, 1, self.x.shape[1]))
         narrow_hidden = self.project(self.hidden(products), [self.down], self.down_update, outputs)
-        y = self.rows.sum_slots(outputs[0], None if self.on_input else self.weights)
+        y = self.rows.sum_slots(outputs[:, :, 0], None if self.on_input else self.weights)
         return y.to(dtype), products, narrow_x, narrow_hidden
 
     def through_back(self, grads: Tensor, update: Update, narrow: Tensor) -> tuple[Tensor, Tensor]:
         """From the gradients of the parts, those of `rows @ into.T` and of `back`."""
         grad_narrow = torch.zeros_like(narrow)
-        for grad, back in zip(grads, update.back, strict=True):
+        for grad, back in zip(grads.unbind(2), update.back, strict=True):
             self.rows.multiply(grad, back, update.scale, add_to=grad_narrow)
-        return grad_narrow, torch.stack([self.rows.outer_sums(grad, narrow) for grad in grads])
+        return grad_narrow, torch.stack([self.rows.outer_sums(grad, narrow) for grad in grads.unbind(2)])
 
     def updated_backward(self, grad: Tensor, products: Tensor, narrow_x: Tensor, narrow_hidden: Tensor) -> list[Tensor]:
         """The gradients of `x`, of the routing weights, and of the updates' four tensors."""
         rows, inner, down = self.rows, self.inner_update, self.down_update
         grad = self.checked(grad, "grad", tuple(self.x.shape))
-        transposed = self.kernels.Transposed(rows.ids, self.experts.count)
         shares = (~rows.padding).float() if self.on_input else rows.of_pairs(self.weights)
         factors = (inner.into, inner.back, down.into, down.back)
         grad_factors = list(factors)  # those of rank 0 have no elements
@@ -178,8 +189,8 @@ class UpdatedPass(ExpertPass):
                 values.mul_(projection.scales[rows.owners, None, None])
 
         # The routing weights join after the activation, since their own gradient needs these without them.
-        grad_rows = rows.of_tokens(grad.to(self.dtype))[None]
-        grad_hidden = transposed.pairs(grad_rows, [self.down])
+        grad_rows = rows.of_tokens(grad.to(self.dtype))[:, :, None]
+        grad_hidden = transposed(grad_rows, [self.down], rows.ids, self.precision)
         rescale(grad_hidden, self.down)
         if down.into.numel() > 0:
             weigh = shares[..., None].to(self.dtype)
@@ -188,17 +199,16 @@ class UpdatedPass(ExpertPass):
             rows.multiply(grad_narrow, down.into, add_to=grad_hidden)
         del grad_rows
         grad_hidden.masked_fill_(rows.padding[..., None], 0)
-        grad_products, dots = self.kernels.through_activation(
-            products, grad_hidden, [shares] * len(products), self.activation
-        )
+        grad_products, part_shares = torch.empty_like(products), shares[..., None].expand(products.shape[:-1])
+        dots = through_activation(products, grad_hidden, part_shares, self.activation, grad_products)
         del grad_hidden
 
         if inner.into.numel() > 0:
             grad_narrow, grad_factors[1] = self.through_back(grad_products, inner, narrow_x)
             grad_factors[0] = rows.outer_sums(grad_narrow, self.inputs())
-        for part, projection in zip(grad_products, self.inner, strict=True):
+        for part, projection in zip(grad_products.unbind(2), self.inner, strict=True):
             rescale(part, projection)
-        grad_rows = transposed.pairs(grad_products, self.inner)
+        grad_rows = transposed(grad_products, self.inner, rows.ids, self.precision)
         if inner.into.numel() > 0:
             rows.multiply(grad_narrow, inner.into, add_to=grad_rows)
 
@@ -212,6 +222,23 @@ class UpdatedPass(ExpertPass):
             for found, factor in zip(grad_factors, factors, strict=True)
         ]
         return [grad_x, torch.where(self.present, grad_weights, 0), *grad_factors]
+
+
+def gathered_forward(through: ExpertPass, inner: Update, down: Update, dtype: torch.dtype) -> Tensor:
+    """As `updated_forward`'s output. The updates may be on another device."""
+    x, ids, weights = through.x, through.ids, through.weights
+    rows = x[:, None] * weights[..., None] if through.on_input else x[:, None]
+    products = x.new_empty(through.products_shape, dtype=through.dtype)
+    for projection, out in zip(through.inner, products.unbind(2), strict=True):
+        project(rows if through.on_input else x, projection, ids, through.precision, out)
+    if inner.into.numel() > 0:
+        products += inner.of_pairs(rows, through.safe_ids)
+    hidden = activate(products, ids, through.experts.count, through.activation)
+    shares = torch.ones_like(weights) if through.on_input else weights
+    y = project(hidden, through.down, ids, through.precision, x.new_empty(x.shape, dtype=torch.float32), shares)
+    if down.into.numel() > 0:
+        y += sum_slots(down.of_pairs(hidden, through.safe_ids)[:, :, 0], shares, through.present)
+    return y.to(dtype)
 
 
 def _pass(inputs: list[Tensor], scales: list[float], layer: int) -> UpdatedPass:
@@ -237,7 +264,7 @@ def _(inputs: list[Tensor], scales: list[float], layer: int, wide: bool, precisi
     x, ids, _, _, back, down_into, _ = inputs
     parts, experts, width, rank = back.shape
     rows = row_blocks(ids.numel(), experts, pads_rows(x))
-    kept = ((parts, *rows, width), (*rows, rank), (*rows, down_into.shape[1]))
+    kept = ((*rows, parts, width), (*rows, rank), (*rows, down_into.shape[1]))
     y = x.new_empty(x.shape, dtype=torch.float32 if wide else x.dtype)
     return y, *(x.new_empty(shape, dtype=working_dtype(x, precision)) for shape in kept)
 
@@ -286,8 +313,11 @@ def with_updates(
     *,
     float32: bool = False,
 ) -> Tensor:
-    """The sum of the layer's routed experts, with gradients for the updates too."""
+    """The sum of the layer's routed experts, with gradients for the updates too. Arguments may be on any device."""
+    layer = layer._on_host or layer
     packed = layer.packed
+    if packed._packed.experts.up_order is not None:
+        raise ValueError("experts with an order of columns take no updates")
     if packed._packed.latent_down is not None:
         raise ValueError("updates need a layer of the routed experts alone, without their latent projections")
     rows, ids, weights = routed_rows(x, ids, weights, packed.hidden, packed.routing.top_k, None)
@@ -301,9 +331,13 @@ def with_updates(
         inner = none(1 if packed._packed.experts.gate is None else 2, packed.width, packed.hidden)
     if down is None:
         down = none(1, packed.hidden, packed.width)
-    inputs = [rows, ids, weights, inner.into, inner.back, down.into, down.back]
-    refuse_tangents(*inputs)
-    scales = [float(inner.scale), float(down.scale)]
-    return updated_experts(inputs, scales, traced_handle(packed, layer._handle), float32, layer.precision)[0].view(
-        x.shape
-    )
+    call, factors = [tensor.to(layer.device) for tensor in (rows, ids, weights)], [*inner[:2], *down[:2]]
+    refuse_tangents(*call, *factors)
+    needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*call, *factors))
+    if not needs_gradients and unwatched(x) and ids.numel() <= _MOST_GATHERED:
+        with torch.autocast(x.device.type, enabled=False):
+            y = gathered_forward(ExpertPass(packed, False, *call), inner, down, torch.float32 if float32 else x.dtype)
+    else:
+        inputs, scales = call + [factor.to(layer.device) for factor in factors], [float(inner.scale), float(down.scale)]
+        y = updated_experts(inputs, scales, traced_handle(packed, layer._handle), float32, layer.precision)[0]
+    return y.view(x.shape).to(x.device)

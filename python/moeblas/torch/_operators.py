@@ -13,8 +13,7 @@ from .._layer import MoELayer
 from .._recipe import Routing
 from .._weights import Weights
 from . import _training
-
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # new in PyTorch 2.7
+from ._products import backward_precision
 
 
 def variable_handle(packed: MoELayer | Weights) -> int:
@@ -28,7 +27,8 @@ def variable_handle(packed: MoELayer | Weights) -> int:
 
 def traced_handle(packed: MoELayer | Weights, variable: int) -> int:
     """The handle for an operator's call. An exported graph can have no inputs but its caller's."""
-    return packed._handle if _is_exporting() else variable
+    # Up to PyTorch 2.11, torch.compile takes `is_exporting()` to be true as well.
+    return packed._handle if getattr(torch.compiler, "_is_exporting_flag", False) else variable
 
 
 def unwatched(x: Tensor) -> bool:
@@ -42,7 +42,9 @@ def unwatched(x: Tensor) -> bool:
     )
 
 
-def run_layer(layer: MoELayer, x: Tensor, ids: Tensor | None, weights: Tensor | None, wide: bool) -> Tensor:
+def run_layer(
+    layer: MoELayer, x: Tensor, ids: Tensor | None, weights: Tensor | None, wide: bool, addend: Tensor | None = None
+) -> Tensor:
     if ids is not None:
         if ids.dtype == torch.int64 and ids.is_cuda:
             ids = ids.clamp(-1, layer.experts).int()  # or an id beyond 32 bits would wrap around to an expert
@@ -50,7 +52,7 @@ def run_layer(layer: MoELayer, x: Tensor, ids: Tensor | None, weights: Tensor | 
     if weights is not None:
         weights = weights.float().contiguous()
     out = x.new_empty(x.shape, dtype=torch.float32) if wide else None
-    return layer._native.run(x.contiguous(), ids, weights, None, out)
+    return layer._native.run(x.contiguous(), ids, weights, addend, out)
 
 
 @torch.library.custom_op("moeblas::moe", mutates_args=())
@@ -75,10 +77,12 @@ def experts_operator(
     parts: int,
     width: int,
     precision: str,
+    reusable: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output of a layer's routed or shared experts, and what their backward pass needs.
 
-    The last three arguments repeat the layer's own, for tracing, where a handle may be only a symbol.
+    `parts`, `width` and `precision` repeat the layer's own, for tracing, where a handle may be only a symbol. If the
+    second result is `reusable`, the last backward pass may overwrite it.
     """
     forward = _training.ExpertPass(_handles.find(layer, MoELayer), shared, x, ids, weights).forward
     return forward(torch.float32 if wide else x.dtype)
@@ -95,9 +99,18 @@ def _(
     parts: int,
     width: int,
     precision: str,
+    reusable: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    products = x.new_empty((parts, *ids.shape, width), dtype=_training.working_dtype(x, precision))
+    products = x.new_empty((*ids.shape, parts, width), dtype=_training.working_dtype(x, precision))
     return x.new_empty(x.shape, dtype=torch.float32 if wide else x.dtype), products
+
+
+def _backward(
+    grad: Tensor, products: Tensor, x: Tensor, ids: Tensor, weights: Tensor, layer: int, shared: bool, overwrite: bool
+) -> tuple[Tensor, Tensor]:
+    with torch.autocast(x.device.type, enabled=False):
+        through = _training.ExpertPass(_handles.find(layer, MoELayer), shared, x, ids, weights)
+        return through.backward(grad, products, overwrite)
 
 
 @torch.library.custom_op("moeblas::experts_backward", mutates_args=())
@@ -105,8 +118,7 @@ def experts_backward(
     grad: Tensor, products: Tensor, x: Tensor, ids: Tensor, weights: Tensor, layer: int, shared: bool
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and, in float32, of `weights`."""
-    with torch.autocast(x.device.type, enabled=False):
-        return _training.ExpertPass(_handles.find(layer, MoELayer), shared, x, ids, weights).backward(grad, products)
+    return _backward(grad, products, x, ids, weights, layer, shared, False)
 
 
 @experts_backward.register_fake
@@ -116,6 +128,7 @@ def _(grad: Tensor, products: Tensor, x: Tensor, ids: Tensor, *others: Any) -> t
 
 def _keep_for_experts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, ids, weights, ctx.handle, ctx.shared = inputs[:5]
+    ctx.reusable = inputs[9]
     ctx.save_for_backward(output[1], x, ids, weights)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -124,9 +137,14 @@ def _keep_for_experts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, T
 
 def _through_experts(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 9
-    grad_x, grad_weights = experts_backward(grad, *ctx.saved_tensors, ctx.handle, ctx.shared)
-    return grad_x, None, grad_weights, *[None] * 6
+        return (None,) * 10
+    products, x, ids, weights = ctx.saved_tensors
+    if unwatched(grad) and type(products) is Tensor and not torch.is_grad_enabled():
+        last_use = ctx.reusable and not torch._C._autograd._get_current_graph_task_keep_graph()
+        grad_x, grad_weights = _backward(grad, products, x, ids, weights, ctx.handle, ctx.shared, last_use)
+    else:
+        grad_x, grad_weights = experts_backward(grad, products, x, ids, weights, ctx.handle, ctx.shared)
+    return grad_x, None, grad_weights, *[None] * 7
 
 
 experts_operator.register_autograd(_through_experts, setup_context=_keep_for_experts)
@@ -145,26 +163,23 @@ def _(x: Tensor, bias: Tensor | None, weights: int, rows: int, precision: str, w
 
 
 @torch.library.custom_op("moeblas::gemm_backward", mutates_args=())
-def gemm_backward(grad: Tensor, weights: int, columns: int) -> Tensor:
+def gemm_backward(grad: Tensor, weights: int, columns: int, precision: str = "f32") -> Tensor:
     packed = _handles.find(weights, Weights)
-    if not grad.is_cuda:
-        return _operations.gemm(grad.contiguous(), packed, transposed=True)
-    with torch.autocast(grad.device.type, enabled=False):
-        return grad @ packed.expand(grad.new_empty((1, grad.shape[-1], columns)))[0]
+    return _operations.gemm(grad.contiguous(), packed, precision=backward_precision(precision), transposed=True)
 
 
 @gemm_backward.register_fake
-def _(grad: Tensor, weights: int, columns: int) -> Tensor:
+def _(grad: Tensor, weights: int, columns: int, precision: str = "f32") -> Tensor:
     return grad.new_empty((*grad.shape[:-1], columns))
 
 
 def _keep_for_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, _, ctx.handle = inputs[:3]
+    x, _, ctx.handle, _, ctx.precision = inputs[:5]
     ctx.columns, ctx.keeps_alive = x.shape[-1], _handles.peek(ctx.handle)
 
 
 def _through_gemm(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = gemm_backward(grad, ctx.handle, ctx.columns) if ctx.needs_input_grad[0] else None
+    grad_x = gemm_backward(grad, ctx.handle, ctx.columns, ctx.precision) if ctx.needs_input_grad[0] else None
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
     return grad_x, grad_bias, *[None] * 4
 

@@ -63,11 +63,9 @@ class SpreadLayer(nn.Module):
             self.latent = nn.ModuleList(Linear(Matrix(part), None, device, precision="f32") for part in projections)
 
     @staticmethod
-    def pack_share(
-        recipe: Recipe, experts: Experts, device: Any, options: dict[str, Any], kind: type[MoELayer] = MoELayer
-    ) -> MoELayer:
+    def pack_share(recipe: Recipe, experts: Experts, device: Any, options: dict[str, Any]) -> MoELayer:
         share = Recipe(experts, Routing(recipe.routing.top_k), weight_on_input=recipe.weight_on_input)
-        return kind(share, device, **options)
+        return MoELayer(share, device, **options)
 
     @staticmethod
     def table_rows(ids: Tensor, experts: int) -> Tensor:

@@ -1,24 +1,23 @@
 """Experts with gradients.
 
 The forward pass runs projection by projection, on packed weights, and keeps gate's and up's products. The backward
-pass takes the same steps in reverse, with transposed products. Each kind of device has a module of those steps.
+pass takes the same steps in reverse, with transposed products.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
-from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._layer import MoELayer
-from .._operations import moe_gemm
 from .._recipe import Experts, Routing, named_arrays
-from . import _host_kernels
-from ._host_kernels import Projection
+from ._activation import Activation, activate, through_activation
+from ._products import Projection, project, sum_slots, transposed
 
 # The small arrays of each layer's experts, on its device.
 _constants: weakref.WeakKeyDictionary[MoELayer, dict[str, Tensor]] = weakref.WeakKeyDictionary()
@@ -33,14 +32,6 @@ def _constants_of(layer: MoELayer) -> dict[str, Tensor]:
                 arrays[name] = np.where((value >= 0) & (value < columns), value, columns).astype(np.int64)
         _constants[layer] = {name: torch.tensor(value, device=layer.device) for name, value in arrays.items()}
     return _constants[layer]
-
-
-def _kernels_for(x: Tensor) -> ModuleType:
-    if not x.is_cuda:
-        return _host_kernels
-    from . import _cuda_kernels  # needs Triton, which only PyTorch's CUDA builds bring
-
-    return _cuda_kernels
 
 
 def logit_gradients(
@@ -90,8 +81,6 @@ class ExpertPass:
             raise TypeError(f"ids must be int32 or int64, but is {ids.dtype}")
         ids = self.checked(ids, "ids", (len(x), slots))
         self.ids = ids if ids.dtype == torch.int32 else ids.clamp(-1, self.experts.count).int()
-        self.safe_ids = self.ids.clamp(0, self.experts.count - 1)
-        self.present = self.ids == self.safe_ids
 
         constants = _constants_of(layer)
         *self.inner, self.down = (
@@ -99,13 +88,21 @@ class ExpertPass:
             for name in ("gate", "up", "down")
             if (packed := getattr(self.experts, name)) is not None
         )
-        self.products_shape = (len(self.inner), *ids.shape, self.experts.up.shape[1])
+        self.products_shape = (*ids.shape, len(self.inner), self.experts.up.shape[1])
         self.on_input = layer._packed.weight_on_input and not shared
-        self.precision, self.dtype, self.kernels = layer.precision, working_dtype(x, layer.precision), _kernels_for(x)
+        self.precision, self.dtype = layer.precision, working_dtype(x, layer.precision)
         name = self.experts.activation
         limit = self.experts.limit or (7.0 if name == "swiglu_oai" else math.inf)
         alpha = self.experts.alpha or (math.inf if name == "situ" else 1.702)
-        self.activation = _host_kernels.Activation(name, float(limit), float(alpha))
+        self.activation = Activation(name, float(limit), float(alpha))
+
+    @functools.cached_property
+    def safe_ids(self) -> Tensor:
+        return self.ids.clamp(0, self.experts.count - 1)
+
+    @functools.cached_property
+    def present(self) -> Tensor:
+        return self.ids == self.safe_ids
 
     def checked(self, tensor: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
         if tensor.device != self.device:
@@ -115,48 +112,43 @@ class ExpertPass:
         return tensor.detach().contiguous()
 
     def forward(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The output, and gate and up before the activation, as (1 or 2, T, R, I)."""
+        """The output, and gate and up before the activation, as (T, R, 1 or 2, I)."""
         x, ids = self.x, self.ids
         y, products = x.new_empty(x.shape, dtype=dtype), x.new_empty(self.products_shape, dtype=self.dtype)
         if len(x) == 0:
             return y, products
         inputs = x[:, None] * self.weights[..., None] if self.on_input else x
-        for (packed, bias, scales, order), out in zip(self.inner, products, strict=True):
-            rows = inputs
-            if order is not None:
-                padded = torch.nn.functional.pad(inputs.view(len(x), -1, x.shape[-1]), (0, 1))
-                rows = padded.expand(*ids.shape, -1).gather(-1, order[self.safe_ids])
-            moe_gemm(rows, packed, ids, bias=bias, scales=scales, precision=self.precision, out=out)
-        hidden = self.kernels.activate(products, self.present, self.activation)
-        packed, bias, scales, _ = self.down
+        for projection, out in zip(self.inner, products.unbind(2), strict=True):
+            project(inputs, projection, ids, self.precision, out)
+        hidden = activate(products, ids, self.experts.count, self.activation)
         shares = torch.ones_like(self.weights) if self.on_input else self.weights
-        moe_gemm(hidden, packed, ids, bias=bias, scales=scales, routing_weights=shares, precision=self.precision, out=y)
-        return y, products
+        return project(hidden, self.down, ids, self.precision, y, shares), products
 
-    def backward(self, grad: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of `x` and of the routing weights."""
-        x, weights, down = self.x, self.weights, self.down
+    def backward(self, grad: Tensor, products: Tensor, overwrite: bool = False) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` and of the routing weights. With `overwrite`, it uses `products` up."""
+        x, ids, weights, down = self.x, self.ids, self.weights, self.down
         grad = self.checked(grad, "grad", tuple(x.shape))
         products = self.checked(products, "products", self.products_shape).to(self.dtype)
         if len(x) == 0:
             return torch.empty_like(x), torch.empty_like(weights)
-        transposed = self.kernels.Transposed(self.ids, self.experts.count)
-        grad_hidden = transposed.pairs(grad.to(self.dtype)[None], [down])
+        grad_hidden = transposed(grad.to(self.dtype)[:, None], [down], ids, self.precision)
 
         def scaled(values: Tensor, projection: Projection) -> Tensor:
             return values if projection.scales is None else values * projection.scales[self.safe_ids]
 
-        outer = scaled(torch.ones_like(weights) if self.on_input else weights, down)
-        factors = [scaled(outer, projection) for projection in self.inner]
-        grad_products, dots = self.kernels.through_activation(products, grad_hidden, factors, self.activation)
+        ones = torch.ones_like(weights)
+        outer = scaled(ones if self.on_input else weights, down)
+        factors = torch.stack([scaled(outer, projection) for projection in self.inner], -1)
+        grad_products = products if overwrite else torch.empty_like(products)
+        dots = through_activation(products, grad_hidden, factors, self.activation, grad_products)
         del grad_hidden
 
         if self.on_input:
-            grad_pairs = transposed.pairs(grad_products, self.inner)
+            grad_pairs = transposed(grad_products, self.inner, ids, self.precision)
             grad_weights = (grad_pairs.float() * x[:, None]).sum(-1)
-            grad_x = self.kernels.sum_slots(grad_pairs.mul_(weights[..., None]), self.present, x.dtype)
+            grad_x = sum_slots(grad_pairs, weights, self.present).to(x.dtype)
         else:
-            grad_x = transposed.tokens(grad_products, self.inner, self.present, x.dtype)
+            grad_x = transposed(grad_products, self.inner, ids, self.precision, ones, x.dtype)
             grad_weights = self.with_down_bias(scaled(dots, down), grad)
         return grad_x, torch.where(self.present, grad_weights, 0)
 

@@ -13,8 +13,10 @@ from .._model import FilePath, Model
 from ._config import MoeblasConfig
 from ._gguf import GgufSource
 from ._hub import local_path
+from ._language_models import build
 from ._packing import Packer, Source
-from ._quantizer import MoeblasQuantizer, only_device
+from ._placement import checked_map, loading_device
+from ._quantizer import MoeblasQuantizer
 from ._safetensors import SafetensorsSource, read_config
 from ._saved import SavedSource, saved_options, shards_in
 from ._weights import load_weights
@@ -34,6 +36,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     precision: str | None = None,
     device_map: Any = None,
+    expert_cache: int | str | None = None,
     on_device: Array = None,
     attn_implementation: str | None = None,
     gguf_file: str | None = None,
@@ -44,15 +47,18 @@ def from_pretrained(
 ) -> transformers.PreTrainedModel:
     """The causal language model in a GGUF file, a safetensors folder or a hub repository, in evaluation mode.
 
-    Quantized weights stay as they are stored. `type`, `dense_type` and `precision` are as in `MoeblasConfig`. The other
-    weights become ordinary parameters of `dtype`: by default float32 on the CPU and bfloat16 on CUDA. `on_device` is a
-    boolean map, (layers, experts), for a model that does not fit the card: the other experts run on the CPU.
+    Quantized weights stay as they are stored. `type`, `dense_type`, `precision` and `expert_cache` are as in
+    `MoeblasConfig`. The other weights become ordinary parameters of `dtype`: by default float32 on the CPU and bfloat16
+    on CUDA. `on_device`, a boolean map (layers, experts), gives the cache's size as that of the experts that are True.
     `device_map`, `gguf_file` and the arguments after it mean what they do in transformers.
     """
     if device is not None and device_map is not None:
         raise ValueError("pass device or device_map, but not both")
-    device = only_device(next((place for place in (device, device_map) if place is not None), "cpu"))
-    options = MoeblasConfig(type, dense_type, precision or "auto")
+    if expert_cache is not None and on_device is not None:
+        raise ValueError("pass expert_cache or on_device, but not both")
+    devices = checked_map(next((place for place in (device, device_map) if place is not None), "cpu"))
+    on_card = devices is None or any(place.type == "cuda" for place in devices.values())
+    options = MoeblasConfig(type, dense_type, precision or "auto", expert_cache=expert_cache)
     path = local_path(
         path, gguf_file, revision=revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
     )
@@ -65,16 +71,14 @@ def from_pretrained(
         source = GgufSource(files)
     else:
         source = SafetensorsSource(files, read_config(folder))
-    dtype = _chosen_dtype(dtype, source.config) or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+    dtype = _chosen_dtype(dtype, source.config) or (torch.bfloat16 if on_card else torch.float32)
     with torch.device("meta"):
-        model = _auto_class(source.config).from_config(
-            source.config, dtype=dtype, attn_implementation=attn_implementation
-        )
+        model = build(source.config, dtype=dtype, attn_implementation=attn_implementation)
     packer = Packer(model, source, options)
     if on_device is not None and len(on_device) <= (last := max(packer.layers.values())):
         raise ValueError(f"on_device must have a row for each of {last + 1} layers")
-    load_weights(model, packer.floats, source.needs_renaming, device, dtype)
-    packer.finish(model, device, on_device)
+    load_weights(model, packer.floats, source.needs_renaming, loading_device(devices), dtype)
+    packer.finish(model, devices, on_device)
 
     if isinstance(source, GgufSource):
         # Some chat models end a turn or a message with another token than they end a text with.
@@ -108,14 +112,6 @@ def _chosen_dtype(dtype: torch.dtype | str | None, config: transformers.PreTrain
     if chosen not in (None, torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"dtype must be auto, float32, float16 or bfloat16, but is {dtype!r}")
     return chosen
-
-
-def _auto_class(config: transformers.PreTrainedConfig) -> Any:
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    raise ValueError(f"transformers has no model that generates text for the model_type {config.model_type!r}")
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:

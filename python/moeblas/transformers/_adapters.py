@@ -54,41 +54,29 @@ class Adaptable(nn.Module):
             return Update(into, back.unflatten(1, (-1, 2)).movedim(2, 0), scale)
         return Update(into, back.unflatten(1, (2, -1)).movedim(1, 0), scale)
 
-    def shares(self) -> list[tuple[MoELayer, Tensor | slice]]:
-        """The layers that hold the experts, and which each holds."""
+    def packed_layer(self) -> MoELayer:
         raise NotImplementedError
 
     def updated(self, x: Tensor, ids: Tensor, weights: Tensor, inner: Update | None, down: Update | None) -> Tensor:
-        raise NotImplementedError
+        return with_updates(self.packed_layer(), x, ids, weights, inner, down)
 
 
 class PackedExperts(Adaptable, MoELayer):
-    def shares(self) -> list[tuple[MoELayer, Tensor | slice]]:
-        return [(self, slice(None))]
-
-    def updated(self, x: Tensor, ids: Tensor, weights: Tensor, inner: Update | None, down: Update | None) -> Tensor:
-        return with_updates(self, x, ids, weights, inner, down)
+    def packed_layer(self) -> MoELayer:
+        return self
 
 
 class SplitExperts(Adaptable, SplitLayer):
     @property
     def device(self) -> torch.device:
-        return self.numbers.device
+        return self.stack.device
 
-    def shares(self) -> list[tuple[MoELayer, Tensor | slice]]:
-        layers = (self.device_share, self.host_share)
-        held = ((numbers >= 0).nonzero()[:, 0] for numbers in self.numbers.T)
-        return [(layer, experts) for layer, experts in zip(layers, held, strict=True) if layer is not None]
+    def packed_layer(self) -> MoELayer:
+        return self.stack
 
     def updated(self, x: Tensor, ids: Tensor, weights: Tensor, inner: Update | None, down: Update | None) -> Tensor:
-        ids = self.table_rows(ids, len(self.counts))
         self._count(ids)
-        y = x.new_zeros(x.shape, dtype=torch.float32)
-        for layer, experts in self.shares():
-            own = (x, self.numbers[ids, int(layer is self.host_share)], weights)
-            updates = (update and update.select(experts, layer.device) for update in (inner, down))
-            y = y + with_updates(layer, *(t.to(layer.device) for t in own), *updates, float32=True).to(x.device)
-        return y.to(x.dtype)
+        return super().updated(x, ids, weights, inner, down)
 
 
 def _adopt_wrapper(parent: nn.Module, name: str, module: Any) -> None:

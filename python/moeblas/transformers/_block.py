@@ -19,28 +19,17 @@ from torch import Tensor, nn
 from .._recipe import Recipe
 from ..torch import route
 from ..torch._operators import run_layer, unwatched
-from ._classes import combined
+from ._classes import combined, is_plain, settings_of
+from ._shared import SharedExpert
+from ._stamp import Stamp, can_stamp
 
 _ROUTERS = ("gate", "router")
 _SHARED = ("shared_expert", "shared_experts", "shared_mlp")
 _SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
-class WatchedParameter(nn.Parameter):
-    """Writes through its `data` count in its version, which those through an ordinary parameter's do not."""
-
-    data = property(Tensor.detach, Tensor.data.__set__)
-
-
 def _child(block: nn.Module, names: tuple[str, ...]) -> str | None:
     return next((name for name in names if block._modules.get(name) is not None), None)
-
-
-def _settings(module: nn.Module) -> dict[str, Any]:
-    plain = bool | int | float | str
-    return {
-        name: value for name, value in vars(module).items() if isinstance(value, plain) and not name.startswith("_")
-    } | {"training": False}
 
 
 def _router_tensors(block: nn.Module, name: str) -> dict[str, Tensor]:
@@ -77,7 +66,7 @@ def fuse(block: nn.Module, verdicts: dict[str, bool | None]) -> None:
     block.__class__ = combined(stock, (FusedBlock, stock))
     block._router_name, block._shared_name = name, _child(block, _SHARED)
     block._classes = type(block._modules[name]), type(block.experts)
-    block._settings = _settings(block), _settings(block._modules[name])
+    block._settings = settings_of(block), settings_of(block._modules[name])
     kind = repr((stock, block._settings, block.experts.packed.routing, list(_router_tensors(block, name))))
     if kind not in verdicts:
         verdicts[kind] = _try(block, stock)
@@ -85,6 +74,8 @@ def fuse(block: nn.Module, verdicts: dict[str, bool | None]) -> None:
         block.__class__ = stock
         return
     block._returns_scores = verdicts[kind]
+    if block._shared_name is not None:
+        block._shared = SharedExpert.of(block, block._shared_name)
     block._copied = {field: tensor.detach().clone().cpu() for field, tensor in _router_tensors(block, name).items()}
 
 
@@ -107,31 +98,33 @@ def _try(block: nn.Module, stock: type[nn.Module]) -> bool | None:
 class FusedBlock(nn.Module):
     # The router's tensors as the layer packed them, or None once they have changed.
     _copied: dict[str, Tensor] | None
-    # The parameters when they last matched that copy: name, parameter, an alias that keeps its memory, and version.
-    _matched: tuple[tuple[str, Tensor, Tensor, int], ...] = ()
+    # The parameters when they last matched that copy, by name.
+    _matched: tuple[tuple[str, Stamp], ...] = ()
+    _shared: SharedExpert | None = None
 
     def forward(self, hidden_states: Tensor) -> Any:
         x, router, experts = hidden_states, self._modules[self._router_name], self._modules["experts"]
         if not self._is_unchanged(router, experts):
-            return self._stock_forward(x)
+            return super().forward(x)
         tensors = _router_tensors(self, self._router_name)
         if torch.is_grad_enabled() and (x.requires_grad or any(tensor.requires_grad for tensor in tensors.values())):
-            return self._stock_forward(x)
-        if unwatched(x) and self._copy_is_current(tensors):
-            y = run_layer(experts.packed, x, None, None, False)
+            return super().forward(x)
+        if unwatched(x):
+            shared = None if self._shared is None else self._shared.run(self._modules, x)
+            ids, weights = (None, None) if self._copy_is_current(tensors) else self._route(x, tensors)
+            y = run_layer(experts.packed, x, ids, weights, False, shared)
         else:
-            # Rounded logits would change which experts are chosen.
-            with torch.autocast(x.device.type, enabled=False):
-                bias = tensors["router_bias"].float() if "router_bias" in tensors else None
-                logits = nn.functional.linear(x.float(), tensors["router"].float(), bias)
-            y = experts(x, *route(logits, experts.packed.routing, selection_bias=tensors.get("selection_bias")))
-        y = self._with_shared(x, y)
+            shared, y = None, experts(x, *self._route(x, tensors))
+        if shared is None:
+            y = self._with_shared(x, y)
         return (y, None) if self._returns_scores else y
 
-    def _stock_forward(self, x: Tensor) -> Any:
-        if not torch.compiler.is_compiling():
-            self.__dict__["_matched"] = ()  # since a fused optimizer's step does not count as a write
-        return super().forward(x)
+    def _route(self, x: Tensor, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        # Rounded logits would change which experts are chosen.
+        with torch.autocast(x.device.type, enabled=False):
+            bias = tensors["router_bias"].float() if "router_bias" in tensors else None
+            logits = nn.functional.linear(x.float(), tensors["router"].float(), bias)
+        return route(logits, self._modules["experts"].packed.routing, selection_bias=tensors.get("selection_bias"))
 
     def _with_shared(self, x: Tensor, y: Tensor) -> Tensor:
         if self._shared_name is None:
@@ -141,40 +134,31 @@ class FusedBlock(nn.Module):
         return y + (shared if gate is None else gate(x).sigmoid() * shared)
 
     def _is_unchanged(self, router: nn.Module, experts: nn.Module) -> bool:
-        if type(router) is not self._classes[0] or type(experts) is not self._classes[1]:
+        if not (is_plain(router, self._classes[0], self._settings[1]) and is_plain(experts, self._classes[1], {})):
             return False
-        for module in (router, experts):
-            if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+        for name, value in self._settings[0].items():
+            if getattr(self, name) != value:
                 return False
-        for module, settings in zip((self, router), self._settings, strict=True):
-            for name, value in settings.items():
-                if getattr(module, name) != value:
-                    return False
         return not (self._returns_scores and self._forward_hooks)
 
     def _copy_is_current(self, tensors: dict[str, Tensor]) -> bool:
         copied, router = self._copied, tensors["router"]
-        if copied is None or tensors.keys() != copied.keys() or router.grad is not None:
+        if copied is None or tensors.keys() != copied.keys():
             return False
         # This one is a buffer, whose writes cannot be watched. It is small, but comparing on a card would wait for it.
         bias = tensors.get("selection_bias")
         if bias is not None and (bias.is_cuda or not torch.equal(bias, copied["selection_bias"])):
             return False
-        if self._matched and all(
-            tensors[field] is tensor and tensor._version == version and tensor.data_ptr() == alias.data_ptr()
-            for field, tensor, alias, version in self._matched
-        ):
+        if self._matched and all(stamp.holds(tensors[field]) for field, stamp in self._matched):
             return True
         if router.is_cuda and torch.cuda.is_current_stream_capturing():
             return False
         parameters = {field: tensor for field, tensor in tensors.items() if tensor is not bias}
         for field, tensor in parameters.items():
-            watchable = type(tensor) in (nn.Parameter, WatchedParameter) and not tensor.is_inference()
-            if not watchable or not torch.equal(tensor.cpu(), copied[field]):
+            if not can_stamp(tensor) or not torch.equal(tensor.cpu(), copied[field]):
                 self._copied, self._matched = None, ()
                 return False
-            tensor.__class__ = WatchedParameter
-        self._matched = tuple((field, tensor, tensor.detach(), tensor._version) for field, tensor in parameters.items())
+        self._matched = tuple((field, Stamp(tensor)) for field, tensor in parameters.items())
         return True
 
     def __getstate__(self) -> dict[str, Any]:

@@ -20,12 +20,14 @@ from .._arrays import Array
 from .._model import Matrix
 from .._recipe import Recipe
 from .._weights import quantize, type_info
-from ..torch import Embedding, Linear
+from ..torch import Embedding, ExpertCache, Linear
+from ..torch._split import room_for
 from ._adapters import PackedExperts, SplitExperts
 from ._block import fuse, with_router
 from ._classes import combined
 from ._config import MoeblasConfig
 from ._llama4 import Llama4Block
+from ._placement import DeviceMap, connect, device_of, place, room_on_cards, spread
 from ._weights import FLOAT_TYPES, LazyTensor
 
 # Rounding these would change which experts are chosen, or save next to nothing.
@@ -89,22 +91,71 @@ class Packer:
             return None
         return next((type for type in wanted if type and columns % type_info(type).columns_multiple == 0), None)
 
-    def finish(self, model: transformers.PreTrainedModel, device: torch.device, on_device: Array = None) -> None:
+    def _spread(self, model: transformers.PreTrainedModel) -> tuple[DeviceMap, int | None]:
+        """Over the cards, by what each part will take there."""
+        sizes = {name: tensor.nbytes for name, tensor in model.named_parameters()}
+        for name in self.packable:
+            module, tensor = model.get_submodule(name), self.dense.get(name)
+            rows, columns = module.weight.shape
+            type = self._type_for("f32" if tensor is None else tensor.type, columns)
+            packed = type is not None and isinstance(module, nn.Linear)
+            sizes[f"{name}.weight"] = rows * type_info(type).row_bytes(columns) if packed else module.weight.nbytes
+        # Reading every layer would take long where that converts it. So the first stands for all, in its widest type.
+        first = self.files.recipe(min(self.layers.values())).experts
+        types = [self.config.type] if self.config.type else [first.up.type, first.down.type]
+        each = max(info.block_bytes / info.block_values for info in map(type_info, types))
+        experts = {
+            name: int(each * sum(stack.numel() for stack in stock.parameters()))
+            for name, stock in self.stock_experts.items()
+        }
+        prefix = re.split(r"(?<=layers\.)(?=\d)", min(self.layers))[0]
+        layers: dict[str, int] = dict.fromkeys((prefix + key for key in model.get_submodule(prefix[:-1])._modules), 0)
+        rest = 0
+        for name, size in (sizes | experts).items():
+            if name.startswith(prefix):
+                layers[prefix + name.removeprefix(prefix).partition(".")[0]] += size
+            else:
+                rest += size
+        return spread(room_on_cards(), layers, rest, sum(experts.values()))
+
+    def finish(
+        self, model: transformers.PreTrainedModel, device_map: DeviceMap | None, on_device: Array = None
+    ) -> None:
+        """Without a map, it chooses one."""
         model.eval()
+        size = self.config.expert_cache
+        if size is not None and device_map is not None and all(on.type == "cpu" for on in device_map.values()):
+            raise ValueError("expert_cache is memory on a card, but the model is all on the CPU: pass a CUDA device")
+        if device_map is None:
+            device_map, needed = self._spread(model)
+            size = needed if size is None else size
+            place(model, device_map)
+        elif len(device_map) > 1:
+            place(model, device_map)
+        cache = None if size is None and on_device is None else ExpertCache(size or 0)
         tied = {name.removesuffix(".weight") for tie in model.all_tied_weights_keys.items() for name in tie}
         # A head and its embedding follow each other, so that a matrix which they share is rounded once.
         dense = sorted(set(self.packable) - tied, key=lambda name: (id(self.dense.get(name)), name))
         rounded = functools.lru_cache(1)(self._rounded)
-        verdicts: dict[str, bool | None] = {}
         with transformers.logging.tqdm(total=len(dense) + len(self.layers), desc="Packing weights") as progress:
             for name in dense:
-                self._pack_dense(model, name, device, rounded)
+                self._pack_dense(model, name, device_of(device_map, name), rounded)
                 progress.update(1)
             rounded.cache_clear()
             for name, layer in self.layers.items():
-                self._pack_experts(model, name, device, None if on_device is None else on_device[layer], verdicts)
+                self._pack_experts(model, name, device_map, cache, None if on_device is None else on_device[layer])
                 progress.update(1)
         model.eval()
+        # Only now, since trying a block opens the cache.
+        verdicts: dict[str, bool | None] = {}
+        for name in self.layers:
+            if on_device is None and model.get_submodule(name).packed._packed.router is not None:
+                fuse(model.get_submodule(name.rpartition(".")[0]), verdicts)
+        if cache is not None:
+            cache.open()
+        if len(device_map) > 1:
+            connect(model, device_map)
+            model.hf_device_map = device_map
 
     def _rounded(self, tensor: LazyTensor, type: str) -> Matrix:
         assert tensor.matrix is not None
@@ -134,23 +185,25 @@ class Packer:
         model.set_submodule(name, packed)
 
     def _pack_experts(
-        self, model: nn.Module, name: str, device: torch.device, on_device: Array, verdicts: dict[str, bool | None]
+        self, model: nn.Module, name: str, device_map: DeviceMap, cache: ExpertCache | None, on_device: Array
     ) -> None:
         whole, block_name = self.files.recipe(self.layers[name], type=self.config.type), name.rpartition(".")[0]
         # transformers keeps its own router and shared expert, so that adapters and auxiliary losses find them.
         recipe = Recipe(whole.experts, whole.routing, weight_on_input=whole.weight_on_input)
-        block = model.get_submodule(block_name)
+        block, device = model.get_submodule(block_name), device_of(device_map, name)
+        options: dict[str, Any] = {"precision": self.config.precision, "cache": cache}
         experts: PackedExperts | SplitExperts
         if on_device is None:
-            recipe = with_router(recipe, block)
-            experts = PackedExperts(recipe, device, precision=self.config.precision)
+            if not any(key.startswith(f"{block_name}.") for key in device_map):
+                recipe = with_router(recipe, block)
+            experts = PackedExperts(recipe, device, **options)
             experts._ids_fit_int32, experts._copies = True, ("router", "router_bias", "selection_bias")
         else:
-            experts = SplitExperts(recipe, on_device, device, precision=self.config.precision)
+            assert cache is not None
+            experts = SplitExperts(recipe, on_device, device, **options)
+            cache.size += room_for(recipe.experts, on_device)
         experts.stand_for(self.stock_experts[name])
         model.set_submodule(name, experts)
-        if recipe.router is not None:
-            fuse(block, verdicts)
         if recipe.weight_on_input:
             model.set_submodule(block_name, Llama4Block(block))
 

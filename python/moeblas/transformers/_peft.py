@@ -16,6 +16,7 @@ from torch import Tensor
 from .._recipe import Experts
 from .._weights import Quantized, dequantize, portable, quantize, type_info
 from ..torch._lora import Update
+from ._stamp import Stamp, can_stamp
 
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -24,7 +25,8 @@ _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 class ParamWrapper(lora.ParamWrapper):
     """One stack's adapters. Those of gate and up may be inside those of down, and the outermost runs both."""
 
-    _unmerged: list[dict[str, Any]]  # while it is merged: the stack as it was loaded, for each share of the experts
+    _unmerged: dict[str, Any]  # while it is merged: the stack as it was loaded
+    _copies: dict[str, tuple[Stamp, Tensor]]  # by adapter
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, adapter_names: list[str] | None = None) -> Tensor:
         if adapter_names is not None:
@@ -49,35 +51,47 @@ class ParamWrapper(lora.ParamWrapper):
         for name in adapters:
             if name in self.lora_A:
                 a = self.lora_A[name].weight.unflatten(0, (self.num_experts, -1))
-                b = self.lora_B[name].weight.unflatten(1, (-1, self.num_experts)).movedim(2, 0)
+                b = self._by_expert(name, self.lora_B[name].weight)
                 factors = (a.mT, b.mT) if experts.is_transposed else (b, a)
                 updates.append(experts.update_of(self.parameter_name, *factors, self.scaling[name]))
         return functools.reduce(Update.plus, updates) if updates else None
+
+    def _by_expert(self, name: str, weight: Tensor) -> Tensor:
+        """PEFT interleaves the experts' B value by value, so a CPU reads all for each. Inference keeps a copy."""
+        stack = weight.unflatten(1, (-1, self.num_experts)).movedim(2, 0)
+        if torch.compiler.is_compiling() or weight.is_cuda:
+            return stack
+        if stack.requires_grad and torch.is_grad_enabled() or not can_stamp(weight):
+            self._copies = {}
+            return stack
+        if name not in self._copies or not self._copies[name][0].holds(weight):
+            with torch.inference_mode(False):
+                self._copies[name] = Stamp(weight), stack.detach().contiguous()
+        return self._copies[name][1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_copies": {}}
 
     @torch.no_grad()
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Every merge is safe: one that meets a value that is not finite leaves the stack as it was."""
         names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
-        update, shares = self._update(self.merged_adapters + names), self.get_base_layer().shares()
+        update, layer = self._update(self.merged_adapters + names), self.get_base_layer().packed_layer()
         if not names or update is None:
             return
         if not (update.into.isfinite().all() and update.back.isfinite().all()):
             raise ValueError(f"the adapters {names} hold values that are not finite, so they cannot be merged")
         # Each merge starts from the weights as they were loaded, so that they are rounded once and can come back.
-        originals = (
-            self._unmerged if self.merged else [self._fields(layer.packed.recipe().experts) for layer, _ in shares]
-        )
-        for (layer, experts), fields in zip(shares, originals, strict=True):
-            _repack(layer, _merged(fields, update.select(experts, torch.device("cpu"))))
-        self._unmerged = originals
+        original = self._unmerged if self.merged else self._fields(layer.packed.recipe().experts)
+        _repack(layer, _merged(original, update.to(torch.device("cpu"))))
+        self._unmerged = original
         self.merged_adapters += names
 
     def unmerge(self) -> None:
         if not self.merged:
             warnings.warn("no adapter is merged, so there is nothing to unmerge", stacklevel=2)
             return
-        for (layer, _), fields in zip(self.get_base_layer().shares(), self._unmerged, strict=True):
-            _repack(layer, fields)
+        _repack(self.get_base_layer().packed_layer(), self._unmerged)
         self.merged_adapters.clear()
         del self._unmerged
 
@@ -87,12 +101,12 @@ class ParamWrapper(lora.ParamWrapper):
 
 
 def adopt(wrapper: lora.ParamWrapper) -> None:
-    if any(layer.packed._packed.experts.up_order is not None for layer, _ in wrapper.get_base_layer().shares()):
+    if wrapper.get_base_layer().packed_layer().packed._packed.experts.up_order is not None:
         raise NotImplementedError(
             "experts in GPTQ's act-order take no adapters, because loading reorders their inner channels: "
             "use a checkpoint without act-order, or leave the routed experts out of the adapter's targets"
         )
-    wrapper.__class__ = ParamWrapper
+    wrapper.__class__, wrapper._copies = ParamWrapper, {}
 
 
 def merged_type(stored: str) -> str:

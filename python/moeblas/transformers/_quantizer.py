@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -14,28 +15,14 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from .._model import Model
 from ..torch import MoELayer
 from ..torch._dense import QuantizedModule
-from ..torch._layer import torch_device
 from ._config import METHOD
 from ._packing import Packer, Source
+from ._placement import checked_map, loading_device
 from ._safetensors import SafetensorsSource, read_config
 from ._saved import SavedSource, saved_form
 
 # The keys of a configuration that packed experts take from the file, whatever `from_pretrained` is told.
 _OF_EXPERTS = re.compile(r"hidden_act|swiglu|per_tok|top_?k(_experts)?$|^moe_k$|num_\w*experts$|n_routed_experts")
-
-
-def only_device(device_map: Any) -> torch.device:
-    """The one device that a `device_map` names. The automatic maps mean the current card, if there is one."""
-    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-        return torch_device("cuda" if torch.cuda.is_available() else "cpu")
-    places = device_map.values() if isinstance(device_map, dict) else [device_map]
-    devices = {place if place == "disk" else torch_device(place) for place in places}
-    if len(devices) != 1 or "disk" in devices:
-        raise ValueError(
-            f"device_map must name one CPU or card, but is {device_map!r}: "
-            "to split the experts between a card and the CPU, pass on_device to moeblas.transformers.from_pretrained"
-        )
-    return devices.pop()
 
 
 @register_quantizer(METHOD)
@@ -44,14 +31,17 @@ class MoeblasQuantizer(HfQuantizer):
     is_qat_trainable = True  # or Trainer would refuse to train the routers and norms without an adapter
 
     def update_device_map(self, device_map: Any) -> Any:
-        self.device = only_device("cpu" if device_map is None else device_map)
-        return None if device_map is None else {"": self.device}
+        """transformers sees one device, or it would move a CPU's weights to a card for each call."""
+        self.device_map = checked_map("cpu" if device_map is None else device_map)
+        return None if device_map is None else {"": loading_device(self.device_map)}
 
     def _process_model_before_weight_loading(
         self, model: transformers.PreTrainedModel, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
         config, source = self.quantization_config, self._source(model.config, checkpoint_files or [])
-        self.packer = Packer(model, source, type(config)(precision=config.precision) if self.pre_quantized else config)
+        if self.pre_quantized:
+            config = type(config)(precision=config.precision, expert_cache=config.expert_cache)
+        self.packer = Packer(model, source, config)
         taken = [*(f"{name}." for name in self.packer.layers), *(f"{name}.weight" for name in self.packer.dense)]
         patterns = {rf"^({model.base_model_prefix}\.)?{re.escape(name)}" for name in taken}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
@@ -72,7 +62,7 @@ class MoeblasQuantizer(HfQuantizer):
         return [] if self.pre_quantized else weight_conversions
 
     def _process_model_after_weight_loading(self, model: transformers.PreTrainedModel, **_: Any) -> Any:
-        self.packer.finish(model, self.device)
+        self.packer.finish(model, self.device_map)
         del self.packer
         return self.adopt(model)
 
@@ -102,7 +92,10 @@ class MemoryFootprint:
 
     def __call__(self, return_buffers: bool = True) -> int:
         model = self.contents
-        packed = sum(module.packed.nbytes for module in model.modules() if isinstance(module, MoELayer))
+        layers = [module for module in model.modules() if isinstance(module, MoELayer)]
+        packed = sum(layer.packed.nbytes for layer in layers)
+        for cache in {layer.cache for layer in layers if layer.cache is not None}:
+            packed += math.prod(cache.statistics()[:2])
         packed += sum(module.nbytes for module in model.modules() if isinstance(module, QuantizedModule))
         return packed + transformers.PreTrainedModel.get_memory_footprint(model, return_buffers)
 
