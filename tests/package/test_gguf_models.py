@@ -15,13 +15,20 @@ from moeblas.transformers._gguf_config import _ARCHITECTURES  # noqa: E402
 from support import Contents  # noqa: E402
 
 # Optional tensors that llama.cpp takes for any architecture, and that transformers' models have no place for.
-ANY = r"_scale$|(?<!ffn_gate_inp)(?<!down_exps)\.scale$|^cls|^dense_|rope_factors"
+ANY = r"\.\w+_scale$|(?<!ffn_gate_inp)(?<!down_exps)\.scale$|^cls|^dense_|rope_factors"
 BIASES = r"attn_(q|k|v|qkv|output)\.bias|^output\.bias|ffn_(gate|up|down)\.bias|ssm_(in|out)\.bias"
 PLAIN = f"{BIASES}|rope_freqs|ffn_gate_inp\\.scale"
 GROUPS = {"expert_group_count": 4, "expert_group_used_count": 2}
 HALF_ROPE = {"rope.dimension_count": 16, "rope.dimension_sections": [3, 3, 2, 0]}
 DELTA_NET = HALF_ROPE | {"ssm.group_count": 2, "ssm.time_step_rank": 4, "ssm.state_size": 32}
 GRANITE = {"attention.scale": 0.1, "expert_shared_feed_forward_length": None, "expert_shared_count": None}
+NO_SECTIONS = {"rope.dimension_sections": None}
+INDEXED = {"attention.indexer.top_k": 8, "attention.indexer.head_count": 16}
+ONE_LIMIT = {"swiglu_clamp_shexp": 1.0}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 8}
+YARN |= {"rope.scaling.yarn_log_multiplier": 0.1}
+# Where llama.cpp takes either kind of feed-forward layer, by which tensors are there.
+DENSE_FIRST = r"0\.(ffn_(\w+_(exps|shexp)|gate_inp)|exp_probs_b)|[123]\.ffn_(gate|up|down)\."
 # Each case's keys beside the common ones, and the tensors that it leaves out.
 CASES = [
     ("afmoe", {"attention.sliding_window_pattern": None}, PLAIN),
@@ -64,7 +71,69 @@ CASES = [
     ("qwen3next", DELTA_NET, rf"{PLAIN}|ssm_in\."),
     ("qwen3next", DELTA_NET, rf"{PLAIN}|attn_qkv\.|attn_gate\."),
     ("qwen3vlmoe", {}, PLAIN),
+    ("bailingmoe3", GROUPS | NO_SECTIONS | {"swiglu_clamp_shexp": [0.0, 0.5, 0.0, 0.5]}, PLAIN),
+    ("beam", {}, PLAIN),
+    (
+        "cohere2moe",
+        {"attention.sliding_window_pattern": [False, True, False, True], "expert_weights_scale": None},
+        PLAIN,
+    ),
+    ("deepseek32", GROUPS | INDEXED, PLAIN),
+    ("deepseek4", ONE_LIMIT, PLAIN),
+    ("flint", {"expert_weights_scale": None}, f"{PLAIN}|exp_probs_b"),
+    ("glm5-next", ONE_LIMIT | INDEXED, PLAIN),
+    ("granite_swa", {"attention.scale": 0.1, "attention.rope_pattern": [True, True, False, True]}, PLAIN),
+    ("hy_v3", {}, rf"{PLAIN}|{DENSE_FIRST}"),
+    ("hy_v4", INDEXED, PLAIN),
+    ("jamba", {}, rf"{PLAIN}|[02]\.ffn_\w+_exps\.scale"),
+    ("kimi-linear", {}, PLAIN),
+    ("kolibri1", {"expert_weights_scale": None}, PLAIN),
+    ("laguna", {"rope.dimension_count": 16, "rope.dimension_count_swa": 32, "rope.freq_base": 5e5}, PLAIN),
+    ("mellum", {"rope.freq_base": 5e5, "expert_gating_func": 1}, PLAIN),
+    (
+        "mimo2",
+        HALF_ROPE | {"attention.head_count_kv": [2, 1] * 2, "attention.value_scale": 0.7},
+        rf"{PLAIN}|{DENSE_FIRST}|[13]\.attn_sinks",
+    ),
+    ("minimax-01", {}, PLAIN),
+    ("minimax-m3", HALF_ROPE, PLAIN),
+    (
+        "mistral4",
+        YARN | {"expert_gating_func": 1, "attention.temperature_scale": 0.1, "attention.temperature_length": 8},
+        f"{PLAIN}|exp_probs_b",
+    ),
+    (
+        "step35",
+        {
+            "attention.head_count": [4, 2] * 2,
+            "attention.key_length": 32,
+            "attention.value_length": 32,
+            "rope.freq_base": 5e5,
+        },
+        rf"{BIASES}|{DENSE_FIRST}|ffn_gate_inp\.scale",
+    ),
 ]
+
+
+def rotate_a_quarter(contents):
+    pairs = len(contents.values("rope_freqs.weight"))
+    contents.set_tensor("rope_freqs.weight", np.where(np.arange(pairs) < pairs // 4, 1, 1e30).astype("f"))
+
+
+def drop_the_decays_signs(contents):
+    for name in "blk.0.ssm_a", "blk.2.ssm_a":
+        contents.set_tensor(name, -contents.values(name))
+
+
+def make_even_layers_dense(contents):
+    for layer in "blk.0", "blk.2":
+        del contents.tensors[f"{layer}.ffn_gate_inp.weight"]
+        for part in f"{layer}.ffn_gate", f"{layer}.ffn_up", f"{layer}.ffn_down":
+            contents.set_tensor(f"{part}.weight", contents.tensors.pop(f"{part}_exps.weight")[0][0])
+
+
+# What makes random tensors like those of a real file.
+EDITS = {"gemma4": rotate_a_quarter, "bailingmoe3": drop_the_decays_signs, "jamba": make_even_layers_dense}
 
 
 def logits_of(model):
@@ -78,11 +147,9 @@ def test_every_architecture_has_a_case():
 @pytest.mark.parametrize(("architecture", "keys", "without"), CASES, ids=[case[0] for case in CASES])
 def test_logits(tmp_path, architecture, keys, without):
     path = write_model(tmp_path / "model.gguf", architecture, keys, f"{ANY}|{without}")
-    if architecture == "gemma4":
-        contents = Contents(path)
-        pairs = len(contents.values("rope_freqs.weight"))
-        contents.set_tensor("rope_freqs.weight", np.where(np.arange(pairs) < pairs // 4, 1, 1e30).astype("f"))
-        path = contents.save(tmp_path / "gemma.gguf")
+    if architecture in EDITS:
+        EDITS[architecture](contents := Contents(path))
+        path = contents.save(tmp_path / "edited.gguf")
     run_in_llama_cpp(path, tmp_path)
     expected = np.fromfile(tmp_path / "logits", np.float32).reshape(TOKENS, -1)
     # ggml takes GELU from a table in f16.

@@ -7,31 +7,20 @@ import math
 import re
 from collections.abc import Callable
 
-import gguf
 import numpy as np
 import torch
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .._arrays import Array
 from .._model import Matrix, Model
 from ._gguf_config import gguf_config
+from ._gguf_names import name_map
 from ._weights import LazyTensor, lazy_tensor, other_tensors, refuse_unused
 
-# The converter respells these ends of names before it looks them up in the gguf package's map.
-_RESPELLED = {
-    ".dt_bias": ".dt_proj.bias",
-    ".e_score_correction_bias": ".e_score_correction.bias",
-    ".expert_bias": ".expert_bias.bias",
-    ".sinks": ".sinks.weight",
-    ".layer_scalar": ".layer_scalar.weight",
-    ".router.scale": ".router.proj.scale",
-}
 # These store each head's query and key rows with the two halves of the rotation interleaved.
-_INTERLEAVED = ("llama", "granitemoe", "granitehybrid")
+_INTERLEAVED = ("llama", "granitemoe", "granitehybrid", "granite_swa")
 # These store a norm's weight with the 1 that transformers adds to it.
-_ONE_ADDED = ("qwen3next", "qwen35moe")
+_ONE_ADDED = ("qwen3next", "qwen35moe", "step35", "minimax-m3")
 
 
 class GgufSource:
@@ -44,13 +33,15 @@ class GgufSource:
     def tensors(self, model: transformers.PreTrainedModel, moe_layers: set[int]) -> dict[str, LazyTensor]:
         """The configuration is inferred, so a tensor that is left over means that the model is another."""
         self.unread = set(other_tensors(self.files, moe_layers, self.config.num_hidden_layers))
-        if self.files.architecture in ("gemma4", "llama4"):
+        if self.files.architecture in ("gemma4", "llama4", "step35"):
             self.unread.discard("rope_freqs.weight")  # which is in the configuration
+        # For the tokens of images, which transformers' language model has no means to tell apart.
+        self.unread = {name for name in self.unread if ".exp_probs_b_vl." not in name}
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         if self.config.tie_word_embeddings:
             del shapes["lm_head.weight"]
-        stored_name = _name_map(model, self.files.architecture)
-        tensors = {name: self.reader(name, shape, stored_name) for name, shape in shapes.items()}
+        stored_name = name_map(model, self.files)
+        tensors = {name: _decay(model, name) or self.reader(name, shape, stored_name) for name, shape in shapes.items()}
         refuse_unused(self.config, self.unread)
         return tensors
 
@@ -75,17 +66,27 @@ class GgufSource:
         layer = "blk." + "".join(re.findall(r"\blayers\.(\d+)\.", name))
         if name.endswith(".per_expert_scale"):  # the experts have it, as the scales of down
             return LazyTensor(lambda: torch.ones(shape))
-        if name.endswith(".shared_mlp.input_linear.weight"):
-            half = (shape[0] // 2, shape[1])
-            return _joined(*(self.take(f"{layer}.ffn_{part}_shexp.weight", half) for part in ("gate", "up")))
+        if name.endswith((".shared_mlp.input_linear.weight", ".gate_up_proj.weight")):
+            gate, up = (f"{layer}.ffn_{part}{'_shexp' * ('.shared_' in name)}.weight" for part in ("gate", "up"))
+            if gate not in self.files.shapes:
+                return self.take(up, shape)
+            return _joined(*(self.take(part, (shape[0] // 2, shape[1])) for part in (gate, up)))
+        if name.endswith(".self_attn.conv1d.weight"):
+            parts = [self.take(f"{layer}.ssm_conv1d_{part}.weight", (shape[0] // 3, *shape[1:])) for part in "qkv"]
+            return LazyTensor(lambda: torch.cat([part.read() for part in parts]))
         if name.endswith(".in_proj_qkvz.weight") and f"{layer}.attn_qkv.weight" in self.files.shapes:
             return self.delta_net_input(layer, shape)
         if name.endswith(".kv_b_proj.weight") and f"{layer}.attn_k_b.weight" in self.files.shapes:
             return self.latent_keys_and_values(layer, shape)
         stored = stored_name(name)
+        if name.endswith(".tid2eid"):
+            self.unread.discard(stored)
+            return LazyTensor(lambda: torch.tensor(self.files._outline(int(layer[4:]))[1]["token_experts"]).long())
+        if name.endswith(".o_a_proj.weight") and len(groups := self.files.shapes.get(stored, ())) == 3:
+            return _computed(self.take(stored, groups), lambda values: values.flatten(0, 1))
         tensor = self.take(stored, shape)
         if name.endswith(".A_log"):
-            tensor = _computed(tensor, lambda values: values.neg().log())
+            tensor = _computed(tensor, lambda values: (values if architecture == "bailingmoe3" else -values).log())
         if architecture in _ONE_ADDED and name.endswith("norm.weight") and ".linear_attn." not in name:
             return _computed(tensor, lambda values: values - 1)
         if architecture in _INTERLEAVED and re.search(r"\.attn_[qk]\.", stored):
@@ -125,25 +126,14 @@ class GgufSource:
         return tensor.with_rows(np.concatenate([np.arange(before), before + order]))
 
 
-def _name_map(model: transformers.PreTrainedModel, architecture: str) -> Callable[[str], str]:
-    """From a parameter's name to GGUF's. The gguf package knows some by the names in their makers' checkpoints."""
-    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
-    renamings = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, WeightRenaming)]
-    backwards = [entry.reverse_transform() for entry in reversed(renamings)]
-
-    def stored_name(name: str) -> str:
-        if name == "lm_head.weight":  # which the map lacks where published models tie it
-            return "output.weight"
-        for known in (rename_source_key(name, backwards, [])[0], name):
-            end = next((end for end in _RESPELLED if known.endswith(end)), "")
-            if found := names.get_name(
-                known.removesuffix(end) + _RESPELLED.get(end, ""), (".weight", ".bias", ".scale")
-            ):
-                return found
-        raise ValueError(f"the gguf package has no name for {name} in {architecture}")
-
-    return stored_name
+def _decay(model: transformers.PreTrainedModel, name: str) -> LazyTensor | None:
+    """MiniMax-01 has these constants in its state_dict, and llama.cpp works them out as it runs."""
+    parent, _, key = name.rpartition(".")
+    if key not in (keys := ("slope_rate", "query_decay", "key_decay", "diagonal_decay")):
+        return None
+    attention = model.get_submodule(parent)
+    slopes = attention.get_slope_rate()
+    return LazyTensor(lambda: (slopes, *attention.decay_factors(slopes))[keys.index(key)])
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

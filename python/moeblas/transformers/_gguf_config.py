@@ -2,17 +2,45 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import transformers
 
 from .._model import Model
-
-Settings = dict[str, Any]
+from ._gguf_keys import (
+    Keys,
+    Settings,
+    by_attention,
+    common,
+    grouped_experts,
+    hyper_connections,
+    indexer,
+    latent_attention,
+    mlp_types,
+    one_limit,
+    own_indexers,
+    partial_rope,
+    rope_factors,
+    rope_parameters,
+    sliding_layers,
+    swiglu_limits,
+    two_ropes,
+    with_factors,
+)
 
 # llama.cpp applies these keys, and transformers' models have nothing to match them but at these values.
 _NEUTRAL = {"attention.causal": 1, "attention.temperature_scale": 0, "rope.scaling.attn_factor": 1}
+# What models call the factor of their routing weights, if they have one.
+_SCALES = (
+    "routed_scaling_factor",
+    "route_scale",
+    "router_scaling_factor",
+    "moe_router_scaling_factor",
+    "moe_routed_scaling_factor",
+)
+# These rotate nothing, or have other settings than head_dim for how much.
+_OWN_ROTATION = ("bailing_hybrid", "jamba", "nemotron_h")
 
 
 def gguf_config(files: Model) -> transformers.PreTrainedConfig:
@@ -21,130 +49,33 @@ def gguf_config(files: Model) -> transformers.PreTrainedConfig:
             f"a GGUF file must have experts and one of the architectures {', '.join(_ARCHITECTURES)}, "
             f"but has {len(files.moe_layers)} layers of experts and is {files.architecture!r}"
         )
-    keys = _Keys(files)
-    settings = _common(keys) | _ARCHITECTURES[files.architecture](keys)
+    keys = Keys(files)
+    settings = common(keys) | _ARCHITECTURES[files.architecture](keys)
     model_type = settings.pop("model_type")
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    neutral = dict(_NEUTRAL)
-    if "partial_rotary_factor" not in settings["rope_parameters"] and model_type not in ("gemma4_text", "nemotron_h"):
+    neutral: dict[str, float] = dict(_NEUTRAL)
+    if settings["head_dim"] and "partial_rotary_factor" not in repr(settings) and model_type not in _OWN_ROTATION:
         neutral["rope.dimension_count"] = settings["head_dim"]
+    if model_type == "mistral4":
+        del neutral["attention.temperature_scale"], settings["head_dim"]
+    if model_type == "beam":
+        neutral |= {"attention.temperature_scale": 0.1, "attention.temperature_length": 2048}
     if model_type == "granitemoe":
         neutral["rope.scaling.finetuned"] = 1  # which there says whether it rotates at all
     if keys.routing.groups and "n_group" not in settings:
         neutral["expert_group_count"] = 1
+    if keys.routing.scale not in (settings.get(name) for name in _SCALES) and keys.routing.scale != 1:
+        neutral["expert_weights_scale"] = 1
     for key, value in neutral.items():
-        if (stated := keys.number(key, value)) != value:
+        if not math.isclose(stated := keys.number(key, value), value, rel_tol=1e-6):
             raise ValueError(f"{files.architecture}.{key} is {stated}, and transformers' {model_type} needs {value}")
-    return config
+    return transformers.AutoConfig.for_model(model_type, **settings)
 
 
-class _Keys:
-    """A file's keys without the architecture's name, and what its first MoE layer is like."""
-
-    def __init__(self, files: Model) -> None:
-        self.files, self.moe_layers = files, files.moe_layers
-        self.layers = self.integer("block_count") - self.integer("nextn_predict_layers", 0)
-        self.experts, fields = files._outline(files.moe_layers[0])
-        self.routing, self.has_selection_bias = fields["routing"], "selection_bias" in fields
-        self.width = self.columns("ffn_down_exps")
-
-    def setting(self, key: str, default: Any = None) -> Any:
-        return self.files.setting(f"{self.files.architecture}.{key}", default)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.setting(key, default)
-        if not isinstance(value, int | float):
-            raise ValueError(f"the file must have a number for {self.files.architecture}.{key}, but has {value!r}")
-        return value
-
-    def integer(self, key: str, default: int | None = None) -> int:
-        return int(self.number(key, default))
-
-    def by_layer(self, key: str, default: int | None = None) -> list[int]:
-        values = self.setting(key)
-        if isinstance(values, list) and len(values) >= self.layers:
-            return [int(value) for value in values[: self.layers]]
-        return [self.integer(key, default)] * self.layers
-
-    def first_shape(self, tensor: str) -> tuple[int, ...]:
-        """Of the first layer that has the tensor. If none has, it is empty."""
-        shapes = (self.files.shapes.get(f"blk.{layer}.{tensor}") for layer in range(self.layers))
-        return next(filter(None, shapes), ())
-
-    def has(self, tensor: str) -> bool:
-        return bool(self.first_shape(tensor))
-
-    def columns(self, matrix: str) -> int:
-        return (0, *self.first_shape(f"{matrix}.weight"))[-1]
-
-    def require_scoring(self, scoring: str) -> None:
-        if self.routing.scoring != scoring:
-            raise ValueError(
-                f"transformers routes {self.files.architecture} by {scoring}, but the file by {self.routing.scoring}"
-            )
-
-
-def _common(keys: _Keys) -> Settings:
-    files, hidden, heads = keys.files, keys.integer("embedding_length"), max(keys.by_layer("attention.head_count"))
-    if heads < 1 or "token_embd.weight" not in files.shapes:
-        raise ValueError("the file must be a whole model, with attention heads and a token_embd.weight")
-    tokens = {
-        f"{name}_token_id": files.setting(f"tokenizer.ggml.{key}_token_id")
-        for name, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"))
-    }
-    return {
-        "vocab_size": files.shapes["token_embd.weight"][0],
-        "hidden_size": hidden,
-        "num_hidden_layers": keys.layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": max(keys.by_layer("attention.head_count_kv", heads)),
-        "head_dim": keys.integer("attention.key_length", hidden // heads),
-        "attention_bias": keys.has("attn_q.bias"),
-        "max_position_embeddings": keys.integer("context_length"),
-        "rope_parameters": _rope(keys),
-        "rms_norm_eps": float(keys.number("attention.layer_norm_rms_epsilon")),
-        "tie_word_embeddings": "output.weight" not in files.shapes,
-        "num_experts_per_tok": keys.routing.top_k,
-        # A dense layer's width, or where there is none, the experts'.
-        "intermediate_size": keys.columns("ffn_down") or keys.width,
-        **tokens,
-    }
-
-
-def _rope(keys: _Keys) -> Settings:
-    kind = keys.setting("rope.scaling.type", "linear")
-    factor = float(keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0)))
-    plain = {"rope_type": "default", "rope_theta": float(keys.number("rope.freq_base", 10000))}
-    if kind == "none" or factor in (0, 1):
-        return plain
-    if kind == "linear":
-        return plain | {"rope_type": "linear", "factor": factor}
-    if kind != "yarn":
-        raise ValueError(f"rope.scaling.type must be none, linear or yarn, but is {kind!r}")
-    yarn = {
-        "rope_type": "yarn",
-        "factor": factor,
-        "original_max_position_embeddings": keys.integer("rope.scaling.original_context_length"),
-        "beta_fast": float(keys.number("rope.scaling.yarn_beta_fast", 32)),
-        "beta_slow": float(keys.number("rope.scaling.yarn_beta_slow", 1)),
-        # The file does not say, but the model's own configuration does.
-        "truncate": keys.files.architecture != "gpt-oss",
-    }
-    mscale = 10.0 * keys.number("rope.scaling.yarn_log_multiplier", 0)
-    return plain | yarn | ({"mscale": mscale, "mscale_all_dim": mscale} if mscale else {})
-
-
-def _partial_rope(keys: _Keys, **more: Any) -> Settings:
-    head = _common(keys)["head_dim"]
-    fraction = keys.integer("rope.dimension_count", head) / head
-    return {"rope_parameters": _rope(keys) | {"partial_rotary_factor": fraction} | more}
-
-
-def _mixtral(keys: _Keys, model_type: str = "mixtral") -> Settings:
+def _mixtral(keys: Keys, model_type: str = "mixtral") -> Settings:
     return {"model_type": model_type, "num_local_experts": keys.experts}
 
 
-def _qwen(keys: _Keys, model_type: str) -> Settings:
+def _qwen(keys: Keys, model_type: str) -> Settings:
     shared = {"shared_expert_intermediate_size": width} if (width := keys.columns("ffn_down_shexp")) else {}
     return shared | {
         "model_type": model_type,
@@ -154,7 +85,7 @@ def _qwen(keys: _Keys, model_type: str) -> Settings:
     }
 
 
-def _qwen_hybrid(keys: _Keys, model_type: str) -> Settings:
+def _qwen_hybrid(keys: Keys, model_type: str) -> Settings:
     value_heads = keys.integer("ssm.time_step_rank")
     is_linear = (f"blk.{layer}.ssm_out.weight" in keys.files.shapes for layer in range(keys.layers))
     return _qwen(keys, model_type) | {
@@ -164,16 +95,16 @@ def _qwen_hybrid(keys: _Keys, model_type: str) -> Settings:
         "linear_num_key_heads": keys.integer("ssm.group_count"),
         "linear_num_value_heads": value_heads,
         "linear_value_head_dim": keys.integer("ssm.inner_size") // max(value_heads, 1),
-        **_partial_rope(keys),
+        **partial_rope(keys),
     }
 
 
-def _qwen3_5(keys: _Keys) -> Settings:
+def _qwen3_5(keys: Keys) -> Settings:
     sections = keys.setting("rope.dimension_sections", [])[:3]
-    return _qwen_hybrid(keys, "qwen3_5_moe_text") | _partial_rope(keys, mrope_section=sections, mrope_interleaved=True)
+    return _qwen_hybrid(keys, "qwen3_5_moe_text") | partial_rope(keys, mrope_section=sections, mrope_interleaved=True)
 
 
-def _granite(keys: _Keys, model_type: str = "granitemoe") -> Settings:
+def _granite(keys: Keys, model_type: str = "granitemoe") -> Settings:
     return _mixtral(keys, model_type) | {
         "embedding_multiplier": float(keys.number("embedding_scale")),
         "residual_multiplier": float(keys.number("residual_scale")),
@@ -182,7 +113,7 @@ def _granite(keys: _Keys, model_type: str = "granitemoe") -> Settings:
     }
 
 
-def _granite_hybrid(keys: _Keys) -> Settings:
+def _granite_hybrid(keys: Keys) -> Settings:
     return _granite(keys, "granitemoehybrid") | {
         "shared_intermediate_size": keys.columns("ffn_down_shexp"),
         "layer_types": ["attention" if heads else "mamba" for heads in keys.by_layer("attention.head_count_kv")],
@@ -196,79 +127,34 @@ def _granite_hybrid(keys: _Keys) -> Settings:
     }
 
 
-def _grouped_experts(keys: _Keys, model_type: str) -> Settings:
-    """DeepSeek-V3's settings for its block, which other models have taken over."""
+def _deepseek(keys: Keys) -> Settings:
     routing = keys.routing
-    keys.require_scoring("softmax" if model_type == "deepseek_v2" else "sigmoid")
-    return {
-        "model_type": model_type,
-        "n_routed_experts": keys.experts,
-        "moe_intermediate_size": keys.width,
-        "first_k_dense_replace": keys.moe_layers[0],
-        "n_shared_experts": keys.columns("ffn_down_shexp") // keys.width,
-        "n_group": routing.groups if routing.groups_used else 1,
-        "topk_group": routing.groups_used or 1,
-        "norm_topk_prob": routing.renormalize,
-        "routed_scaling_factor": routing.scale,
-    }
-
-
-def _deepseek(keys: _Keys) -> Settings:
-    routing, rope = keys.routing, keys.integer("rope.dimension_count")
     is_v2 = routing.scoring == "softmax"
     if is_v2 and (routing.renormalize or routing.groups_used < routing.groups):
         raise ValueError(
             "with a softmax, transformers' DeepSeek neither renormalizes nor ranks groups as llama.cpp does"
         )
-    key, value = (
-        keys.integer(f"attention.{part}_length_mla", 0) or keys.integer(f"attention.{part}_length")
-        for part in ("key", "value")
-    )
-    return _grouped_experts(keys, "deepseek_v2" if is_v2 else "deepseek_v3") | {
-        "num_key_value_heads": keys.integer("attention.head_count"),
-        "q_lora_rank": keys.columns("attn_q_b") or None,
-        "kv_lora_rank": keys.integer("attention.kv_lora_rank"),
-        "head_dim": rope,
-        "qk_rope_head_dim": rope,
-        "qk_nope_head_dim": key - rope,
-        "v_head_dim": value,
-    }
+    return grouped_experts(keys, "deepseek_v2" if is_v2 else "deepseek_v3") | latent_attention(keys)
 
 
-def _glm_sparse(keys: _Keys) -> Settings:
+def _glm_sparse(keys: Keys) -> Settings:
     keys.require_scoring("sigmoid")
     if keys.setting("attention.indexer.types") is None and keys.integer("context_length") >= 2**20:
         raise ValueError("the file must have attention.indexer.types, to say which layers share an indexer")
-    return _deepseek(keys) | {
-        "model_type": "glm_moe_dsa",
-        "index_topk": keys.integer("attention.indexer.top_k"),
-        "index_head_dim": keys.integer("attention.indexer.key_length"),
-        "index_n_heads": keys.integer("attention.indexer.head_count"),
-        "indexer_types": ["full" if own else "shared" for own in keys.by_layer("attention.indexer.types", 1)],
-    }
+    return _deepseek(keys) | own_indexers(keys) | {"model_type": "glm_moe_dsa"}
 
 
-def _exaone(keys: _Keys) -> Settings:
-    settings = _grouped_experts(keys, "exaone_moe") | _every_fourth_full(keys)
+def _exaone(keys: Keys) -> Settings:
+    settings = grouped_experts(keys, "exaone_moe") | sliding_layers(keys)
     return settings | {"num_experts": keys.experts, "num_shared_experts": settings["n_shared_experts"]}
 
 
-def _every_fourth_full(keys: _Keys) -> Settings:
-    pattern = keys.setting("attention.sliding_window_pattern", 4)
-    slides = pattern if isinstance(pattern, list) else [(layer + 1) % pattern for layer in range(keys.layers)]
-    return {
-        "sliding_window": keys.integer("attention.sliding_window"),
-        "layer_types": ["sliding_attention" if layer else "full_attention" for layer in slides[: keys.layers]],
-    }
-
-
-def _afmoe(keys: _Keys) -> Settings:
+def _afmoe(keys: Keys) -> Settings:
     keys.require_scoring("sigmoid")
-    if not keys.routing.renormalize:
-        raise ValueError("transformers' afmoe always renormalizes, but the file does not")
+    keys.require_renormalized()
     return (
         _qwen(keys, "afmoe")
-        | _every_fourth_full(keys)
+        | sliding_layers(keys)
         | {
             "num_dense_layers": keys.moe_layers[0],
             "num_shared_experts": keys.columns("ffn_down_shexp") // keys.width,
@@ -278,19 +164,19 @@ def _afmoe(keys: _Keys) -> Settings:
     )
 
 
-def _glm(keys: _Keys) -> Settings:
-    return _grouped_experts(keys, "glm4_moe") | _partial_rope(keys) | {"use_qk_norm": keys.has("attn_q_norm.weight")}
+def _glm(keys: Keys) -> Settings:
+    return grouped_experts(keys, "glm4_moe") | partial_rope(keys) | {"use_qk_norm": keys.has("attn_q_norm.weight")}
 
 
-def _minimax(keys: _Keys) -> Settings:
+def _minimax(keys: Keys) -> Settings:
     keys.require_scoring("sigmoid")
-    return _mixtral(keys, "minimax_m2") | _partial_rope(keys)
+    return _mixtral(keys, "minimax_m2") | partial_rope(keys)
 
 
-def _nemotron(keys: _Keys) -> Settings:
+def _nemotron(keys: Keys) -> Settings:
     kinds = {"ssm_out": "mamba", "attn_output": "attention", "ffn_down_exps": "moe"}
     heads = keys.integer("ssm.time_step_rank")
-    return _grouped_experts(keys, "nemotron_h") | {
+    return grouped_experts(keys, "nemotron_h") | {
         "layers_block_type": [
             next((kind for part, kind in kinds.items() if f"blk.{layer}.{part}.weight" in keys.files.shapes), "mlp")
             for layer in range(keys.layers)
@@ -307,7 +193,7 @@ def _nemotron(keys: _Keys) -> Settings:
     }
 
 
-def _lfm2(keys: _Keys) -> Settings:
+def _lfm2(keys: Keys) -> Settings:
     keys.require_scoring("sigmoid")
     return _qwen(keys, "lfm2_moe") | {
         "layer_types": ["full_attention" if heads else "conv" for heads in keys.by_layer("attention.head_count_kv")],
@@ -317,7 +203,7 @@ def _lfm2(keys: _Keys) -> Settings:
     }
 
 
-def _ernie(keys: _Keys) -> Settings:
+def _ernie(keys: Keys) -> Settings:
     return {
         "model_type": "ernie4_5_moe",
         "moe_num_experts": keys.experts,
@@ -328,12 +214,7 @@ def _ernie(keys: _Keys) -> Settings:
     }
 
 
-def _rope_factors(keys: _Keys) -> list[float]:
-    """What each frequency is divided by."""
-    return keys.files.values("rope_freqs.weight").tolist() if "rope_freqs.weight" in keys.files.shapes else []
-
-
-def _llama4(keys: _Keys) -> Settings:
+def _llama4(keys: Keys) -> Settings:
     settings = _mixtral(keys, "llama4_text") | {
         "intermediate_size": keys.width,
         "intermediate_size_mlp": keys.columns("ffn_down") or keys.width,
@@ -342,23 +223,18 @@ def _llama4(keys: _Keys) -> Settings:
     }
     if keys.number("attention.sliding_window", 1) == 0:
         raise ValueError("attention.sliding_window is 0, and transformers' llama4_text needs chunked attention")
-    if factors := _rope_factors(keys):
-        # The one kind of RoPE that takes a factor for each frequency.
-        context = keys.integer("context_length")
-        same = {"short_factor": factors, "long_factor": factors, "original_max_position_embeddings": context}
-        settings["rope_parameters"] = _rope(keys) | same | {"rope_type": "longrope", "factor": 1.0}
-    return settings
+    return settings | {"rope_parameters": rope_parameters(keys) | with_factors(keys, rope_factors(keys))}
 
 
-def _gemma4(keys: _Keys) -> Settings:
+def _gemma4(keys: Keys) -> Settings:
     slides = keys.by_layer("attention.sliding_window_pattern")
-    factors, kv_heads = _rope_factors(keys), dict(zip(slides, keys.by_layer("attention.head_count_kv"), strict=True))
+    factors, kv_heads = rope_factors(keys), dict(zip(slides, keys.by_layer("attention.head_count_kv"), strict=True))
     rotated = factors.count(1)
     if not rotated or slides[-1] or min(factors[rotated:], default=1e30) < 1e20:
         raise ValueError("Gemma 4 must end with full attention, whose rope_freqs are ones and then huge numbers")
     full = {"rope_type": "proportional", "partial_rotary_factor": rotated / len(factors)}
     sliding = {"rope_type": "default", "rope_theta": float(keys.number("rope.freq_base_swa", 10000))}
-    own = {"head_dim": _common(keys)["head_dim"], "num_key_value_heads": kv_heads[0]}
+    own = {"head_dim": common(keys)["head_dim"], "num_key_value_heads": kv_heads[0]}
     return {
         "model_type": "gemma4_text",
         "enable_moe_block": True,
@@ -374,34 +250,281 @@ def _gemma4(keys: _Keys) -> Settings:
         "num_kv_shared_layers": keys.integer("attention.shared_kv_layers", 0),
         "hidden_size_per_layer_input": keys.integer("embedding_length_per_layer_input"),
         "final_logit_softcapping": float(keys.number("final_logit_softcapping", 30)) or None,
-        "rope_parameters": {"full_attention": _rope(keys) | full, "sliding_attention": sliding},
+        "rope_parameters": {"full_attention": rope_parameters(keys) | full, "sliding_attention": sliding},
+    }
+
+
+def _deepseek_v32(keys: Keys) -> Settings:
+    keys.require_scoring("sigmoid")
+    return _deepseek(keys) | indexer(keys) | {"model_type": "deepseek_v32"}
+
+
+def _deepseek_v4(keys: Keys) -> Settings:
+    keys.require_scoring("sqrt_softplus")
+    rope = partial_rope(keys)["rope_parameters"]
+    main = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor")} | {"rope_type": "default"}
+    compress = rope | {"rope_theta": float(keys.number("attention.compress_rope_freq_base"))}
+    if not set(ratios := keys.by_layer("attention.compress_ratios")) <= {0, 4, 128}:
+        raise ValueError(f"attention.compress_ratios must be 0, 4 or 128, but are {ratios}")
+    return {
+        "model_type": "deepseek_v4",
+        "n_routed_experts": keys.experts,
+        "moe_intermediate_size": keys.width,
+        "norm_topk_prob": keys.routing.renormalize,
+        "routed_scaling_factor": keys.routing.scale,
+        "num_hash_layers": keys.integer("hash_layer_count"),
+        "q_lora_rank": keys.columns("attn_q_b"),
+        "o_groups": keys.integer("attention.output_group_count"),
+        "o_lora_rank": keys.integer("attention.output_lora_rank"),
+        "sliding_window": keys.integer("attention.sliding_window"),
+        "compress_ratios": ratios,
+        "partial_rotary_factor": rope["partial_rotary_factor"],
+        "rope_parameters": {
+            "main": main,
+            "compress": compress | ({"attention_factor": 1.0} if "factor" in rope else {}),
+        },
+        **indexer(keys) | hyper_connections(keys) | one_limit(keys, True),
+    }
+
+
+def _mistral4(keys: Keys) -> Settings:
+    keys.require_scoring("softmax")
+    settings = latent_attention(keys) | grouped_experts(keys, "mistral4")
+    length = keys.integer("attention.temperature_length", keys.integer("rope.scaling.original_context_length", 1))
+    rope = rope_parameters(keys) | {"llama_4_scaling_beta": float(keys.number("attention.temperature_scale", 0))}
+    if rope.setdefault("original_max_position_embeddings", length) != length:
+        raise ValueError("transformers' mistral4 needs attention.temperature_length to be the original context length")
+    return settings | {"rope_parameters": rope, "head_dim": None}
+
+
+def _kimi_linear(keys: Keys, model_type: str = "kimi_linear") -> Settings:
+    kinds = ["full_attention" if heads else "linear_attention" for heads in keys.by_layer("attention.head_count_kv")]
+    settings = latent_attention(keys) | grouped_experts(keys, model_type) | mlp_types(keys)
+    return settings | {
+        "num_local_experts": keys.experts,
+        "layer_types": kinds,
+        "linear_head_dim": keys.integer("kda.head_dim"),
+        "linear_num_heads": keys.integer("attention.head_count"),
+        "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
+    }
+
+
+def _ling(keys: Keys) -> Settings:
+    if any((shared_limits := swiglu_limits(keys, "swiglu_clamp_shexp"))[: keys.moe_layers[0]]):
+        raise ValueError("swiglu_clamp_shexp has a limit for a dense layer, which transformers' model would not apply")
+    return _kimi_linear(keys, "bailing_hybrid") | {
+        "head_dim": keys.integer("kda.head_dim"),
+        "short_conv_kernel_size": keys.integer("ssm.conv_kernel"),
+        "kda_safe_gate": bool(keys.number("kda.safe_gate", 1)),
+        "kda_lower_bound": float(keys.number("kda.gate_lower_bound")),
+        "expert_swiglu_limit_list": swiglu_limits(keys, "swiglu_clamp_exp"),
+        "share_expert_swiglu_limit_list": shared_limits,
+    }
+
+
+def _glm5(keys: Keys) -> Settings:
+    return _kimi_linear(keys, "glm5_next_text") | {
+        "linear_lower_bound": float(keys.number("kda.gate_lower_bound")),
+        "index_kpool": keys.integer("attention.indexer.kpool"),
+        "index_kpool_always_select_tail": bool(keys.number("attention.indexer.kpool_select_tail", 1)),
+        **own_indexers(keys) | hyper_connections(keys) | one_limit(keys, True),
+    }
+
+
+def _hunyuan4(keys: Keys) -> Settings:
+    settings = latent_attention(keys) | grouped_experts(keys, "hy_v4") | mlp_types(keys) | own_indexers(keys)
+    magnitude = {"hc_magnitude": float(keys.number("hyper_connection.magnitude"))}
+    return settings | hyper_connections(keys) | magnitude | one_limit(keys, False)
+
+
+def _hunyuan3(keys: Keys) -> Settings:
+    settings = grouped_experts(keys, "hy_v3") | mlp_types(keys)
+    keys.require_renormalized()
+    shared, scale = settings["n_shared_experts"], keys.routing.scale
+    return settings | {"num_experts": keys.experts, "num_shared_experts": shared, "router_scaling_factor": scale}
+
+
+def _mimo(keys: Keys) -> Settings:
+    sliding = sliding_layers(keys)
+    return grouped_experts(keys, "mimo_v2_flash") | {
+        "num_key_value_heads": by_attention(keys, "attention.head_count_kv", sliding)[0],
+        "v_head_dim": keys.integer("attention.value_length", common(keys)["head_dim"]),
+        "attention_value_scale": float(keys.number("attention.value_scale", 1)),
+        **sliding | mlp_types(keys) | two_ropes(keys, usual_theta=10000),
+    }
+
+
+def _step(keys: Keys) -> Settings:
+    keys.require_scoring("sigmoid")
+    keys.require_renormalized()
+    sliding, ropes = sliding_layers(keys), two_ropes(keys, 0.5, 10000)["rope_parameters"]
+    full_heads, sliding_heads = by_attention(keys, "attention.head_count", sliding)
+    rotated = round(ropes["full_attention"]["partial_rotary_factor"] * common(keys)["head_dim"])
+    ropes["full_attention"] |= with_factors(keys, rope_factors(keys)[: rotated // 2])
+    return {
+        "model_type": "step3p5",
+        "allow_global_per_layer_attribute_access": True,  # for its check of the RoPE's factors
+        "pad_token_id": common(keys)["pad_token_id"] or 0,  # which it must have
+        "n_routed_experts": keys.experts,
+        "moe_intermediate_size": keys.width,
+        "share_expert_dim": keys.columns("ffn_down_shexp"),
+        "moe_router_scaling_factor": keys.routing.scale,
+        "num_attention_heads": full_heads,
+        "num_sliding_attention_heads": sliding_heads,
+        "swiglu_limits": swiglu_limits(keys, "swiglu_clamp_exp"),
+        "swiglu_limits_shared": swiglu_limits(keys, "swiglu_clamp_shexp"),
+        "rope_parameters": ropes,
+        **sliding | mlp_types(keys),
+    }
+
+
+def _minimax_01(keys: Keys) -> Settings:
+    is_linear = (f"blk.{layer}.attn_norm_2.weight" in keys.files.shapes for layer in range(keys.layers))
+    alphas = (f"{part}_alpha_factor" for part in ("full_attn", "linear_attn", "mlp"))
+    settings = _mixtral(keys, "minimax") | dict.fromkeys(alphas, float(keys.number("residual_scale")))
+    return settings | {"layer_types": ["linear_attention" if linear else "full_attention" for linear in is_linear]}
+
+
+def _minimax_m3(keys: Keys) -> Settings:
+    keys.require_scoring("sigmoid")
+    keys.require_renormalized()
+    is_indexed = (f"blk.{layer}.indexer.q_proj.weight" in keys.files.shapes for layer in range(keys.layers))
+    return _mixtral(keys, "minimax_m3_vl_text") | {
+        "intermediate_size": keys.width,
+        "dense_intermediate_size": keys.columns("ffn_down") or keys.width,
+        "shared_intermediate_size": keys.columns("ffn_down_shexp"),
+        "routed_scaling_factor": keys.routing.scale,
+        "rotary_dim": keys.integer("rope.dimension_count"),
+        "layer_types": ["indexed_attention" if indexed else "full_attention" for indexed in is_indexed],
+        "index_topk_blocks": keys.integer("attention.indexer.top_k"),
+        "index_block_size": keys.integer("attention.indexer.block_size"),
+        "index_local_blocks": keys.integer("attention.indexer.local_blocks"),
+        **indexer(keys) | mlp_types(keys) | partial_rope(keys),
+    }
+
+
+def _granite_sliding(keys: Keys) -> Settings:
+    theta = rope_parameters(keys)["rope_theta"]
+    return _granite(keys, "granitemoe_swa") | {
+        "shared_intermediate_size": keys.columns("ffn_down_shexp"),
+        "layer_rope_theta": [theta if rotates else 0 for rotates in keys.by_layer("attention.rope_pattern", 1)],
+        **sliding_layers(keys),
+    }
+
+
+def _command(keys: Keys) -> Settings:
+    rms = float(keys.number("attention.layer_norm_rms_epsilon", 0))
+    return {
+        "model_type": "cohere2_moe",
+        "num_experts": keys.experts,
+        "intermediate_size": keys.width,
+        "prefix_dense_intermediate_size": keys.columns("ffn_down") or None,
+        "num_shared_experts": keys.columns("ffn_down_shexp") // keys.width,
+        "expert_selection_fn": keys.routing.scoring,
+        "norm_topk_prob": keys.routing.renormalize,
+        "logit_scale": float(keys.number("logit_scale")),
+        "rms_norm_eps": rms or None,
+        "layer_norm_eps": float(keys.number("attention.layer_norm_epsilon", rms)),
+        **sliding_layers(keys, full_first=True) | mlp_types(keys),
+    }
+
+
+def _jamba(keys: Keys) -> Settings:
+    def regular(layers: list[int], name: str) -> Settings:
+        period = layers[1] - layers[0] if len(layers) > 1 else keys.layers
+        if not layers or layers != list(range(layers[0] % period, keys.layers, period)):
+            raise ValueError(f"transformers' jamba needs its {name} layers at equal distances, but they are {layers}")
+        return {f"{name}_layer_offset": layers[0], f"{name}_layer_period": period}
+
+    attending = [layer for layer, heads in enumerate(keys.by_layer("attention.head_count_kv")) if heads]
+    return {
+        "model_type": "jamba",
+        "num_experts": keys.experts,
+        "mamba_d_state": keys.integer("ssm.state_size"),
+        "mamba_d_conv": keys.integer("ssm.conv_kernel"),
+        "mamba_expand": keys.integer("ssm.inner_size") // keys.integer("embedding_length"),
+        "mamba_dt_rank": keys.integer("ssm.time_step_rank"),
+        **regular(attending, "attn") | regular([*keys.moe_layers], "expert"),
+    }
+
+
+def _laguna(keys: Keys) -> Settings:
+    keys.require_scoring("sigmoid")
+    keys.require_renormalized()
+    heads = keys.by_layer("attention.head_count")
+    return _qwen(keys, "laguna") | {
+        "num_attention_heads_per_layer": heads,
+        "gating": "per-head" if keys.first_shape("attn_gate.weight")[:1] == (heads[0],) else "per-element",
+        "moe_routed_scaling_factor": keys.routing.scale,
+        **sliding_layers(keys, full_first=True) | mlp_types(keys) | two_ropes(keys),
+    }
+
+
+def _flint(keys: Keys) -> Settings:
+    keys.require_scoring("sigmoid")
+    dense = [layer for layer in range(keys.layers) if layer not in keys.moe_layers]
+    settings = _qwen(keys, "flint") | sliding_layers(keys) | {"mlp_only_layers": dense}
+    if keys.by_layer("attention.rope_pattern") != [kind == "sliding_attention" for kind in settings["layer_types"]]:
+        raise ValueError("transformers' flint rotates in the sliding layers alone, but attention.rope_pattern differs")
+    return settings
+
+
+def _beam(keys: Keys) -> Settings:
+    rope = rope_parameters(keys) | {
+        "rope_theta": float(keys.number("rope.freq_base_swa", rope_parameters(keys)["rope_theta"]))
+    }
+    return grouped_experts(keys, "beam") | {
+        "num_experts": keys.experts,
+        "final_logit_softcapping": float(keys.number("final_logit_softcapping", 0)) or None,
+        "rope_parameters": {"sliding_attention": rope, "full_attention": None},
+        **sliding_layers(keys) | mlp_types(keys),
     }
 
 
 # By GGUF's name: the model_type, and the settings that are not common to all.
-_ARCHITECTURES: dict[str, Callable[[_Keys], Settings]] = {
-    "qwen3moe": lambda keys: _qwen(keys, "qwen3_moe"),
-    "llama": _mixtral,
-    "gpt-oss": lambda keys: _mixtral(keys, "gpt_oss") | {"sliding_window": keys.integer("attention.sliding_window")},
-    "deepseek2": _deepseek,
-    "olmoe": lambda keys: _qwen(keys, "olmoe") | {"clip_qkv": float(keys.number("attention.clamp_kqv", 0)) or None},
-    "granitemoe": _granite,
+_ARCHITECTURES: dict[str, Callable[[Keys], Settings]] = {
     "afmoe": _afmoe,
-    "dots1": lambda keys: _grouped_experts(keys, "dots1") | {"sliding_window": None},
+    "bailingmoe3": _ling,
+    "beam": _beam,
+    "cohere2moe": _command,
+    "deepseek2": _deepseek,
+    "deepseek32": _deepseek_v32,
+    "deepseek4": _deepseek_v4,
+    "dots1": lambda keys: grouped_experts(keys, "dots1") | {"sliding_window": None},
     "ernie4_5-moe": _ernie,
     "exaone-moe": _exaone,
-    "glm-dsa": _glm_sparse,
+    "flint": _flint,
     "gemma4": _gemma4,
+    "glm-dsa": _glm_sparse,
     "glm4moe": _glm,
+    "glm5-next": _glm5,
+    "gpt-oss": lambda keys: _mixtral(keys, "gpt_oss") | {"sliding_window": keys.integer("attention.sliding_window")},
+    "granite_swa": _granite_sliding,
     "granitehybrid": _granite_hybrid,
+    "granitemoe": _granite,
     "hunyuan-moe": lambda keys: {"model_type": "hunyuan_v1_moe", "num_experts": keys.experts},
+    "hy_v3": _hunyuan3,
+    "hy_v4": _hunyuan4,
+    "jamba": _jamba,
+    "kimi-linear": _kimi_linear,
+    "kolibri1": lambda keys: _qwen(keys, "kolibri1") | sliding_layers(keys),
+    "laguna": _laguna,
     "lfm2moe": _lfm2,
+    "llama": _mixtral,
     "llama4": _llama4,
+    "mellum": lambda keys: _qwen(keys, "mellum") | sliding_layers(keys) | mlp_types(keys) | two_ropes(keys),
+    "mimo2": _mimo,
+    "minimax-01": _minimax_01,
     "minimax-m2": _minimax,
+    "minimax-m3": _minimax_m3,
+    "mistral4": _mistral4,
     "nemotron_h_moe": _nemotron,
+    "olmoe": lambda keys: _qwen(keys, "olmoe") | {"clip_qkv": float(keys.number("attention.clamp_kqv", 0)) or None},
     "qwen2moe": lambda keys: _qwen(keys, "qwen2_moe") | {"qkv_bias": keys.has("attn_q.bias")},
     "qwen35moe": _qwen3_5,
+    "qwen3moe": lambda keys: _qwen(keys, "qwen3_moe"),
     "qwen3next": lambda keys: _qwen_hybrid(keys, "qwen3_next"),
     # The file holds only the language model. Text has the same position along every axis, which is ordinary RoPE.
     "qwen3vlmoe": lambda keys: _qwen(keys, "qwen3_moe"),
+    "step35": _step,
 }
