@@ -8,9 +8,12 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from safetensors.numpy import save_file
 
 from library import e4m3_values
+from support import normal
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 BLOCK = "model.layers.1.mlp."
+UP = BLOCK + "experts.2.up_proj."
+X = normal(9, 192)  # tokens for a Checkpoint
 
 
 def words(codes, axis, places=None, bits=4):

@@ -4,8 +4,9 @@ import os
 import numpy as np
 import pytest
 
+from checkpoints import Checkpoint, X, floats
 from make_moe_gguf import Sizes, write_model
-from support import BUILD, LLAMA, moeblas, normal
+from support import BUILD, LLAMA, moeblas, normal, refusal, row_errors
 
 
 @pytest.fixture(scope="session")
@@ -58,3 +59,29 @@ def llama_cpp():
     if not ((BUILD / "bin/llama_blocks").exists() and LLAMA.exists()):
         give_up = pytest.fail if os.environ.get("MOEBLAS_REQUIRE_LLAMA") else pytest.skip
         give_up("llama.cpp is not installed: `make deps` gets it where there is micromamba, mamba or conda")
+
+
+@pytest.fixture
+def plain():
+    return Checkpoint(floats(np.float16))
+
+
+@pytest.fixture
+def agrees(run):
+    def check(folder, expected):
+        assert row_errors(run(folder, X, "--activations", "f32"), expected).max() < 2e-5
+
+    return check
+
+
+@pytest.fixture
+def refused(tmp_path):
+    def message(folder, *args):
+        np.save(tmp_path / "x.npy", X)
+        text = refusal(
+            "run", folder, "--layer", 1, "--input", tmp_path / "x.npy", "--output", tmp_path / "y.npy", *args
+        )
+        assert not (tmp_path / "y.npy").exists()
+        return text
+
+    return message
