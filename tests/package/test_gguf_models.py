@@ -79,7 +79,17 @@ CASES = [
         PLAIN,
     ),
     ("deepseek32", GROUPS | INDEXED, PLAIN),
-    ("deepseek4", ONE_LIMIT, PLAIN),
+    ("deepseek4", ONE_LIMIT | INDEXED | {"attention.indexer.top_k": 2}, PLAIN),
+    # Its indexer keeps every token here, since llama.cpp and transformers rotate that one differently.
+    ("dots3note", {"attention.head_count": [4, 2] * 2, "rope.freq_base": 5e5}, PLAIN),
+    (
+        "mistral-large4",
+        INDEXED
+        | YARN
+        | {"expert_gating_func": 1, "rope.scaling.yarn_log_multiplier": 1.0, "final_logit_softcapping": 3.0}
+        | {"attention.rope_pattern": [True, True, True, False], "attention.kv_source_map": [0, 1, 1, 3]},
+        BIASES,
+    ),
     ("flint", {"expert_weights_scale": None}, f"{PLAIN}|exp_probs_b"),
     ("glm5-next", ONE_LIMIT | INDEXED, PLAIN),
     ("granite_swa", {"attention.scale": 0.1, "attention.rope_pattern": [True, True, False, True]}, PLAIN),

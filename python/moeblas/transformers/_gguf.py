@@ -87,6 +87,10 @@ class GgufSource:
         tensor = self.take(stored, shape)
         if name.endswith(".A_log"):
             tensor = _computed(tensor, lambda values: (values if architecture == "bailingmoe3" else -values).log())
+        if name.endswith(".rotary_emb.alpha"):
+            return _computed(tensor, lambda values: -values.log())
+        if architecture == "dots3note" and name.endswith("_a_layernorm.weight"):  # the file has this factor in them
+            return _computed(tensor, lambda values: values / math.sqrt(config.hidden_size / shape[0]))
         if architecture in _ONE_ADDED and name.endswith("norm.weight") and ".linear_attn." not in name:
             return _computed(tensor, lambda values: values - 1)
         if architecture in _INTERLEAVED and re.search(r"\.attn_[qk]\.", stored):
@@ -98,9 +102,9 @@ class GgufSource:
     def latent_keys_and_values(self, layer: str, shape: tuple[int, ...]) -> LazyTensor:
         """Newer files have them apart, with the keys transposed."""
         self.unread.discard(f"{layer}.attn_kv_b.weight")
-        heads, rank = self.config.num_attention_heads, self.config.kv_lora_rank
-        keys = self.take(f"{layer}.attn_k_b.weight", (heads, rank, self.config.qk_nope_head_dim))
-        values = self.take(f"{layer}.attn_v_b.weight", (heads, self.config.v_head_dim, rank))
+        heads, rank, key_size = (*self.files.shapes[f"{layer}.attn_k_b.weight"], 1, 1)[:3]
+        keys = self.take(f"{layer}.attn_k_b.weight", (heads, shape[1], key_size))
+        values = self.take(f"{layer}.attn_v_b.weight", (heads, shape[0] // heads - key_size, rank))
         return LazyTensor(lambda: torch.cat((keys.read().mT, values.read()), 1).view(shape))
 
     def delta_net_input(self, layer: str, shape: tuple[int, ...]) -> LazyTensor:

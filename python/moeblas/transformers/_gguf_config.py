@@ -297,6 +297,49 @@ def _mistral4(keys: Keys) -> Settings:
     return settings | {"rope_parameters": rope, "head_dim": None}
 
 
+def _mistral_large4(keys: Keys) -> Settings:
+    keys.require_renormalized()
+    rope, sources = rope_parameters(keys), keys.setting("attention.kv_source_map", [*range(keys.layers)])
+    if rope.pop("mscale", None):  # here the file has the multiplier itself, and not a tenth of it
+        tenth = 0.1 * math.log(rope["factor"])
+        rope["attention_factor"] = (1 + tenth) / (1 + tenth * rope.pop("mscale_all_dim") / 10)
+    return (
+        grouped_experts(keys, "mistral_large4_text")
+        | {
+            "rope_parameters": rope,
+            "no_rope_layers": keys.by_layer("attention.rope_pattern", 1),  # where 1 means that it rotates
+            "kv_source_layers": sources[: keys.layers],
+            "final_logit_softcapping": float(keys.number("final_logit_softcapping", 0)) or None,
+            **latent_attention(keys) | own_indexers(keys) | mlp_types(keys),
+        }
+    )
+
+
+def _dots3(keys: Keys) -> Settings:
+    settings, sliding = grouped_experts(keys, "dots3_note_text") | latent_attention(keys), sliding_layers(keys)
+    full_heads, sliding_heads = by_attention(keys, "attention.head_count", sliding)
+    rope, sliding_key = settings["qk_rope_head_dim"], keys.integer("attention.key_length_mla_swa")
+    ropes = two_ropes(keys)["rope_parameters"]
+    return settings | {
+        "num_attention_heads": full_heads,
+        "num_key_value_heads": full_heads,
+        "head_dim": settings["qk_nope_head_dim"] + rope,
+        "swa_num_attention_heads": sliding_heads,
+        "swa_num_key_value_heads": sliding_heads,
+        "swa_q_lora_rank": settings["q_lora_rank"],
+        "swa_kv_lora_rank": keys.integer("attention.kv_lora_rank_swa"),
+        "swa_head_dim": sliding_key,
+        "swa_qk_nope_head_dim": sliding_key - rope,
+        "swa_v_head_dim": keys.integer("attention.value_length_mla_swa"),
+        "shared_experts_intermediate_size": keys.columns("ffn_down_shexp"),
+        "rope_parameters": {
+            "indexed_attention": ropes["full_attention"],
+            "sliding_attention": ropes["sliding_attention"],
+        },
+        **sliding | indexer(keys) | mlp_types(keys),
+    }
+
+
 def _kimi_linear(keys: Keys, model_type: str = "kimi_linear") -> Settings:
     kinds = ["full_attention" if heads else "linear_attention" for heads in keys.by_layer("attention.head_count_kv")]
     settings = latent_attention(keys) | grouped_experts(keys, model_type) | mlp_types(keys)
@@ -491,6 +534,7 @@ _ARCHITECTURES: dict[str, Callable[[Keys], Settings]] = {
     "deepseek32": _deepseek_v32,
     "deepseek4": _deepseek_v4,
     "dots1": lambda keys: grouped_experts(keys, "dots1") | {"sliding_window": None},
+    "dots3note": _dots3,
     "ernie4_5-moe": _ernie,
     "exaone-moe": _exaone,
     "flint": _flint,
@@ -517,6 +561,7 @@ _ARCHITECTURES: dict[str, Callable[[Keys], Settings]] = {
     "minimax-01": _minimax_01,
     "minimax-m2": _minimax,
     "minimax-m3": _minimax_m3,
+    "mistral-large4": _mistral_large4,
     "mistral4": _mistral4,
     "nemotron_h_moe": _nemotron,
     "olmoe": lambda keys: _qwen(keys, "olmoe") | {"clip_qkv": float(keys.number("attention.clamp_kqv", 0)) or None},

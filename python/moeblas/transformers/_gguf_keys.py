@@ -171,7 +171,7 @@ def latent_attention(keys: Keys) -> Settings:
         for part in ("key", "value")
     )
     return {
-        "num_key_value_heads": keys.integer("attention.head_count"),
+        "num_key_value_heads": max(keys.by_layer("attention.head_count")),
         "q_lora_rank": keys.columns("attn_q_b") or None,
         "kv_lora_rank": keys.integer("attention.kv_lora_rank"),
         "head_dim": rope,
@@ -209,7 +209,7 @@ def mlp_types(keys: Keys) -> Settings:
 def grouped_experts(keys: Keys, model_type: str) -> Settings:
     """DeepSeek-V3's settings for its block, which other models have taken over."""
     routing = keys.routing
-    keys.require_scoring("softmax" if model_type in ("deepseek_v2", "mistral4") else "sigmoid")
+    keys.require_scoring("softmax" if model_type in ("deepseek_v2", "mistral4", "mistral_large4_text") else "sigmoid")
     return {
         "model_type": model_type,
         "n_routed_experts": keys.experts,
