@@ -199,9 +199,10 @@ def test_a_language_model_that_transformers_has_no_automatic_class_for(model_typ
     model = from_pretrained(tmp_path / "floats", precision="f32")
     model.save_pretrained(tmp_path / "packed")
     with torch.no_grad():
-        expected = stock.lm_head(stock.model(TOKENS, use_cache=False).last_hidden_state)
+        expected = stock(TOKENS, use_cache=False).logits
         for each in model, from_pretrained(tmp_path / "packed"), pickle.loads(pickle.dumps(model)):
             assert error(each(TOKENS, use_cache=False).logits, expected) < 1e-4
+    assert model(TOKENS, labels=TOKENS).loss.isfinite()
     options = dict(max_new_tokens=3, min_new_tokens=3, do_sample=False)
     assert torch.equal(model.generate(TOKENS, **options), stock.generate(TOKENS, use_cache=False, **options))
 

@@ -6,7 +6,9 @@ import functools
 from typing import Any
 
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
 
 # For these, transformers has a head only in the multimodal model. By model_type: the class of the layers alone.
 _HEADLESS = {
@@ -34,12 +36,32 @@ def with_head(name: str) -> Any:
 
     class ForCausalLM(layers.__base__, transformers.GenerationMixin):  # type: ignore[name-defined]
         config_class, _tied_weights_keys = layers.config_class, {"lm_head.weight": "model.embed_tokens.weight"}
-        forward = transformers.LlamaForCausalLM.forward
 
         def __init__(self, config: transformers.PreTrainedConfig) -> None:
             super().__init__(config)
             self.model, self.lm_head = layers(config), nn.Linear(config.hidden_size, config.vocab_size, bias=False)
             self.post_init()
+
+        @can_return_tuple
+        def forward(
+            self,
+            input_ids: Tensor | None = None,
+            attention_mask: Tensor | None = None,
+            position_ids: Tensor | None = None,
+            inputs_embeds: Tensor | None = None,
+            labels: Tensor | None = None,
+            logits_to_keep: int | Tensor = 0,
+            **options: Any,
+        ) -> CausalLMOutputWithPast:
+            inputs = {"attention_mask": attention_mask, "position_ids": position_ids, "inputs_embeds": inputs_embeds}
+            result = self.model(input_ids=input_ids, **inputs, **options)
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = self.lm_head(result.last_hidden_state[:, kept])
+            if cap := getattr(self.config, "final_logit_softcapping", None):
+                logits = (logits / cap).tanh() * cap
+            loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **options)
+            others = {key: result.get(key) for key in ("past_key_values", "hidden_states", "attentions")}
+            return CausalLMOutputWithPast(loss=loss, logits=logits, **others)
 
         def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
             return blank_with_head, (name,), self.__getstate__()
