@@ -9,7 +9,7 @@
 namespace moeblas::test {
 namespace {
 
-constexpr std::array<Target, 15> kTargets = {{
+constexpr std::array<Target, 16> kTargets = {{
     {"cpu", "MOEBLAS_ISA", "portable"},
     {"cpu", "MOEBLAS_ISA", "avx2"},
     {"cpu", "MOEBLAS_ISA", "avx-vnni"},
@@ -19,6 +19,7 @@ constexpr std::array<Target, 15> kTargets = {{
     {"cpu", "MOEBLAS_ISA", "neon-i8mm"},
     {"cuda", "MOEBLAS_CUDA_KERNELS", "wgmma"},
     {"cuda", "MOEBLAS_CUDA_KERNELS", "mma"},
+    {"cuda", "MOEBLAS_CUDA_KERNELS", "imma"},
     {"vulkan", "MOEBLAS_VULKAN_KERNELS", "matrix"},
     {"vulkan", "MOEBLAS_VULKAN_KERNELS", "dot"},
     {"vulkan", "MOEBLAS_VULKAN_KERNELS", "plain"},
@@ -56,7 +57,7 @@ void PrintTo(const Parameter& parameter, std::ostream* out) {
     std::string kernels = parameter.target.kernels;
     std::erase(kernels, '-');
     *out << parameter.target.device << '_' << kernels;
-    if (parameter.precision) *out << std::array{"_auto", "_f32", "_fp8"}.at(*parameter.precision);
+    if (parameter.precision) *out << std::array{"_auto", "_f32", "_fp8", "_int8"}.at(*parameter.precision);
     if (parameter.type) *out << '_' << describe_type(*parameter.type).name;
 }
 
@@ -65,6 +66,8 @@ std::vector<Parameter> parameters(Across across) {
     for (const Target& target : kTargets) {
         if (across == Across::kTargets) all.push_back({target});
         for (const moeblas_precision precision : {MOEBLAS_PRECISION_AUTO, MOEBLAS_PRECISION_F32}) {
+            // These differ from the mma kernels in `auto` alone.
+            if (precision == MOEBLAS_PRECISION_F32 && std::string_view(target.kernels) == "imma") continue;
             if (across == Across::kPrecisions) all.push_back({target, precision});
             for (const moeblas_type type : {MOEBLAS_Q4_0, MOEBLAS_Q4_K, MOEBLAS_Q6_K, MOEBLAS_FP8, MOEBLAS_BF16}) {
                 if (across == Across::kSomeTypesAndPrecisions) all.push_back({target, precision, type});
@@ -75,6 +78,8 @@ std::vector<Parameter> parameters(Across across) {
         if (across >= Across::kTypesAndPrecisions && std::string_view(target.kernels) == "wgmma") {
             for (const moeblas_type type : {MOEBLAS_FP8, MOEBLAS_INT4_G128})
                 all.push_back({target, MOEBLAS_PRECISION_FP8, type});
+            for (const moeblas_type type : {MOEBLAS_Q4_0, MOEBLAS_Q4_K, MOEBLAS_Q6_K, MOEBLAS_BF16})
+                all.push_back({target, MOEBLAS_PRECISION_INT8, type});
         }
     }
     return all;
@@ -92,6 +97,8 @@ void Conformance::SetUp() {
 const Device& device() { return *current_device; }
 
 bool on(std::string_view backend) { return std::string_view(device().info().name).starts_with(backend); }
+
+bool auto_is_int8() { return !on("cuda") || std::string_view(device().info().kernels) == "imma"; }
 
 uint64_t number_option(const std::string& name, uint64_t otherwise) {
     const char* value = std::getenv(("MOEBLAS_TEST_" + name).c_str());

@@ -50,6 +50,8 @@ protected:
 const Device& device();
 bool on(std::string_view backend);
 inline bool on_cpu() { return on("cpu"); }
+// For quantized weights.
+bool auto_is_int8();
 // Whether MOEBLAS_TEST_<name> is set to something other than 0.
 bool option(const std::string& name);
 // MOEBLAS_TEST_<name> as a number.

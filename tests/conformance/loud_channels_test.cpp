@@ -117,12 +117,20 @@ TEST_P(LoudChannels, KeepTheirNeighboursInsideAnExpert) {
     }
 }
 
+// CUDA's int8 instructions cannot take these weights exactly.
+bool stays_in_bf16(moeblas_type type) {
+    constexpr std::array kTypes = {MOEBLAS_F32, MOEBLAS_F16,     MOEBLAS_BF16,    MOEBLAS_F8_E4M3,
+                                   MOEBLAS_FP8, MOEBLAS_FP8_G32, MOEBLAS_INT8_G32};
+    return std::ranges::count(kTypes, type) != 0;
+}
+
 MOEBLAS_CONFORMANCE_SUITE(LoudChannelsOfEveryType, kTypesAndPrecisions);
 
 // Tokens have from none to three loud channels, anywhere. Their own share of the product is taken off again, so that
 // the error is measured against the rest.
 TEST_P(LoudChannelsOfEveryType, KeepTheirNeighboursInAnyBatch) {
-    if (precision() != MOEBLAS_PRECISION_AUTO || on("cuda")) GTEST_SKIP() << "activations are not int8 here";
+    if (precision() != MOEBLAS_PRECISION_AUTO || !auto_is_int8() || (on("cuda") && stays_in_bf16(type())))
+        GTEST_SKIP() << "activations are not int8 here";
     constexpr int64_t kTokens = 35, kRows = 40;
     const int64_t columns = whole_blocks(800, type());
     Random random = case_random();

@@ -12,7 +12,7 @@ MOEBLAS_CONFORMANCE_SUITE(Residuals, kTargets);
 // The loud values have weights of zero, and int8 holds the others exactly, so one lost residual is far past the bar.
 // Of the last four tokens, one has no loud value, and one has a loud value in every block.
 TEST_P(Residuals, AreAllFoundInRowsOfAnyLength) {
-    if (on("cuda")) GTEST_SKIP() << "activations are not int8 here";
+    if (!auto_is_int8()) GTEST_SKIP() << "activations are not int8 here";
     constexpr int64_t kTokens = 20, kRows = 37;
     for (const int64_t blocks : {1, 33, 128, 129, 283}) {
         current_case = text(blocks, " blocks");

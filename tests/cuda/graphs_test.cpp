@@ -106,17 +106,18 @@ protected:
         const moeblas_layer_desc desc{
             .experts = routed.get(), .routing = &routing, .router = &router_tensor, .shared = shared.get()};
         layer = std::make_unique<Layer>(*device, desc);
+        int8_layer = std::make_unique<Layer>(*device, desc, moeblas_layer_options{.precision = MOEBLAS_PRECISION_INT8});
     }
 
     std::unique_ptr<Device> device;
-    std::unique_ptr<Layer> layer;
+    std::unique_ptr<Layer> layer, int8_layer;
 };
 
-TEST_F(Graphs, OneCaptureReplaysWithAnyRouting) {
+void expect_replays_with_any_routing(const Device& device, const Layer& layer) {
     const auto stream = new_stream();
-    const Chain large(*device, *layer, 4096);
+    const Chain large(device, layer, 4096);
     for (const int64_t tokens : {1, 9, 33, 700}) {
-        const Chain chain(*device, *layer, tokens);
+        const Chain chain(device, layer, tokens);
         const auto graph = capture(stream.get(), [&] { chain.run(stream.get()); });
         large.expected(0);  // another size in between must leave no trace
         for (uint64_t seed = 1; seed <= 8; ++seed) {
@@ -127,6 +128,10 @@ TEST_F(Graphs, OneCaptureReplaysWithAnyRouting) {
         }
     }
 }
+
+TEST_F(Graphs, OneCaptureReplaysWithAnyRouting) { expect_replays_with_any_routing(*device, *layer); }
+
+TEST_F(Graphs, SoDoesOneInInt8) { expect_replays_with_any_routing(*device, *int8_layer); }
 
 TEST_F(Graphs, TheLibrarysOwnCaptureRunsNothingUntilItIsLaunched) {
     const auto stream = new_stream();

@@ -8,13 +8,49 @@
 namespace moeblas::impl::cuda {
 namespace {
 
-// Microseconds, fitted on an H100. Only the ranking of the choices matters, and other GPUs take the same one.
-constexpr double kStageTime = 0.2;        // whatever the tile
-constexpr double kNTileTime = 0.075;      // a stage, for each N tile...
-constexpr double kNTileRowTime = 0.0011;  // ...and for each of its rows
-constexpr double kWideRowTime = 0.0013;   // a stage, for each row of a tile too wide to overlap its steps
+// What a stage takes where the tensor cores keep up, in microseconds on an H100. These figures are fitted there, and
+// other GPUs scale them by their clock. Only the ranking of the choices matters.
+struct StageTimes {
+    double fixed, row, n_tile, n_tile_row;
+};
+constexpr StageTimes kWgmmaTimes{0.2, 0, 0.075, 0.0011};  // and those of any kernel for small M
+constexpr StageTimes kMmaTimes{0.2, 0, 0.09, 0.0038};
+constexpr StageTimes kInt8Times{0.24, 0.0052, 0.145, 0.0031};
+constexpr double kWideRowTime = 0.0013;  // for each row of a tile too wide for wgmma to overlap its steps
 constexpr double kItemTime = 0.5;
-constexpr double kBytesPerTime = 24000;  // for each SM
+constexpr double kH100Cycles = 1980;
+constexpr double kReachedBandwidth = 0.945;
+
+// The kernel of one launch.
+struct KernelCosts {
+    StageTimes times = kWgmmaTimes;
+    int fragments = 1;      // of a warp. With two, two N tiles have a warp for each tensor core
+    int tensor_cycles = 0;  // see TensorCycles; wgmma's are in its times
+    int token_bytes;        // of a row in a stage
+
+    KernelCosts(const DeviceContext& device, Precision precision, const Layout& layout, int block_m)
+        : token_bytes(precision == Precision::kBf16 ? 2 * kStageK : kStageK) {
+        if (precision == Precision::kInt8) {
+            token_bytes += token_planes(layout) * kPlaneBytes;
+            tensor_cycles = device.rates.tensor.int8;
+            if (block_m <= kSmallM && device.kernels.int8_small_m_gemm != nullptr) return;
+            times = kInt8Times;
+            fragments = kInt8Fragments;
+        } else if (device.kernels.block_m == kMmaBlockM) {
+            tensor_cycles = device.rates.tensor.bf16;
+            if (block_m > kSmallM) times = kMmaTimes;
+        }
+    }
+
+    // In microseconds on an H100's clock.
+    double stage_time(double n_tiles, double rows) const {
+        n_tiles = std::ceil(n_tiles / fragments) * fragments;
+        const double issuing = times.row * rows + n_tiles * (times.n_tile + times.n_tile_row * rows) +
+                               (rows > kWgmmaNarrowM + 4 ? kWideRowTime * rows : 0);
+        const double multiplying = n_tiles * (rows / 8) * (kStageK / 32.0) * tensor_cycles / kH100Cycles;
+        return times.fixed + std::max(issuing, multiplying);
+    }
+};
 
 // One outcome of the routing.
 struct Outcome {
@@ -38,18 +74,17 @@ Outcome expect(const MoeShape& shape, int block_m, double deviations) {
 }
 
 // Follows the device's Schedule: full rounds, then a last one whose items are cut into parts.
-double predict(const DeviceContext& device, const Geometry& geometry, const GemmParams& params, const Outcome& outcome,
-               int n_tiles) {
+double predict(const DeviceContext& device, const KernelCosts& costs, const Geometry& geometry,
+               const GemmParams& params, const Outcome& outcome, int n_tiles) {
     const double steps = ceil_div(params.size_k, kStageK);
     const double rows = outcome.rows + 4;
     const int blocks = ceil_div(params.total_n_tiles(), n_tiles);
     const double item_bytes =
         outcome.experts / outcome.tiles * params.total_n_tiles() / blocks * steps * 2 * geometry.stage_bytes();
     const auto round_time = [&](double items, double item_n_tiles) {
-        const double step = kStageTime + item_n_tiles * (kNTileTime + kNTileRowTime * rows) +
-                            (rows > kWgmmaNarrowM + 4 ? kWideRowTime * rows : 0);
-        const double busy = steps * step + kItemTime;
-        const double memory = items * item_bytes / (kBytesPerTime * device.sm_count);
+        const double busy =
+            (steps * costs.stage_time(item_n_tiles, rows) + kItemTime) * kH100Cycles / device.rates.cycles;
+        const double memory = items * item_bytes / (kReachedBandwidth * device.rates.bytes);
         const auto fourth = [](double time) { return time * time * time * time; };
         return std::sqrt(std::sqrt(fourth(busy) + fourth(memory)));  // a maximum with a rounded corner
     };
@@ -66,23 +101,26 @@ constexpr int kLookaheadBytes = 64 << 10;
 
 }  // namespace
 
-int choose_block_m(const KernelSet& kernels, const MoeShape& shape) {
+int choose_block_m(const KernelSet& kernels, Precision precision, const MoeShape& shape) {
+    if (precision == Precision::kF32) return kTf32BlockM;
+    const int block_m = precision == Precision::kInt8 ? kMmaBlockM : kernels.block_m;
     // Where even a favoured expert needs few small-M tiles, their lighter kernel wins.
     if (shape.tokens > kSmallM && shape.pairs() <= 2 * int64_t{shape.experts}) return kSmallM;
     // An expert has one row a token at most, unless a token names it twice, and then it just gets more tiles.
-    const int64_t tiles = ceil_div(shape.tokens, kernels.block_m);
-    if (tiles > 1 && shape.top_k < shape.experts) return kernels.block_m;
+    const int64_t tiles = ceil_div(shape.tokens, block_m);
+    if (tiles > 1 && shape.top_k < shape.experts) return block_m;
     return static_cast<int>(round_up(ceil_div(shape.tokens, tiles), shape.tokens <= 8 ? 8 : kernels.m_step));
 }
 
-void configure_pipeline(const DeviceContext& device, const Layout& layout, const MoeShape& shape, Launch& launch) {
+void configure_pipeline(const DeviceContext& device, Precision precision, const Layout& layout, const MoeShape& shape,
+                        Launch& launch) {
     GemmParams& params = launch.params;
     const Geometry geometry(layout);
     const int block_m = params.work.list.block_m.value();
     const int room = device.shared_bytes - kSharedStorageBytes - codebook_bytes(layout);
+    const KernelCosts costs(device, precision, layout, block_m);
     const auto stage_bytes = [&](int n_tiles) {
-        const int token_bytes = params.in_scales != nullptr ? 1 : 2;
-        return round_up(block_m * kStageK * token_bytes + 2 * n_tiles * geometry.stage_bytes(), 1024);
+        return round_up(block_m * costs.token_bytes + 2 * n_tiles * geometry.stage_bytes(), 1024);
     };
     const std::array outcomes = {expect(shape, block_m, -1), expect(shape, block_m, 0), expect(shape, block_m, 1)};
     double least = std::numeric_limits<double>::infinity();
@@ -91,7 +129,7 @@ void configure_pipeline(const DeviceContext& device, const Layout& layout, const
         const int stages = room / stage_bytes(n_tiles);
         if (stages < 2) continue;
         double time = 0;
-        for (const Outcome& outcome : outcomes) time += predict(device, geometry, params, outcome, n_tiles);
+        for (const Outcome& outcome : outcomes) time += predict(device, costs, geometry, params, outcome, n_tiles);
         if (stages == 2) time *= 1.2;
         // Skewed routing makes wider tiles than expected, which want more N tiles.
         if (time < least * (block_m > kSmallM ? 0.95 : 1.01)) least = time, best = n_tiles;
@@ -102,7 +140,7 @@ void configure_pipeline(const DeviceContext& device, const Layout& layout, const
         ceil_div(block_m > kSmallM ? kFlightBytes : kSmallMFlightBytes, 2 * best * geometry.stage_bytes());
     params.stages = std::min({room / params.stage_bytes, std::max(wanted, 4), kMaxStages});
     // Over half of the shared memory, or blocks that start early would pile up on the first idle SMs.
-    launch.grid = {dim3(device.sm_count), 128 * (best + 1),
+    launch.grid = {dim3(device.sm_count), 128 + best * 128 / costs.fragments,
                    std::max(params.stages * params.stage_bytes + codebook_bytes(layout), device.shared_bytes / 2)};
 }
 

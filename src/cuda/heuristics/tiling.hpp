@@ -13,7 +13,7 @@ namespace moeblas::impl::cuda {
 using gpu::MoeShape;
 
 // The widest tile of a call; its GEMMs share it, since they share the work list.
-int choose_block_m(const KernelSet& kernels, const MoeShape& shape);
+int choose_block_m(const KernelSet& kernels, Precision precision, const MoeShape& shape);
 
 struct Launch {
     Kernel<GemmParams> kernel;
@@ -22,7 +22,8 @@ struct Launch {
 };
 
 // Fills in the grid, and the GEMM's schedule and stages.
-void configure_pipeline(const DeviceContext& device, const Layout& layout, const MoeShape& shape, Launch& launch);
+void configure_pipeline(const DeviceContext& device, Precision precision, const Layout& layout, const MoeShape& shape,
+                        Launch& launch);
 
 // For the GEMM in front of `next`, which has no gate and the same work list.
 Lookahead look_ahead_to(const GemmParams& next);

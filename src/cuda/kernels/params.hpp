@@ -72,6 +72,28 @@ struct Work {
     TileList list;             // kListed; the others use only block_m
 };
 
+// ---- Rows of int8
+
+inline constexpr int kInt8Block = 32;
+inline constexpr int kPlaneBytes = 4 * kStageK / kInt8Block;  // an f32 for each block of a stage
+
+// One stage of one token, as scale * codes. A row is its stages' records, and then as many for their residuals. Those
+// are written only for a block with outliers, which says so by a negative scale. It has its sums there too, in full.
+struct alignas(16) TokenRecord {
+    static constexpr float kSumGain = 1.0F / kInt8Block;  // so that no sum overflows
+
+    int8_t codes[kStageK];
+    float scales[4];
+    float sums[4], half_sums[2][4];  // of a block's values and of each 16, for weights with a minimum
+};
+
+constexpr bool has_int8_levels(const Layout& layout) {
+    return !layout.is_float() && layout.codes != Codes::kE4m3 && !layout.has_wide_levels();
+}
+constexpr int groups_of_block(const Layout& layout) { return ceil_div(kInt8Block, layout.group); }
+// What a GEMM needs of a record beside its codes: the scales, and perhaps the sums of its groups.
+constexpr int token_planes(const Layout& layout) { return 1 + (layout.has_minimum() ? groups_of_block(layout) : 0); }
+
 // ---- GEMMs
 
 // out[position] = activation(gate, alpha * scale * input weight * sum + bias) + beta * out[position]
@@ -132,6 +154,7 @@ inline constexpr int kSharedStorageBytes = 4096;  // shared memory beside the st
 inline constexpr int kWgmmaBlockM = 128;
 inline constexpr int kWgmmaNarrowM = 96;  // up to here, there are registers to overlap decoding and multiplying
 inline constexpr int kMmaBlockM = 64;
+inline constexpr int kInt8Fragments = 2;  // of 16 channels, for each warp of the int8 kernel for wide tiles
 inline constexpr int kSmallM = 16;
 inline constexpr int kTf32BlockM = 32;
 inline constexpr int kTf32Threads = 256;
@@ -141,7 +164,9 @@ Kernel<GemmParams> wgmma_kernel(const Layout& layout);
 Kernel<GemmParams> mma_kernel(const Layout& layout);
 Kernel<GemmParams> wgmma_small_m_kernel(const Layout& layout);
 Kernel<GemmParams> mma_small_m_kernel(const Layout& layout);
-Kernel<GemmParams> fp8_kernel(const Layout& layout);  // null for most layouts
+Kernel<GemmParams> fp8_kernel(const Layout& layout);   // null for most layouts
+Kernel<GemmParams> int8_kernel(const Layout& layout);  // these two for a layout that has_int8_levels
+Kernel<GemmParams> int8_small_m_kernel(const Layout& layout);
 Kernel<GemmParams> split_tf32_kernel();
 
 inline constexpr int kDequantizeThreads = 256;

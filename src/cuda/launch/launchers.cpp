@@ -32,15 +32,16 @@ bool is_extreme(const Projection& projection) {
 }  // namespace
 
 Precision resolve(const DeviceContext& device, const gpu::ProjectionProblem& problem) {
-    if (problem.precision == Precision::kF32) return Precision::kF32;
-    if (problem.precision != Precision::kFp8) return Precision::kBf16;
-    if (device.kernels.fp8_gemm == nullptr) {
+    const Precision wanted = problem.precision == Precision::kAuto ? device.kernels.automatic : problem.precision;
+    if (wanted == Precision::kFp8 && device.kernels.fp8_gemm == nullptr) {
         fail(MOEBLAS_UNSUPPORTED, "fp8 precision needs the wgmma kernels on a Hopper card, but {} runs {}",
              device.description, device.kernels.name);
     }
-    const auto has_kernel = [&](const Layout& of) { return device.kernels.fp8_gemm(of).entry != nullptr; };
-    const bool exact = has_kernel(problem.layout) && has_kernel(problem.gate.value_or(problem.layout));
-    return exact ? Precision::kFp8 : Precision::kBf16;
+    const auto is_exact = [&](const Layout& layout) {
+        if (wanted == Precision::kFp8) return device.kernels.fp8_gemm(layout).entry != nullptr;
+        return wanted != Precision::kInt8 || has_int8_levels(layout);
+    };
+    return is_exact(problem.layout) && is_exact(problem.gate.value_or(problem.layout)) ? wanted : Precision::kBf16;
 }
 
 Grid row_grid(int64_t rows, int64_t columns) {
@@ -114,6 +115,7 @@ void Combiner::run(const gpu::Combination& step, const Queue& queue, const View&
 GemmLauncher::GemmLauncher(const DeviceContext& device, const gpu::ProjectionProblem& problem)
     : device_(device),
       precision_(resolve(device, problem)),
+      outliers_(problem.activated ? kActivatedOutliers : kInputOutliers),
       size_n_(static_cast<int32_t>(problem.n)),
       size_k_(static_cast<int32_t>(problem.k)),
       bf16_rows_(problem.bf16_rows),
@@ -128,7 +130,7 @@ GemmLauncher::Scratch GemmLauncher::take(WorkspaceAllocator& allocator, const Mo
 }
 
 Work GemmLauncher::schedule(const MoeShape& shape, const TileList& list) const {
-    return make_work(shape, list, precision_ == Precision::kF32 ? kTf32BlockM : choose_block_m(device_.kernels, shape));
+    return make_work(shape, list, choose_block_m(device_.kernels, precision_, shape));
 }
 
 void GemmLauncher::run(const Work& work, const Rows& rows, const Projection& projection, const Projection& gate,
@@ -151,6 +153,9 @@ GemmLauncher::Pass GemmLauncher::make_pass(const Layout& layout) const {
         pass.kernel = device_.load(split_tf32_kernel());
     } else if (precision_ == Precision::kFp8) {
         pass.kernel = pass.small_m_kernel = device_.load(device_.kernels.fp8_gemm(layout), room);
+    } else if (precision_ == Precision::kInt8) {
+        pass.kernel = pass.small_m_kernel = device_.load(int8_kernel(layout), room);
+        if (const auto own = device_.kernels.int8_small_m_gemm) pass.small_m_kernel = device_.load(own(layout), room);
     } else {
         pass.kernel = device_.load(device_.kernels.gemm(layout), room);
         pass.small_m_kernel = device_.load(device_.kernels.small_m_gemm(layout), room);
@@ -163,12 +168,16 @@ Input GemmLauncher::take_input(WorkspaceAllocator& allocator, int64_t rows, bool
         const int64_t row_bytes = round_up(size_k_, kStageK);
         return {allocator.take<std::byte>(rows * row_bytes), row_bytes, allocator.take<float>(rows)};
     }
+    if (precision_ == Precision::kInt8) {
+        const int64_t row_bytes = 2 * int64_t{sizeof(TokenRecord)} * ceil_div(size_k_, kStageK);
+        return {allocator.take<std::byte>(rows * row_bytes), row_bytes, nullptr};
+    }
     return ready ? Input{} : as_input(take_rows(allocator, rows, size_k_, operand_element(precision_)));
 }
 
 Input GemmLauncher::input_for(const View& x, const Input& spare) const {
-    const bool readable = precision_ != Precision::kFp8 && is_readable(x, operand_element(precision_));
-    return readable ? as_input(x) : spare;
+    const bool bytes = precision_ == Precision::kFp8 || precision_ == Precision::kInt8;
+    return !bytes && is_readable(x, operand_element(precision_)) ? as_input(x) : spare;
 }
 
 Input GemmLauncher::prepare_input(const Queue& queue, const View& x, const Input& spare, int64_t rows) const {
@@ -179,6 +188,14 @@ Input GemmLauncher::prepare_input(const Queue& queue, const View& x, const Input
                      {dim3(static_cast<unsigned>(ceil_div(rows, kRowThreads / threads))), kRowThreads},
                      Quantize{x, spare.rows, spare.scales, static_cast<int32_t>(rows), size_k_,
                               static_cast<int32_t>(spare.row_bytes), threads});
+        return spare;
+    }
+    if (precision_ == Precision::kInt8) {
+        const int stages = ceil_div(size_k_, kStageK);
+        queue.launch(quantize_int8_kernel(),
+                     {dim3(static_cast<unsigned>(ceil_div(rows, kQuantizeInt8Rows) * stages)), kRowThreads},
+                     QuantizeInt8{x, reinterpret_cast<TokenRecord*>(spare.rows), static_cast<int32_t>(rows), size_k_,
+                                  stages, outliers_});
         return spare;
     }
     const Element element = operand_element(precision_);
@@ -195,6 +212,7 @@ std::string GemmLauncher::kernels() const {
     const std::string layouts =
         (gate_ && gate_->layout != main_.layout ? describe(gate_->layout) + ", then " : "") + describe(main_.layout);
     if (precision_ == Precision::kF32) return fmt::format("split tf32 mma on {}", layouts);
+    if (precision_ == Precision::kInt8) return fmt::format("int8 mma on {}", layouts);
     return fmt::format("{} {} on {}", precision_ == Precision::kFp8 ? "fp8" : "bf16", device_.kernels.name, layouts);
 }
 
@@ -244,7 +262,7 @@ Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands&
         return {pass.kernel, {dim3(static_cast<unsigned>(blocks)), kTf32Threads}, params};
     }
     Launch launch{work.list.block_m.value() > kSmallM ? pass.kernel : pass.small_m_kernel, {}, params};
-    configure_pipeline(device_, pass.layout, shape, launch);
+    configure_pipeline(device_, precision_, pass.layout, shape, launch);
     return launch;
 }
 

@@ -97,7 +97,7 @@ public:
              const Scratch& scratch, const gpu::Output& output, const Queue& queue) const;
 
     // The same in parts, for the experts' two GEMMs.
-    // Room to convert an input into. One that is `ready`, from take_rows, needs it only on the way to E4M3.
+    // Room to convert an input into. One that is `ready`, from take_rows, needs it only on the way to 8 bits.
     Input take_input(WorkspaceAllocator& allocator, int64_t rows, bool ready = false) const;
     // `x` itself if GEMMs can read it, and otherwise `spare`.
     Input input_for(const View& x, const Input& spare) const;
@@ -128,6 +128,7 @@ private:
 
     const DeviceContext& device_;
     Precision precision_;
+    OutlierTest outliers_;
     int32_t size_n_, size_k_;
     bool bf16_rows_;
     Pass main_;

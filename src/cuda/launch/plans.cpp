@@ -103,8 +103,9 @@ public:
         if (call.chosen_ids) parts.router.ids = call.chosen_ids;
         if (call.chosen_weights) parts.router.weights = call.chosen_weights;
         if (!call.ids.ids || problem_.shared_gate) {
-            routed.x = router_.run(queue, call.tokens, call.x, problem_.routed.problem.precision == Precision::kAuto,
-                                   parts.router);
+            routed.x =
+                router_.run(queue, call.tokens, call.x,
+                            resolve(device_, gpu::up_of(problem_.routed.problem)) == Precision::kBf16, parts.router);
         }
         if (!call.ids.ids) {
             routed.ids.ids = parts.router.ids;

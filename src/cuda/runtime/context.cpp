@@ -1,5 +1,7 @@
 #include "cuda/runtime/context.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <iterator>
 #include <string_view>
@@ -23,19 +25,37 @@ KernelSet choose_kernels(const cudaDeviceProp& device, const KernelChoice& wante
                         kWgmmaBlockM, 8, fp8_kernel, quantize_kernel});
 #endif
 #ifdef MOEBLAS_WITH_MMA
-    if (device.major >= 8)
-        sets.push_back({"mma", mma_kernel, mma_small_m_kernel, mma_transposed_kernel, mma_peak_kernel, kMmaBlockM, 16});
+    KernelSet mma{"mma", mma_kernel, mma_small_m_kernel, mma_transposed_kernel, mma_peak_kernel, kMmaBlockM, 16};
+    mma.int8_small_m_gemm = int8_small_m_kernel;
+    KernelSet imma = mma;
+    imma.name = "imma";
+    imma.automatic = Precision::kInt8;
+    if (prefers_int8(tensor_cycles(device.major, device.minor))) std::swap(mma, imma);
+    sets.insert(sets.end(), {mma, imma});
 #endif
     if (device.major < 8) {
         fail(MOEBLAS_UNSUPPORTED, "{} has compute capability {}.{}, and 8.0 or later is needed", device.name,
              device.major, device.minor);
     }
     if (sets.empty()) fail_for_lack_of_code(device.name);
+    std::vector<std::string_view> names;
     for (const KernelSet& kernels : sets) {
+        names.emplace_back(kernels.name);
         if (wanted.name.empty() || wanted.name == kernels.name) return kernels;
     }
     fail(MOEBLAS_UNSUPPORTED, "{} is '{}', but this build offers {} on {}", wanted.source, wanted.name,
-         sets.size() > 1 ? "wgmma and mma" : sets[0].name, device.name);
+         fmt::join(names, ", "), device.name);
+}
+
+Rates ask_for_rates(int index, const cudaDeviceProp& device) {
+    const auto megahertz = [index](cudaDeviceAttr clock) {
+        int kilohertz = 0;
+        check(cudaDeviceGetAttribute(&kilohertz, clock, index), "describing the device");
+        return std::max(kilohertz, 1) / 1e3;
+    };
+    const double bytes_a_cycle = std::max(device.memoryBusWidth, 8) / 4.0;  // on both edges
+    return {tensor_cycles(device.major, device.minor), megahertz(cudaDevAttrClockRate),
+            bytes_a_cycle * megahertz(cudaDevAttrMemoryClockRate)};
 }
 
 // The library links no driver, so that it starts without one.
@@ -107,6 +127,7 @@ DeviceContext::DeviceContext(int device_index, const KernelChoice& wanted) : ind
     memory_bytes = static_cast<int64_t>(device.totalGlobalMem);
     sm_count = device.multiProcessorCount;
     shared_bytes = static_cast<int>(device.sharedMemPerBlockOptin);
+    rates = ask_for_rates(index, device);
     kernels = choose_kernels(device, wanted);
 }
 
@@ -121,6 +142,7 @@ void DeviceContext::open() {
         load(activation_kernels(function, true).forward);
         load(activation_kernels(function, true).backward);
     }
+    load(quantize_int8_kernel());
     if (kernels.quantize != nullptr) load(kernels.quantize());
     // What counts is the code and not the GPU: PTX for sm_80 has no waits, wherever it runs.
     overlaps = load_untyped(reinterpret_cast<const void*>(sort_kernel().entry), 0).ptxVersion >= 90;

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "backend/options.hpp"
+#include "cuda/heuristics/rates.hpp"
 #include "cuda/kernels/backward/params.hpp"
 #include "cuda/kernels/moe/params.hpp"
 
@@ -51,6 +52,8 @@ struct KernelSet {
     int block_m, m_step;
     Kernel<GemmParams> (*fp8_gemm)(const Layout&) = nullptr;
     Kernel<Quantize> (*quantize)() = nullptr;
+    Kernel<GemmParams> (*int8_small_m_gemm)(const Layout&) = nullptr;  // or else int8_kernel takes those tiles too
+    Precision automatic = Precision::kBf16;
 };
 
 struct Grid {
@@ -64,7 +67,8 @@ struct DeviceContext {
     std::string description;
     int64_t memory_bytes;
     int sm_count;
-    int shared_bytes;       // the most that one block can have
+    int shared_bytes;  // the most that one block can have
+    Rates rates;
     KernelSet kernels;      // the best that the GPU and the build have, unless MOEBLAS_CUDA_KERNELS names one
     bool overlaps = false;  // kernels wait for their predecessors themselves, so they may start early
 

@@ -7,11 +7,11 @@
 namespace moeblas::impl::cuda {
 
 template <Layout L, int Start = 0>
-MOEBLAS_DEVICE void load_unit(const uint8_t* chunk, int slot, Unit<L>& unit) {
+MOEBLAS_DEVICE void load_unit(const uint8_t* chunk, int slot, Unit<L>& unit, int lane = threadIdx.x % 4) {
     constexpr Geometry kGeometry(L);
     if constexpr (Start < kGeometry.unit_bytes) {
         constexpr int kBytes = kGeometry.slice_bytes(Start);
-        const uint8_t* slice = chunk + kGeometry.units * Start + kGeometry.unit_index(slot, threadIdx.x % 4) * kBytes;
+        const uint8_t* slice = chunk + kGeometry.units * Start + kGeometry.unit_index(slot, lane) * kBytes;
         if constexpr (kBytes == 1) {
             static_assert(Start % 4 == 2);
             unit.words[Start / 4] |= *slice << 16;
@@ -23,7 +23,7 @@ MOEBLAS_DEVICE void load_unit(const uint8_t* chunk, int slot, Unit<L>& unit) {
             const Slice words = *reinterpret_cast<const Slice*>(slice);
             memcpy(unit.words + Start / 4, &words, kBytes);
         }
-        load_unit<L, Start + kBytes>(chunk, slot, unit);
+        load_unit<L, Start + kBytes>(chunk, slot, unit, lane);
     }
 }
 

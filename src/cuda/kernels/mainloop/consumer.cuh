@@ -96,34 +96,46 @@ MOEBLAS_DEVICE void stand_by(int size_k, Pipeline& pipeline) {
 template <class Arch, Layout L>
 MOEBLAS_DEVICE void consume(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline,
                             const uint8_t* codebook, int warp) {
+    // A warp with two fragments does the work of two of a warpgroup's four, whose channels are 16 apart.
+    constexpr int kFragments = Arch::kFragments, kWarps = 4 / kFragments;
+    static_assert(kFragments <= 2);
+    const bool gated = params.gate != nullptr;
+    const int group = warp / kWarps;
+    const auto quarter = [&](int fragment) {
+        return gated ? warp % kWarps + 2 * fragment : warp % kWarps * kFragments + fragment;
+    };
     ThreadChannels channels{.extreme = can_be_extreme(L) && params.extreme, .codebook = codebook};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-        const OperandChannel place = operand_channel(params.gate != nullptr, warp % 4, row);
-        channels.strip_offset[row] = (warp / 4 * 2 + place.strip) * Geometry(L).stage_bytes();
+        const OperandChannel place = operand_channel(gated, quarter(0), row);
+        channels.strip_offset[row] = (group * 2 + place.strip) * Geometry(L).stage_bytes();
         channels.slot[row] = channel_slot(place.channel);
     }
     for (int round = 0; round < scheduler.rounds(); ++round) {
         WorkTile item = scheduler.item(round);
         const int rows = item.tile.m = uniform(item.tile.m);
-        const int n_tile = item.first_n_tile + warp / 4;
+        const int n_tile = item.first_n_tile + group;
         const auto run = [&](auto block_m) {
-            float sums[block_m / 2] = {};
+            float sums[kFragments][block_m / 2] = {};
             constexpr float kGain = sum_gain(L), kExtremeGain = sum_gain(L, true);
             float gain = channels.extreme ? kExtremeGain : kGain;
             if constexpr (Arch::kTokenBytes == 1) {
-                Arch::template multiply_item<L>(params, scheduler, item.tile, channels, pipeline, sums);
-                gain = 1;
+                gain = Arch::template multiply_item<L>(params, scheduler, item.tile, channels, pipeline, sums);
             } else if constexpr (block_m < Arch::kBlockM && has_small_units(L) && Arch::kAsynchronous) {
-                multiply_overlapped<Arch, L>(params.size_k, rows, channels, pipeline, sums);
+                multiply_overlapped<Arch, L>(params.size_k, rows, channels, pipeline, sums[0]);
             } else {
-                multiply_in_turn<Arch, L>(params.size_k, rows, channels, pipeline, sums);
+                multiply_in_turn<Arch, L>(params.size_k, rows, channels, pipeline, sums[0]);
             }
-            Epilogue(params, item.tile, scheduler.positions(), n_tile, warp % 4, gain).store(sums);
+#pragma unroll 1
+            for (int fragment = 0; fragment < kFragments; ++fragment) {
+                Epilogue(params, item.tile, scheduler.positions(), n_tile, quarter(fragment), gain).store(sums[0]);
+#pragma unroll
+                for (int i = 0; i < block_m / 2; ++i) sums[0][i] = sums[kFragments - 1][i];
+            }
         };
-        if (warp / 4 >= item.n_tiles) {
+        if (group >= item.n_tiles) {
             stand_by(params.size_k, pipeline);
-        } else if (rows > Arch::kNarrowM) {
+        } else if (Arch::kNarrowM < Arch::kBlockM && rows > Arch::kNarrowM) {
             run(std::integral_constant<int, Arch::kBlockM>{});
         } else {
             run(std::integral_constant<int, Arch::kNarrowM>{});

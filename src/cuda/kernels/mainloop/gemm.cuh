@@ -1,5 +1,5 @@
-// The main loop for `auto` and `fp8` precision: a persistent, warp-specialized grouped GEMM that serves every layout,
-// from one row an expert to thousands. Hopper's instances are in ../sm90, and other GPUs' in ../sm80.
+// The main loop for `bf16`, `int8` and `fp8` precision: a persistent, warp-specialized grouped GEMM that serves every
+// layout, from one row an expert to thousands. Hopper's instances are in ../sm90, and other GPUs' in ../sm80.
 //
 //                      one block, alone on its SM
 //     weights ---TMA or cp.async---+                      +--> warpgroup 1: dequantize, MMA, epilogue (64 channels)
@@ -23,28 +23,40 @@
 
 namespace moeblas::impl::cuda {
 
+// What an Arch need not say.
+struct ArchDefaults {
+    static constexpr int kFragments = 1;  // of 16 channels, for each warp
+
+    static constexpr bool takes(const Layout&) { return true; }
+    static constexpr int planes(const Layout&) { return 0; }  // see token_planes
+    static MOEBLAS_DEVICE void become_producer() {}
+    static MOEBLAS_DEVICE void become_consumer() {}
+};
+
 template <class Arch, size_t LayoutIndex>
-__global__ __launch_bounds__((kMaxNTiles + 1) * 128, 1) void pipelined_gemm(const __grid_constant__ GemmParams params) {
+__global__ __launch_bounds__(128 + kMaxNTiles * 128 / Arch::kFragments,
+                             1) void pipelined_gemm(const __grid_constant__ GemmParams params) {
     constexpr Layout L = kLayouts[LayoutIndex];
+    constexpr int kPlanes = Arch::planes(L);
     __shared__ SharedStorage shared;
     constexpr int kWeightThreads = 2 * kMaxNTiles * Arch::kThreadsPerStrip;
     if (threadIdx.x < params.stages) {
         StageBarriers& barriers = shared.barriers[threadIdx.x];
         barrier_init(shared_address(&barriers.full), kWeightThreads + (Arch::kAsynchronous ? 32 : kTokenThreads));
-        barrier_init(shared_address(&barriers.empty), 128 * params.schedule.n_tiles);
+        barrier_init(shared_address(&barriers.empty), 128 / Arch::kFragments * params.schedule.n_tiles);
         barrier_init(shared_address(&barriers.landed), kTokenThreads);
         fence_async_proxy();
     }
     await_work(params.work, shared.few);
     const TileScheduler scheduler(params.work, shared.few, params.schedule);
-    const Pipeline pipeline(params, shared, Arch::kTokenBytes);
+    const Pipeline pipeline(params, shared, Arch::kTokenBytes, kPlanes);
     const int warp = uniform(threadIdx.x / 32);
     if (warp < 4) {
         Arch::become_producer();
         if (warp >= 2) {
             wait_for_previous_kernel();
             let_next_kernel_start();
-            produce_tokens<Arch>(params, scheduler, pipeline, shared.input_rows);
+            produce_tokens<Arch, kPlanes>(params, scheduler, pipeline, shared.input_rows);
         } else if (Arch::kAsynchronous && warp == 1) {
             publish_tokens(params, scheduler, pipeline);
         } else if (threadIdx.x < kWeightThreads) {
@@ -65,7 +77,7 @@ template <class Arch>
 Kernel<GemmParams> pipelined_gemm_kernel(const Layout& layout) {
     Kernel<GemmParams> kernel{};
     unroll<kLayouts.size()>([&](auto index) {
-        if constexpr (is_built(index)) {
+        if constexpr (is_built(index) && Arch::takes(kLayouts[index])) {
             if (layout == kLayouts[index]) kernel = {pipelined_gemm<Arch, index>};
         }
     });

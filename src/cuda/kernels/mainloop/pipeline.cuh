@@ -1,6 +1,6 @@
 // The GEMM's shared memory: a ring of stages that producers fill and consumers empty, with mbarriers between them.
 //
-//     a stage    | tokens: block_m by 128 | strip 0 | strip 1 | ... two strips for each N tile |
+//     a stage    | tokens: block_m by 128 | planes, with int8 | strip 0 | strip 1 | ... two strips for each N tile |
 //
 //     producers  wait for `empty`, copy, and arrive on `full` (with wgmma, tokens go through `landed` first)
 //     consumers  wait for `full`, multiply, and arrive on `empty`
@@ -34,13 +34,15 @@ extern __shared__ __align__(kSwizzleBytes) uint8_t stage_memory[];
 // A thread's place in the pipeline of stages. A stage has its tokens, then its strips.
 class Pipeline {
 public:
-    MOEBLAS_DEVICE Pipeline(const GemmParams& params, SharedStorage& shared, int token_bytes)
+    MOEBLAS_DEVICE Pipeline(const GemmParams& params, SharedStorage& shared, int token_bytes, int planes)
         : params_(params),
-          row_bytes_(kStageK * token_bytes),
+          value_bytes_(kStageK * token_bytes),
+          row_bytes_(value_bytes_ + planes * kPlaneBytes),
           first_stage_(uniform(shared_address(stage_memory))),
           first_barrier_(uniform(shared_address(shared.barriers))) {}
 
     MOEBLAS_DEVICE uint32_t tokens() const { return first_stage_ + slot_ * params_.stage_bytes; }
+    MOEBLAS_DEVICE uint32_t planes() const { return tokens() + params_.work.list.block_m.value() * value_bytes_; }
     MOEBLAS_DEVICE uint32_t strips() const { return tokens() + params_.work.list.block_m.value() * row_bytes_; }
     MOEBLAS_DEVICE uint32_t full() const { return first_barrier_ + slot_ * sizeof(StageBarriers); }
     MOEBLAS_DEVICE uint32_t empty() const { return full() + offsetof(StageBarriers, empty); }
@@ -55,7 +57,7 @@ public:
 
 private:
     const GemmParams& params_;
-    int row_bytes_;
+    int value_bytes_, row_bytes_;
     uint32_t first_stage_, first_barrier_;
     int slot_ = 0;
     uint32_t parity_ = 0;

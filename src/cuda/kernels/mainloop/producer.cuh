@@ -39,11 +39,23 @@ MOEBLAS_DEVICE void look_ahead(const GemmParams& params, const FewList& few) {
     Arch::prefetch(next.weights + (int64_t{item.tile.expert} * next.strips + strip) * next.strip_bytes, next.bytes);
 }
 
+// One row's share of each plane: see token_planes.
+template <int Planes>
+MOEBLAS_DEVICE void copy_planes(uint32_t to, int block_m, const TokenRecord& record) {
+    copy_async(to, record.scales);
+#pragma unroll
+    for (int plane = 1; plane < Planes; ++plane) {
+        copy_async(to + plane * block_m * kPlaneBytes, Planes == 2 ? record.sums : record.half_sums[plane - 1]);
+    }
+}
+
 // Eight threads copy a row, 128 bytes at a time. Rows past the tile's end stay stale, and are never stored.
-template <class Arch>
+template <class Arch, int Planes>
 MOEBLAS_DEVICE void produce_tokens(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline,
                                    uint32_t (&input_rows)[8][kWgmmaBlockM / 8]) {
     constexpr int kBlocks = Arch::kTokenBytes, kGroupBytes = kBlocks * kSwizzleBytes;
+    constexpr int kStep = Planes > 0 ? sizeof(TokenRecord) : 128 * kBlocks;
+    static_assert(Planes == 0 || Arch::kBlockM <= kTokenThreads);
     const int piece = threadIdx.x % 8, first_row = threadIdx.x % kTokenThreads / 8;
     const uint32_t row_bytes = params.in_row_bytes;
     uint32_t* mine = input_rows[first_row];
@@ -59,10 +71,10 @@ MOEBLAS_DEVICE void produce_tokens(const GemmParams& params, const TileScheduler
         __syncwarp();
         const std::byte* column = params.in + 16 * piece;
 #pragma unroll 1
-        for (int left = params.size_k; left > 0; left -= kStageK, column += 128 * kBlocks, pipeline.advance()) {
+        for (int left = params.size_k; left > 0; left -= kStageK, column += kStep, pipeline.advance()) {
             uint32_t to = pipeline.tokens() + first_row * 128 + (piece ^ first_row) * 16;
             pipeline.wait_empty();
-            if (left >= kStageK || Arch::kTokenBytes == 1) {  // E4M3 rows have whole stages
+            if (left >= kStageK || Arch::kTokenBytes == 1) {  // rows of bytes have whole stages
                 // Four rows at a time, chunk by chunk: a copy holds its address register for long, and in this order
                 // each row has a register of its own.
 #pragma unroll 1
@@ -83,6 +95,11 @@ MOEBLAS_DEVICE void produce_tokens(const GemmParams& params, const TileScheduler
                                column + uint64_t{mine[i / kStageChunks]} * row_bytes + 128 * chunk,
                                2 * min(max(values, 0), 8));
                 }
+            }
+            if (Planes > 0 && piece < count) {
+                const std::byte* record = column - 16 * piece + uint64_t{mine[piece]} * row_bytes;
+                copy_planes<Planes>(pipeline.planes() + (first_row + 8 * piece) * kPlaneBytes,
+                                    params.work.list.block_m.value(), *reinterpret_cast<const TokenRecord*>(record));
             }
             barrier_arrive_after_copies(Arch::kAsynchronous ? pipeline.landed() : pipeline.full());
         }

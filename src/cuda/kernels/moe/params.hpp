@@ -91,6 +91,16 @@ struct Quantize {
 };
 Kernel<Quantize> quantize_kernel();
 
+struct QuantizeInt8 {
+    View from;
+    TokenRecord* to;
+    int32_t rows, columns;
+    Divisor stages;
+    OutlierTest test;
+};
+inline constexpr int kQuantizeInt8Rows = kRowThreads / 8;  // a block takes one stage of these
+Kernel<QuantizeInt8> quantize_int8_kernel();
+
 struct Combine {
     View parts;  // by position; rows are 16-byte aligned and padded to 8 values
     ExpertIds ids;

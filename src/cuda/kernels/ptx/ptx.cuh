@@ -18,6 +18,12 @@ MOEBLAS_DEVICE T uniform(T value) {
     return __shfl_sync(kAllLanes, value, 0);
 }
 
+// Likewise for a value that differs between lanes.
+MOEBLAS_DEVICE int pinned(int value) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+    return value;
+}
+
 MOEBLAS_DEVICE const uint8_t* shared_pointer(uint32_t address) {
     return static_cast<const uint8_t*>(__cvta_shared_to_generic(address));
 }
@@ -90,6 +96,18 @@ MOEBLAS_DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
 // A thread must not exit while its copies are in flight.
 MOEBLAS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+MOEBLAS_DEVICE void prefetch_if(bool wanted, const void* from) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p prefetch.global.L1 [%1]; }" ::"r"(uint32_t{wanted}),
+                 "l"(from));
+}
+
+// Four matrices of 8 by 8 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
+MOEBLAS_DEVICE void load_matrices(uint32_t row, uint32_t (&to)[4]) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row));
+}
+
 // ---- Arithmetic
 
 // Unlike fminf and fmaxf, these pass a NaN on.
@@ -101,6 +119,18 @@ MOEBLAS_DEVICE float at_most(float value, float limit) {
 MOEBLAS_DEVICE float at_least(float value, float limit) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
     return value;
+}
+
+// word ^ (bits & mask), in one instruction even where two of them are constants.
+MOEBLAS_DEVICE uint32_t flip_masked(uint32_t word, uint32_t bits, uint32_t mask) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x78;" : "+r"(word) : "r"(bits), "r"(mask));
+    return word;
+}
+
+MOEBLAS_DEVICE uint32_t round_to_tf32(float value) {
+    uint32_t bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+    return bits;
 }
 
 template <class To, class From>

@@ -13,13 +13,10 @@ MOEBLAS_DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32
 }
 
 template <class Copy, int BlockM>
-struct Mma : Copy {
+struct Mma : ArchDefaults, Copy {
     static constexpr int kBlockM = BlockM, kNarrowM = BlockM / 2, kTokenBytes = 2;
     static constexpr bool kAsynchronous = false;
     using Sums = float[kBlockM / 2];
-
-    static MOEBLAS_DEVICE void become_producer() {}
-    static MOEBLAS_DEVICE void become_consumer() {}
 
     template <int Count>
     static MOEBLAS_DEVICE void multiply(float (&sums)[Count], const uint32_t (&a)[4][4], uint32_t tokens, int rows) {
@@ -32,10 +29,8 @@ struct Mma : Copy {
             for (int i = 0; i < 2 * kTogether; ++i) {
                 const int half = i / kTogether, group = first + i % kTogether;
                 uint32_t b[4];
-                asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                             : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                             : "r"(tokens + group * kStageChunks * kSwizzleBytes +
-                                   (row * 128 + ((4 * half + piece) ^ row) * 16)));
+                load_matrices(
+                    tokens + group * kStageChunks * kSwizzleBytes + (row * 128 + ((4 * half + piece) ^ row) * 16), b);
                 mma(sums + 4 * group, a[2 * half], b[0], b[1]);
                 mma(sums + 4 * group, a[2 * half + 1], b[2], b[3]);
             }

@@ -45,9 +45,10 @@ struct Fp8 : Warpgroups<1> {
     static constexpr int kNarrowM = 32;
 
     template <Layout L, int Count>
-    static MOEBLAS_DEVICE void multiply_item(const GemmParams& params, const TileScheduler& scheduler,
-                                             const MTile& tile, const ThreadChannels& channels, Pipeline& pipeline,
-                                             float (&sums)[Count]) {
+    static MOEBLAS_DEVICE float multiply_item(const GemmParams& params, const TileScheduler& scheduler,
+                                              const MTile& tile, const ThreadChannels& channels, Pipeline& pipeline,
+                                              float (&fragments)[1][Count]) {
+        float(&sums)[Count] = fragments[0];
         // Lanes fetch the tokens' scales side by side, long before they are needed.
         float token_scales[Count / 16];
 #pragma unroll
@@ -70,6 +71,7 @@ struct Fp8 : Warpgroups<1> {
                 __shfl_sync(kAllLanes, token_scales[i / 16], i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
             sums[i] = sums[i] * (scales[i / 2 % 2].current * kGain) * of_token;
         });
+        return 1;
     }
 
 private:

@@ -54,7 +54,7 @@
 namespace moeblas::impl::cuda {
 
 template <int TokenBytes>
-struct Warpgroups : TmaCopy {
+struct Warpgroups : ArchDefaults, TmaCopy {
     static constexpr int kBlockM = kWgmmaBlockM, kTokenBytes = TokenBytes;
     static constexpr bool kAsynchronous = true;
 
