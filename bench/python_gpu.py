@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times a MoE block from PyTorch on a CUDA card: its backward pass, training, transformers' own block, and a split."""
+"""Times a MoE block from PyTorch on a CUDA card: its backward pass, training, transformers' own block, and a cache."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from shapes import LAYERS
 import moeblas
 import moeblas.torch
 
-PARTS = ["backward", "training", "transposed", "transformers", "split"]
+PARTS = ["backward", "training", "transposed", "transformers", "cache"]
 
 
 def microseconds(work: Callable[[], object], calls: int = 10, rounds: int = 3) -> float:
@@ -121,20 +121,18 @@ def compare_with_transformers(shape: str, layer: moeblas.torch.MoELayer, batches
         )
 
 
-def time_split(shape: str, recipe: moeblas.Recipe) -> None:
-    """With every fourth expert on the CPU."""
-    experts, _, hidden, _ = LAYERS[shape]
-    split = moeblas.torch.SplitLayer(recipe, np.arange(experts) % 4 != 0)
-    on_host = moeblas.torch.MoELayer(recipe)
-    for tokens in (1, 64, 512):
-        x = torch.randn(10, tokens, hidden, dtype=torch.bfloat16, device="cuda")
+def time_cache(shape: str, recipe: moeblas.Recipe, layer: moeblas.torch.MoELayer) -> None:
+    """With room for half of the experts. Random tokens choose all alike, which is the worst that a cache can meet."""
+    cache = moeblas.torch.ExpertCache(layer.packed.nbytes // 2)
+    cached, on_host = moeblas.torch.MoELayer(recipe, "cuda", cache=cache), moeblas.torch.MoELayer(recipe)
 
-        def each(layer: torch.nn.Module, inputs: torch.Tensor) -> float:
-            return microseconds(lambda: [layer(batch) for batch in inputs], calls=1) / len(inputs)
+    def each(layer: torch.nn.Module, inputs: torch.Tensor) -> str:
+        return f"{microseconds(lambda: [layer(batch) for batch in inputs], calls=1) / len(inputs):.0f} us"
 
-        print(
-            f"{shape}, {tokens} tokens: split {each(split, x):.0f} us, all on the CPU {each(on_host, x.cpu()):.0f} us"
-        )
+    for tokens, calls in ((1, 100), (64, 5), (512, 2)):
+        x = torch.randn(calls, tokens, layer.packed.hidden, dtype=torch.bfloat16, device="cuda")
+        times = f"cached {each(cached, x)}, all on the CPU {each(on_host, x.cpu())}, all on the card {each(layer, x)}"
+        print(f"{shape}, {tokens} tokens: {times}")
 
 
 def main() -> None:
@@ -154,8 +152,8 @@ def main() -> None:
             print(f"{shape}, {tokens} tokens, transposed:", time_transposed(layer, tokens))
         if "transformers" in args.what:
             compare_with_transformers(shape, layer, [1, 8, 64, 512, 4096])
-        if "split" in args.what:
-            time_split(shape, recipe)
+        if "cache" in args.what:
+            time_cache(shape, recipe, layer)
 
 
 if __name__ == "__main__":

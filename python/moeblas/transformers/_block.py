@@ -123,7 +123,11 @@ class FusedBlock(nn.Module):
         # Rounded logits would change which experts are chosen.
         with torch.autocast(x.device.type, enabled=False):
             bias = tensors["router_bias"].float() if "router_bias" in tensors else None
-            logits = nn.functional.linear(x.float(), tensors["router"].float(), bias)
+            if x.is_cuda and torch.compiler.is_compiling() and x.numel() == x.shape[-1]:
+                # Inductor makes one kernel of this, and three of a matrix product.
+                logits = (x.float()[..., None, :] * tensors["router"].float()).sum(-1) + (0 if bias is None else bias)
+            else:
+                logits = nn.functional.linear(x.float(), tensors["router"].float(), bias)
         return route(logits, self._modules["experts"].packed.routing, selection_bias=tensors.get("selection_bias"))
 
     def _with_shared(self, x: Tensor, y: Tensor) -> Tensor:
