@@ -175,30 +175,33 @@ MOEBLAS_DEVICE void publish(const TransposedParams& params, const TileScheduler&
     }
 }
 
-// A warp's 16 channels of one chunk. The epilogue wants the even columns of each 16 in front of the odd ones, so a
-// matrix of 8 by 8 is made of the even or the odd halves of two pairs.
-template <class Arch>
-MOEBLAS_DEVICE void store_decoded(uint32_t chunk, const uint32_t (&operands)[4][4]) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-    const uint32_t to = chunk + swizzled(lane / 16 * 8 + lane % 2 * 4 + lane % 8 / 2, 2 * warp + lane / 8 % 2);
+// A thread's two channels are neighbours, and so make a word of a row. The epilogue wants the even columns of each 16
+// in front of the odd ones.
+MOEBLAS_DEVICE void store_decoded(uint32_t chunk, int channel, const uint32_t (&operands)[4][4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const uint32_t* pairs = operands[i];
-        Arch::store_transposed(to + 16 * i * 128,
-                               {__byte_perm(pairs[0], pairs[2], 0x5410), __byte_perm(pairs[1], pairs[3], 0x5410),
-                                __byte_perm(pairs[0], pairs[2], 0x7632), __byte_perm(pairs[1], pairs[3], 0x7632)});
+    for (int half = 0; half < 2; ++half) {
+        const uint32_t to = chunk + swizzled(4 * half + threadIdx.x % 4, channel / 8) + channel % 8 * 2;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const uint32_t* pairs = operands[i / 2] + 2 * half;
+            asm volatile("st.shared.b32 [%0], %1;" ::"r"(to + i * 8 * 128),
+                         "r"(__byte_perm(pairs[0], pairs[1], i % 2 == 0 ? 0x5410 : 0x7632))
+                         : "memory");
+        }
     }
 }
 
-// Each warp takes 16 of a slot's 64 channels.
+// Each warp takes 8 channels of both strips, so that neither its loads nor its stores meet bank conflicts.
 template <class Arch, Layout L>
 MOEBLAS_DEVICE void dequantize(LayoutTag<L>, const TransposedParams& params, int first_n_tile, int n_tiles,
                                Ring<Arch, kPacked>& packed, Ring<Arch, kDecoded>& decoded) {
     constexpr int kStageBytes = Geometry(L).stage_bytes();
     constexpr bool kSmallUnits = Geometry(L).unit_bytes <= 16;
     const GemmParams& gemm = params.gemm;
-    const int warp = threadIdx.x / 32 % 4, channel = 16 * warp + threadIdx.x % 32 / 4;
-    const ThreadChannels channels{.slot = {channel_slot(channel % kStripN), channel_slot(channel % kStripN + 8)},
+    uint32_t thread = threadIdx.x;
+    asm volatile("" : "+r"(thread));  // or the compiler would work out every layout's offsets ahead, and spill them
+    const int strip = thread / 16 % 2, channel = kStripN * strip + thread / 32 % 4 * 8 + thread % 16 / 4 * 2;
+    const ThreadChannels channels{.slot = {channel_slot(channel % kStripN), channel_slot(channel % kStripN + 1)},
                                   .extreme = can_be_extreme(L) && gemm.extreme,
                                   .codebook = gemm.codebook};
 #pragma unroll 1
@@ -208,7 +211,7 @@ MOEBLAS_DEVICE void dequantize(LayoutTag<L>, const TransposedParams& params, int
         decoded.wait_empty();
 #pragma unroll 1
         for (int tile = 0; tile < n_tiles; ++tile) {
-            const StageDecoder<L> decoder(shared_pointer(packed.data() + (2 * tile + warp / 2) * kStageBytes), channels,
+            const StageDecoder<L> decoder(shared_pointer(packed.data() + (2 * tile + strip) * kStageBytes), channels,
                                           (first_n_tile + tile) % 2, true);
             Unit<L> units[kStageChunks][2];
             if constexpr (kSmallUnits) decoder.load(0, units[0]), decoder.load(1, units[1]);
@@ -221,10 +224,10 @@ MOEBLAS_DEVICE void dequantize(LayoutTag<L>, const TransposedParams& params, int
                     asm volatile("");  // keeps this a branch
 #pragma unroll
                     for (int i = 0; i < 16; ++i) {
-                        if (channel + i % 2 * 8 >= left) operands[i / 4][i % 4] = 0;
+                        if (channel + i % 2 >= left) operands[i / 4][i % 4] = 0;
                     }
                 }
-                store_decoded<Arch>(decoded.data() + (2 * tile + chunk) * kDecodedChunkBytes, operands);
+                store_decoded(decoded.data() + (2 * tile + chunk) * kDecodedChunkBytes, channel, operands);
             });
         }
         arrive_as_warp(decoded.landed(), packed.empty());

@@ -12,20 +12,6 @@ struct TransposedMma : CpAsyncCopy {
     static MOEBLAS_DEVICE void become_dequantizer() {}
     static MOEBLAS_DEVICE void become_multiplier() {}
 
-    // As Hopper's stmatrix: lane i gives the address for column i % 8 of matrix i / 8.
-    static MOEBLAS_DEVICE void store_transposed(uint32_t to, uint4 matrices) {
-        const auto words = bits_as<std::array<uint32_t, 4>>(matrices);
-        const int lane = threadIdx.x % 32;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const uint32_t at = __shfl_sync(kAllLanes, to, 8 * i + lane / 4) + lane % 4 * 4;
-            asm volatile("{ .reg .b32 word; movmatrix.sync.aligned.m8n8.trans.b16 word, %1; st.shared.b32 [%0], word; }"
-                         :
-                         : "r"(at), "r"(words[i])
-                         : "memory");
-        }
-    }
-
     static MOEBLAS_DEVICE void multiply(float (&sums)[kNTiles][kBlockM / 2], uint32_t weights, uint32_t tokens,
                                         const int (&rows)[kNTiles]) {
         if (rows[0] == 0) return;

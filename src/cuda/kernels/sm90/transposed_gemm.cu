@@ -55,13 +55,6 @@ struct TransposedWgmma : TmaCopy {
     static MOEBLAS_DEVICE void become_dequantizer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 64;"); }
     static MOEBLAS_DEVICE void become_multiplier() { asm volatile("setmaxnreg.inc.sync.aligned.u32 208;"); }
 
-    // Four matrices of 8 by 8. Lane i gives the address for column i % 8 of matrix i / 8.
-    static MOEBLAS_DEVICE void store_transposed(uint32_t to, uint4 matrices) {
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(matrices.x),
-                     "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
-                     : "memory");
-    }
-
     // In units of 16 bytes: the swizzle, the step to the next 8 rows, and the address.
     static MOEBLAS_DEVICE uint64_t descriptor(uint32_t address, uint64_t group_bytes) {
         return 1ULL << 62 | group_bytes / 16 << 32 | (address >> 4 & 0x3fff);
