@@ -10,8 +10,8 @@ namespace moeblas::impl::cpu {
 namespace {
 
 // What one thread needs for its items. It lives on that thread's stack, so that no workspace depends on the threads,
-// and with the MacroKernel below it, it must fit the 128 KiB that musl gives a thread. Borrowed weights and grids need
-// room there to be decoded, so with them a gate has no sums of its own, and takes half of the others.
+// and with the MacroKernel below it, it must fit the 128 KiB that musl gives a thread. Borrowed weights, grids and a
+// matrix unit need room there, so with them a gate has no sums of its own, and takes half of the others.
 template <bool kGateHasOwnSums>
 class Worker {
 public:
@@ -140,7 +140,8 @@ template <bool kGateHasOwnSums>
 
 bool spares_stack(const Operand& operand) {
     const auto* weights = static_cast<const CpuWeights*>(operand.projection.weights);
-    return operand.pipeline != nullptr && !weights->borrowed() && weights->layout().codes != Codes::kGrid;
+    return operand.pipeline != nullptr && !weights->borrowed() && weights->layout().codes != Codes::kGrid &&
+           operand.pipeline->staged.unit.enter == nullptr;
 }
 
 }  // namespace
