@@ -1,7 +1,8 @@
 /* Models larger than the card: layers whose routed experts stay in host memory, and share a cache on a CUDA card.
  *
  * In each call the card multiplies the experts that it has, while the host's threads multiply the others. The cache
- * learns which experts are busy, and uploads them as it runs. A call is still a hot call, and can be captured.
+ * learns which experts are busy, and uploads them as it runs. A call is still a hot call, and can be captured. But one
+ * of 32 tokens or more that is not being captured waits for its stream, and then for the host's share of its work.
  *
  * The two processors round differently, so a token's last bits depend on where its experts ran. */
 #ifndef MOEBLAS_CACHE_H

@@ -58,7 +58,8 @@ std::unique_ptr<moeblas_cache> make_cache(const DeviceRef& card, const moeblas_c
         *card->backend, std::move(layers),
         offload::CacheOptions{desc.bytes, desc.max_tokens,
                               precision == Precision::kF32 ? Element::kF32 : Element::kBf16,
-                              desc.leave_pageable == 0 && bytes <= 0.75 * static_cast<double>(main_memory_bytes())});
+                              desc.leave_pageable == 0 && bytes <= 0.75 * static_cast<double>(main_memory_bytes()),
+                              checked_device(desc.host)->info.threads});
 
     for (size_t index = 0; index < blocks.size(); ++index) {
         const RoutedElsewhere cached{

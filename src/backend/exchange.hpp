@@ -10,6 +10,7 @@ namespace moeblas::impl {
 struct Mailbox {
     alignas(128) uint32_t request;  // counts up from 1
     int32_t layer, tokens;
+    int32_t streams;  // the card multiplies only after the reply, so that uploads can serve this very call
 
     alignas(128) uint32_t reply;  // the request that it answers
     int32_t changes;
@@ -28,6 +29,8 @@ struct Change {
 struct Progress {
     uint32_t requests, blocks_done;
     int32_t is_waiting;
+    uint32_t polled, answered;  // the last request that a block has begun to wait for, and has seen the reply to
+    int32_t has_sum;
 };
 
 // What all calls have in common.
@@ -50,6 +53,7 @@ struct Exchange {
     Channel channel;
     int32_t layer, first_entry, experts;
     int32_t tokens, top_k, hidden;
+    bool streams;
     ExpertIds ids;
     View x, routing_weights, addend, y;
     int32_t* resolved_ids;  // [T * R], on the card

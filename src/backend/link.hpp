@@ -9,7 +9,7 @@ namespace moeblas::impl {
 class Link {
 public:
     // Uploads in different lanes overlap.
-    static constexpr int kLanes = 4;
+    static constexpr int kLanes = 6;
 
     virtual ~Link() = default;
 
@@ -24,13 +24,15 @@ public:
 
     // These two are for one thread, which may be held up for as long as any other thread waits for the card.
     virtual void upload(int lane, const HostTensor& tensor, int64_t expert, Address to) = 0;
-    virtual void finish(int lane) = 0;
+    // It sleeps, unless it is `urgent`: waking can take longer than an upload does.
+    virtual void finish(int lane, bool urgent) = 0;
 
     // Hot calls. `post` resolves the ids, and counts their uses. If any is not present, it makes a request: it copies
     // x, the ids and their weights to the channel. `collect` waits for the reply if there was a request, applies its
     // changes, and writes y = addend + the reply's sum.
     virtual void post(const Exchange& exchange, Stream stream) const = 0;
     virtual void collect(const Exchange& exchange, Stream stream) const = 0;
+    virtual bool is_capturing(Stream stream) const = 0;
 };
 
 }  // namespace moeblas::impl

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "backend/workspace.hpp"
+#include "os/processors.hpp"
+#include "os/thread_pool.hpp"
 
 namespace moeblas::impl::offload {
 namespace {
@@ -23,6 +25,15 @@ int64_t most_of(std::span<const HostExperts> layers, const auto& measure) {
     return most;
 }
 
+// The caller spins while it waits for the card, so it keeps a processor. These are never the program's OpenMP workers,
+// whose barrier would wait for any that the caller or the uploader has pushed aside.
+moeblas_threads own_threads(int wanted) {
+    return {sizeof(moeblas_threads), std::max(std::min(wanted, usable_processors() - 1), 1), nullptr,
+            [](void* /*pool*/, int32_t count, void (*task)(void*, int32_t), void* data) {
+                run_on_threads(count, task, data);
+            }};
+}
+
 double least_seconds(const auto& work) {
     Clock::duration least = Clock::duration::max();
     for (int run = 0; run < 3; ++run) {
@@ -36,7 +47,7 @@ double least_seconds(const auto& work) {
 }  // namespace
 
 Dispatcher::Dispatcher(Link& link, const Channel& channel, std::span<const HostExperts> layers, const Slots& slots,
-                       int64_t max_tokens)
+                       int64_t max_tokens, int threads)
     : channel_(channel),
       layers_(layers),
       slots_(slots),
@@ -44,6 +55,7 @@ Dispatcher::Dispatcher(Link& link, const Channel& channel, std::span<const HostE
       own_ids_(max_tokens * most_of(layers, [](const HostExperts& layer) { return layer.top_k; })),
       workspace_(WorkspaceAllocator::kAlignment +
                  most_of(layers, [&](const HostExperts& layer) { return layer.on_host->workspace_bytes(max_tokens); })),
+      threads_(own_threads(threads)),
       uploader_(link) {
     rates_ = measure_rates(max_tokens);
     residency_.rank_victims(kMostPromotions);
@@ -78,9 +90,10 @@ Rates Dispatcher::measure_rates(int64_t max_tokens) {
     const int32_t batch = uploadable == layers_.end() ? 0 : std::min({uploadable->count(), slots_.count, 16});
     const double uploading = least_seconds([&](int run) {
         for (int32_t slot = 0; slot < batch; ++slot) {
-            uploader_.add({&*uploadable, (run * batch + slot) % uploadable->count(),
-                           Address{slots_.first.base, slots_.first.offset + slot * slots_.bytes}});
+            admitted_.push_back({&*uploadable, (run * batch + slot) % uploadable->count(),
+                                 Address{slots_.first.base, slots_.first.offset + slot * slots_.bytes}, true});
         }
+        start_uploads();
         for (int64_t ended = 0; ended < batch;) ended += std::ssize(uploader_.take_ended(Clock::now() + 1s));
     });
     const double further_rows = static_cast<double>(std::max<int64_t>(many - 1, 1) * experts);
@@ -107,6 +120,7 @@ void Dispatcher::answer(uint32_t request) {
     Mailbox& mailbox = *channel_.mailbox;
     const HostExperts& layer = layers_[mailbox.layer];
     const int64_t tokens = mailbox.tokens;
+    const bool streams = mailbox.streams != 0;
     const bool is_new_pass = std::exchange(last_layer_, mailbox.layer) >= static_cast<size_t>(mailbox.layer);
     mailbox.has_sum = 0;
     const auto attempt = [&](const auto& work) {
@@ -129,7 +143,7 @@ void Dispatcher::answer(uint32_t request) {
         for (const State state : {State::kAbsent, State::kArriving}) {
             for (const int32_t expert : chosen(layer, state)) missed_pairs_ += rows_[expert];
         }
-        tokens < kLeastStreamedTokens ? overlap(layer, tokens) : stream(layer, tokens);
+        streams ? stream(layer, tokens) : overlap(layer, tokens);
     });
     if (!succeeded) {
         // These bits are NaN in either type.
@@ -144,11 +158,15 @@ void Dispatcher::answer(uint32_t request) {
         channel_.changes[mailbox.changes++] = {entry, resident ? entry - owner->first_entry : -1,
                                                residency_[entry].slot * slots_.bytes};
     });
-    std::atomic_ref(mailbox.reply).store(request, std::memory_order_release);
+    const std::atomic_ref reply(mailbox.reply);
+    reply.store(request, std::memory_order_release);
+    if (streams) reply.notify_all();
     last_reply_ = Clock::now();
+    // Only now, since waking the uploader takes some microseconds.
+    attempt([&] { start_uploads(); });
 
     // Once a token, while the card is busy with other steps. Layers that missed nothing made no request.
-    if (!is_new_pass || tokens >= kLeastStreamedTokens) return;
+    if (!is_new_pass || streams) return;
     attempt([&] {
         for (const HostExperts& each : layers_) learn(each);
         residency_.rank_victims(kMostPromotions);
@@ -160,18 +178,18 @@ void Dispatcher::overlap(const HostExperts& layer, int64_t tokens) {
     std::vector<int32_t> missed = chosen(layer, State::kAbsent);
     const std::vector<int32_t> on_their_way = chosen(layer, State::kArriving);
     for (const int32_t expert : missed) {
-        if (arriving_ < kMostPromotions) start_upload(layer, expert, false);
+        if (arriving_ < kMostPromotions) admit(layer, expert, false);
     }
     missed.insert(missed.end(), on_their_way.begin(), on_their_way.end());
     compute(layer, tokens, missed);
-    note_arrivals();
+    note_arrivals(layer);
 }
 
 // The card waits, and will then multiply whatever is resident.
 void Dispatcher::stream(const HostExperts& layer, int64_t tokens) {
     const double between_requests = Seconds(Clock::now() - last_reply_).count();
     const HostExperts* next = &layer != &layers_.back() ? &layer + 1 : nullptr;
-    note_arrivals();
+    note_arrivals(layer);
     learn(layer);
     for (int32_t expert = 0; next != nullptr && expert < next->count(); ++expert)
         residency_.hold(next->first_entry + expert);
@@ -183,15 +201,22 @@ void Dispatcher::stream(const HostExperts& layer, int64_t tokens) {
     std::ranges::transform(absent, rows.begin(), [&](int32_t expert) { return rows_[expert]; });
     const size_t wanted = rates_.experts_to_upload(layer, rows, arriving_bytes_ * rates_.upload_a_byte);
     size_t started = 0;
-    while (started < wanted && start_upload(layer, absent[started], true)) ++started;
-    const Seconds patience = 4 * Seconds(arriving_bytes_ * rates_.upload_a_byte) + 50ms;
-    const Clock::time_point deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(patience);
-    // The link would be idle while the card runs this layer and the steps up to the next.
-    if (next != nullptr && &layer != layers_.data()) prefetch(*next, between_requests);
+    while (started < wanted && admit(layer, absent[started], true)) ++started;
+    start_uploads();
+    const double for_uploads = arriving_bytes_ * rates_.upload_a_byte;
+    const Clock::time_point start = Clock::now();
+    const auto deadline = start + std::chrono::duration_cast<Clock::duration>(4 * Seconds(for_uploads) + 50ms);
+    // The link would be idle while the card runs this layer and the steps up to the next. Too many does no harm, since
+    // the next layer would upload its busiest anyway.
+    if (next != nullptr && &layer != layers_.data()) prefetch(*next, 2 * between_requests);
+    start_uploads();
 
     compute(layer, tokens, std::span(absent).subspan(started));
-    note_arrivals();
-    while (!chosen(layer, State::kArriving).empty() && note_arrivals(deadline)) continue;
+    rates_.correct_host(Seconds(Clock::now() - start).count(), rates_.compute(layer, std::span(rows).subspan(started)));
+    note_arrivals(layer);
+    while (!chosen(layer, State::kArriving).empty() && note_arrivals(layer, deadline)) continue;
+    if (started > 0 && last_arrival_ > start)
+        rates_.correct_uploads(Seconds(last_arrival_ - start).count(), for_uploads);
     // Those that are late, or that failed.
     for (const State state : {State::kArriving, State::kAbsent}) compute(layer, tokens, chosen(layer, state));
 }
@@ -203,7 +228,7 @@ void Dispatcher::prefetch(const HostExperts& layer, double seconds) {
                              [&](int32_t expert) { return residency_[layer.first_entry + expert].rate; });
     for (const int32_t expert : experts) {
         if (residency_[layer.first_entry + expert].state != State::kAbsent) continue;
-        if ((seconds -= rates_.upload(layer)) < 0 || !start_upload(layer, expert, true)) return;
+        if ((seconds -= rates_.upload(layer)) < 0 || !admit(layer, expert, true)) return;
     }
 }
 
@@ -215,20 +240,26 @@ void Dispatcher::learn(const HostExperts& layer) {
     residency_.learn(layer.first_entry, uses_, layer.top_k);
 }
 
-bool Dispatcher::start_upload(const HostExperts& layer, int32_t expert, bool needed) {
+bool Dispatcher::admit(const HostExperts& layer, int32_t expert, bool needed) {
     if (!layer.can_upload || !link_works_) return false;
     const std::optional<int32_t> slot = residency_.admit(layer.first_entry + expert, needed);
     if (!slot) return false;
-    uploader_.add({&layer, expert, {slots_.first.base, slots_.first.offset + *slot * slots_.bytes}});
+    admitted_.push_back({&layer, expert, {slots_.first.base, slots_.first.offset + *slot * slots_.bytes}, needed});
     ++arriving_;
     arriving_bytes_ += layer.bytes();
     return true;
 }
 
-bool Dispatcher::note_arrivals(Clock::time_point deadline) {
+void Dispatcher::start_uploads() {
+    uploader_.add(admitted_);
+    admitted_.clear();
+}
+
+bool Dispatcher::note_arrivals(const HostExperts& current, Clock::time_point deadline) {
     const std::vector<Upload> ended = uploader_.take_ended(deadline);
     for (const Upload& upload : ended) {
         residency_.arrive(upload.entry(), upload.succeeded);
+        if (upload.layer == &current) last_arrival_ = upload.end;
         --arriving_;
         arriving_bytes_ -= upload.layer->bytes();
         uploads_ += upload.succeeded ? 1 : 0;
@@ -259,7 +290,12 @@ void Dispatcher::compute(const HostExperts& layer, int64_t tokens, std::span<con
                         .routing_weights = {{channel_.routing_weights}, layer.top_k},
                         .addend = adds ? channel_.sum : View{},
                         .y = channel_.sum},
-                       {workspace_.data()}, nullptr);
+                       {workspace_.data()}, &threads_);
+}
+
+void Dispatcher::await_reply() const {
+    const uint32_t request = std::atomic_ref(channel_.mailbox->request).load(std::memory_order_acquire);
+    std::atomic_ref(channel_.mailbox->reply).wait(request - 1, std::memory_order_acquire);
 }
 
 Statistics Dispatcher::statistics() const {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <exception>
 
+#include "moeblas/core.h"
 #include "offload/rates.hpp"
 #include "offload/residency.hpp"
 #include "offload/uploader.hpp"
@@ -11,7 +12,7 @@
 
 namespace moeblas::impl::offload {
 
-// From this many tokens on, the card waits for the reply before it multiplies, so that uploads can serve the same call.
+// See Mailbox::streams.
 inline constexpr int64_t kLeastStreamedTokens = 32;
 
 struct Slots {
@@ -28,10 +29,12 @@ class Dispatcher {
 public:
     // It measures the rates first. All that it is handed outlives it.
     Dispatcher(Link& link, const Channel& channel, std::span<const HostExperts> layers, const Slots& slots,
-               int64_t max_tokens);
+               int64_t max_tokens, int threads);
     Dispatcher(const Dispatcher&) = delete;
     ~Dispatcher();
 
+    // Sleeps until the card's last request has been answered. The card must be idle.
+    void await_reply() const;
     Statistics statistics() const;
     // Throws what the first request that failed did. Its result was NaN.
     void check() const;
@@ -45,9 +48,11 @@ private:
     void prefetch(const HostExperts& layer, double seconds);
     void learn(const HostExperts& layer);
 
-    bool start_upload(const HostExperts& layer, int32_t expert, bool needed);
+    // Gives the expert a slot if it can. Its upload then starts with the next `start_uploads`.
+    bool admit(const HostExperts& layer, int32_t expert, bool needed);
+    void start_uploads();
     // False if none had ended by the deadline.
-    bool note_arrivals(Clock::time_point deadline = {});
+    bool note_arrivals(const HostExperts& current, Clock::time_point deadline = {});
     // The layer's experts that are in this state, and that have rows in this request.
     std::vector<int32_t> chosen(const HostExperts& layer, Residency::State state) const;
     // Adds these experts' pairs to the reply's sum, and takes their rows out of the request.
@@ -61,12 +66,14 @@ private:
     std::vector<int32_t> own_ids_;
     std::vector<uint32_t> uses_;
     Pages workspace_;
+    moeblas_threads threads_;
+    std::vector<Upload> admitted_;
     Uploader uploader_;
     int64_t arriving_ = 0;
     double arriving_bytes_ = 0;
     bool link_works_ = true;
     Rates rates_{};
-    Clock::time_point last_reply_;
+    Clock::time_point last_reply_, last_arrival_;  // the second of the layer that is being served
     size_t last_layer_ = 0;
 
     std::atomic<int64_t> missed_pairs_ = 0, host_pairs_ = 0, uploads_ = 0;

@@ -9,9 +9,10 @@ namespace {
 
 class CachedPlan final : public WorkspacePlan<CachedPlan, MoeCall> {
 public:
-    CachedPlan(const Link& link, const Dispatcher& dispatcher, const Exchange& exchange,
+    CachedPlan(Device& card, const Link& link, const Dispatcher& dispatcher, const Exchange& exchange,
                std::unique_ptr<Plan<MoeCall>> on_card, std::string host_kernels)
-        : link_(link),
+        : card_(card),
+          link_(link),
           dispatcher_(dispatcher),
           exchange_(exchange),
           on_card_(std::move(on_card)),
@@ -31,8 +32,9 @@ public:
 
     void launch(MoeCall call, const Parts& parts, Stream stream) const {
         dispatcher_.check();
-        const bool streams = call.tokens >= kLeastStreamedTokens;
+        const bool streams = call.tokens >= kLeastStreamedTokens && !link_.is_capturing(stream);
         Exchange exchange = exchange_;
+        exchange.streams = streams;
         exchange.tokens = static_cast<int32_t>(call.tokens);
         exchange.ids = call.ids;
         exchange.x = call.x;
@@ -45,6 +47,8 @@ public:
 
         link_.post(exchange, stream);
         if (streams) {
+            card_.wait(stream);
+            dispatcher_.await_reply();
             link_.collect(exchange, stream);
             call.addend = parts.from_host;
             return on_card_->run(call, parts.scratch, stream);
@@ -60,6 +64,7 @@ public:
     }
 
 private:
+    Device& card_;
     const Link& link_;
     const Dispatcher& dispatcher_;
     Exchange exchange_;
@@ -91,7 +96,7 @@ ExpertCache::ExpertCache(Device& card, std::vector<HostExperts> layers, const Ca
     slots_.first = {slot_memory_.get()};
     if (options.pin && slots_.count > 0) link_->pin(uploadable);
     open_channel(options);
-    dispatcher_ = std::make_unique<Dispatcher>(*link_, channel_, layers_, slots_, options.max_tokens);
+    dispatcher_ = std::make_unique<Dispatcher>(*link_, channel_, layers_, slots_, options.max_tokens, options.threads);
 }
 
 void ExpertCache::open_channel(const CacheOptions& options) {
@@ -140,7 +145,7 @@ std::unique_ptr<Plan<MoeCall>> ExpertCache::plan(size_t layer, const MoeProblem&
                             .experts = experts.count(),
                             .top_k = experts.top_k,
                             .hidden = experts.hidden()};
-    return std::make_unique<CachedPlan>(*link_, *dispatcher_, exchange, card_.plan(problem),
+    return std::make_unique<CachedPlan>(card_, *link_, *dispatcher_, exchange, card_.plan(problem),
                                         experts.on_host->kernels());
 }
 

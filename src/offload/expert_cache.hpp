@@ -1,14 +1,18 @@
 // Experts that live in host memory, with slots on the card for the busiest. The card multiplies those that it has and
-// the host's threads the rest, at the same time. The caller's thread only launches, so a call can be captured.
+// the host's threads the rest, at the same time.
 //
 //     few tokens    card    post -> multiply the hits -> collect: wait, add the host's sum
 //                              \                        /
 //                   host        multiply the misses ---
 //
-//     many tokens   card    post -> collect: wait ------------------> multiply all that is resident by now
+//     many tokens   card    post                                     collect -> multiply all that is resident by now
 //                              \                                    /
 //                   link        upload the experts with many rows --+-- and the next layer's busiest
 //                   host        multiply those with few -----------
+//
+// For few tokens the card does the waiting, so the call can be captured. For many, the caller's thread does: a card
+// that waits for uploads can block them, since streams share a few queues in hardware, and since the caller's next call
+// to the driver may hold its lock until the card is idle. Many tokens that are being captured go the way of few.
 //
 // `post` makes no request when nothing is missing, and `collect` then waits for nothing.
 //
@@ -27,6 +31,7 @@ struct CacheOptions {
     int64_t bytes, max_tokens;
     Element element;  // of the rows that cross the link
     bool pin;
+    int threads;
 };
 
 class ExpertCache {

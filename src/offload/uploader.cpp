@@ -27,9 +27,10 @@ Uploader::~Uploader() {
     thread_.join();
 }
 
-void Uploader::add(const Upload& upload) {
+void Uploader::add(std::span<const Upload> uploads) {
+    if (uploads.empty()) return;
     const std::scoped_lock lock(mutex_);
-    waiting_.push_back(upload);
+    waiting_.insert(waiting_.end(), uploads.begin(), uploads.end());
     added_.notify_one();
 }
 
@@ -58,7 +59,8 @@ void Uploader::run() {
         } else if (started > finished) {
             const auto lane = static_cast<int>(finished++ % lanes.size());
             lock.unlock();
-            lanes[lane].succeeded = succeeds([&] { link_.finish(lane); }) && lanes[lane].succeeded;
+            lanes[lane].succeeded = succeeds([&] { link_.finish(lane, lanes[lane].urgent); }) && lanes[lane].succeeded;
+            lanes[lane].end = Clock::now();
             lock.lock();
             done_.push_back(lanes[lane]);
             ended_.notify_one();

@@ -19,7 +19,9 @@ struct Upload {
     const HostExperts* layer;
     int32_t expert;
     Address slot;
+    bool urgent = false;  // a prompt waits for it, or soon will
     bool succeeded = false;
+    Clock::time_point end{};
 
     int32_t entry() const { return layer->first_entry + expert; }
 };
@@ -31,7 +33,7 @@ public:
     ~Uploader();
 
     // Uploads start and end in this order.
-    void add(const Upload& upload);
+    void add(std::span<const Upload> uploads);
     // Those that have ended since the last call. If there are none, it waits for one until the deadline.
     std::vector<Upload> take_ended(Clock::time_point deadline = {});
 

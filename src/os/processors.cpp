@@ -116,11 +116,15 @@ std::optional<int> cgroup_quota(const std::filesystem::path& root) {
     return tightest;
 }
 
-int default_threads() {
+int usable_processors() {
     static const int quota = cgroup_quota().value_or(kMaxThreads);
+    return std::min(ProcessorSet::usable().count(), quota);
+}
+
+int default_threads() {
     const char* given = std::getenv("OMP_NUM_THREADS");
     int64_t count = given != nullptr ? std::strtol(given, nullptr, 10) : 0;
-    if (count <= 0) count = std::min(ProcessorSet::usable().count(), quota);
+    if (count <= 0) count = usable_processors();
     if (auto* const limit = openmp_function<int()>("omp_get_max_threads")) count = std::min<int64_t>(count, limit());
     return static_cast<int>(std::clamp<int64_t>(count, 1, kMaxThreads));
 }

@@ -18,8 +18,10 @@ bool has_arm_i8mm();
 // A signal then takes 8 KiB more of its stack.
 bool request_tile_registers();
 
-// OMP_NUM_THREADS, or else the processors that both this thread's affinity and the cgroups' quotas allow. In a program
-// that runs OpenMP itself, it is at most OpenMP's current count.
+// Those that both this thread's affinity and the cgroups' quotas allow.
+int usable_processors();
+// OMP_NUM_THREADS, or else the usable processors. In a program that runs OpenMP itself, it is at most OpenMP's current
+// count.
 int default_threads();
 
 // The tightest quota of this process's cgroups, of either version, in processors and rounded up. Tests change `root`.

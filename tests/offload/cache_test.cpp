@@ -211,6 +211,14 @@ TEST_P(OnStandIn, UploadsThatFailOrStallAreMadeUpForByTheHost) {
     }
 }
 
+TEST_P(OnStandIn, ACapturedPromptNeverWaitsForAnUpload) {
+    CachedModel model = with_slow_host(20);
+    troubles.captures = true;
+    for (const int64_t tokens : {40, 33}) model.check(tokens);
+    EXPECT_GT(model.statistics().missed_pairs, 0);
+    EXPECT_EQ(model.statistics().host_pairs, model.statistics().missed_pairs);
+}
+
 TEST(Cache, RefusesWhatItCannotServe) {
     const Device cpu;
     Random random;

@@ -91,6 +91,7 @@ void post_request(const Exchange& exchange) {
     write_sum(exchange, exchange.x, {}, channel.x);
     channel.mailbox->layer = exchange.layer;
     channel.mailbox->tokens = exchange.tokens;
+    channel.mailbox->streams = exchange.streams ? 1 : 0;
     std::atomic_ref(channel.mailbox->request).store(++channel.progress->requests, std::memory_order_release);
 }
 
@@ -147,7 +148,7 @@ public:
                 std::memcpy(to.pointer() + row * row_bytes, tensor.row(expert, row), row_bytes);
         });
     }
-    void finish(int lane) override {
+    void finish(int lane, bool /*urgent*/) override {
         const auto copies = std::exchange(lanes_.at(lane), {});
         std::this_thread::sleep_for(troubles_.upload_delay.load());
         while (troubles_.uploads_stall) std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -161,6 +162,7 @@ public:
     void collect(const Exchange& exchange, Stream /*stream*/) const override {
         stream_.launch([=] { collect_reply(exchange); });
     }
+    bool is_capturing(Stream /*stream*/) const override { return troubles_.captures; }
 
 private:
     StreamThread& stream_;

@@ -13,7 +13,7 @@ namespace moeblas::test {
 // A test may change these while the cache runs.
 struct Troubles {
     std::atomic<std::chrono::milliseconds> upload_delay{}, host_delay{};
-    std::atomic<bool> uploads_fail = false, uploads_stall = false, host_fails = false;
+    std::atomic<bool> uploads_fail = false, uploads_stall = false, host_fails = false, captures = false;
 };
 
 Device stand_in_card(Troubles& troubles);

@@ -5,7 +5,8 @@
 //   and only then writes the number that the other side polls.
 // Bound: by the link's latency for few tokens, and by its rate for many.
 //
-// No block waits for another, so they need not be resident together.
+// Only the first block to arrive polls the host: with 32 polling, uploads ran at a tenth of their rate. The others wait
+// for that one, which is running, so the blocks need not be resident together.
 #include "cuda/kernels/ptx/vec8.cuh"
 #include "cuda/offload/params.hpp"
 
@@ -57,15 +58,15 @@ __global__ __launch_bounds__(kExchangeThreads) void post_request(const __grid_co
         for_vectors(exchange, [&](int64_t token, int column, int count) {
             store_vec8(channel.x, token, column, count, load_vec8(exchange.x, token, column, count));
         });
-        __threadfence_system();
-    } else {
-        __threadfence();
     }
+    if (gridDim.x > 1) missed ? __threadfence_system() : __threadfence();
     __syncthreads();
     // The last block to get here speaks for all. The count wraps to 0 for the next call.
-    const bool is_last = threadIdx.x == 0 && atomicInc(&channel.progress->blocks_done, gridDim.x - 1) == gridDim.x - 1;
-    if (!__syncthreads_or(is_last)) return;
-    __threadfence();
+    if (gridDim.x > 1) {
+        uint32_t* done = &channel.progress->blocks_done;
+        if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(done, gridDim.x - 1) == gridDim.x - 1)) return;
+        __threadfence();
+    }
 
     for (int entry = exchange.first_entry + threadIdx.x; entry < exchange.first_entry + exchange.experts;
          entry += kExchangeThreads) {
@@ -76,10 +77,29 @@ __global__ __launch_bounds__(kExchangeThreads) void post_request(const __grid_co
     if (threadIdx.x == 0) {
         channel.mailbox->layer = exchange.layer;
         channel.mailbox->tokens = exchange.tokens;
+        channel.mailbox->streams = exchange.streams;
     }
     __threadfence_system();
     __syncthreads();
     if (threadIdx.x == 0) fresh(channel.mailbox->request) = ++channel.progress->requests;
+}
+
+struct Reply {
+    uint32_t request;
+    int32_t changes, has_sum, closed;
+};
+static_assert(offsetof(Mailbox, closed) - offsetof(Mailbox, reply) == offsetof(Reply, closed));
+
+// One load takes the whole reply, which lies in one cache line, across the link.
+MOEBLAS_DEVICE Reply await_reply(const Mailbox& mailbox, uint32_t request) {
+    for (Reply reply{};;) {
+        asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(reply.request), "=r"(reply.changes), "=r"(reply.has_sum), "=r"(reply.closed)
+                     : "l"(&mailbox.reply)
+                     : "memory");
+        if (reply.request == request) return __threadfence_system(), reply;
+        if (reply.closed != 0) return {};
+    }
 }
 
 // It never lets the next kernel start early: that one would fill the SMs that uploads are packed on.
@@ -89,21 +109,23 @@ __global__ __launch_bounds__(kExchangeThreads) void collect_reply(const __grid_c
     __shared__ bool has_sum;
     __shared__ int changes;
     if (threadIdx.x == 0) {
-        has_sum = false;
-        changes = 0;
-        Mailbox& mailbox = *channel.mailbox;
-        if (fresh(channel.progress->is_waiting) != 0) {
-            const uint32_t request = fresh(channel.progress->requests);
-            // Each load crosses the link, so `closed` is seldom looked at.
-            bool replied = false;
-            for (int turn = 1; !(replied = fresh(mailbox.reply) == request); ++turn) {
-                if (turn % 1024 == 0 && fresh(mailbox.closed) != 0) break;
-            }
+        Progress& progress = *channel.progress;
+        const uint32_t request = fresh(progress.requests);
+        Reply reply{};
+        if (fresh(progress.is_waiting) == 0) {
+            // There was no request.
+        } else if (gridDim.x == 1 || atomicExch(&progress.polled, request) != request) {
+            reply = await_reply(*channel.mailbox, request);
+            fresh(progress.has_sum) = reply.has_sum;
+            if (gridDim.x > 1) __threadfence();
+            fresh(progress.answered) = request;
+        } else {
+            while (fresh(progress.answered) != request) __nanosleep(200);
             __threadfence_system();
-            const int32_t sum = fresh(mailbox.has_sum), count = fresh(mailbox.changes);
-            has_sum = replied && sum != 0;
-            changes = replied && blockIdx.x == 0 ? count : 0;
+            reply.has_sum = fresh(progress.has_sum);
         }
+        has_sum = reply.has_sum != 0;
+        changes = reply.changes;
     }
     __syncthreads();
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "cuda/offload/params.hpp"
 #include "cuda/pack/weights.hpp"
@@ -9,6 +10,13 @@
 
 namespace moeblas::impl::cuda {
 namespace {
+
+// Waiting for it sleeps, since the host's cores are busy multiplying.
+Owned<cudaEvent_t> make_event() {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming), "creating an event");
+    return {event, cudaEventDestroy};
+}
 
 // A lane copies one matrix as the file has it, and then packs it. Meanwhile the other lanes keep the link busy.
 struct Lane {
@@ -25,15 +33,13 @@ public:
         device.load(post_kernel());
         device.load(collect_kernel());
         device.load(pack_kernel());
+        int lowest = 0, highest = 0;
+        check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "creating a stream");
         for (Lane& lane : lanes_) {
             cudaStream_t stream = nullptr;
-            check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+            check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "creating a stream");
             lane.stream.reset(stream);
-            // Waiting for it sleeps, since the host's cores are busy multiplying.
-            cudaEvent_t event = nullptr;
-            check(cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
-                  "creating an event");
-            lane.done.reset(event);
+            lane.done = make_event();
         }
     }
 
@@ -45,27 +51,28 @@ public:
         return static_cast<std::byte*>(std::memset(memory, 0, static_cast<size_t>(bytes)));
     }
 
-    // Tensors may share a page, and a copy must lie within one pinned range, so ranges that touch are pinned as one.
+    // Only pages that hold nothing else: the driver refuses anyone's copy that runs over the edge of a pinned range.
     void pin(std::span<const HostTensor> tensors) noexcept override try {
         const DeviceGuard current(device_.index);
         std::vector<std::pair<const std::byte*, const std::byte*>> ranges;
-        const int64_t page = Pages::page_bytes();
-        const auto in_page = [&](const std::byte* at) { return reinterpret_cast<intptr_t>(at) % page; };
         for (const HostTensor& tensor : tensors) {
-            const std::byte* last = tensor.row(tensor.shape.experts - 1, tensor.shape.rows - 1) +
-                                    tensor.codec.bytes(tensor.shape.columns) - 1;
-            ranges.emplace_back(tensor.data - in_page(tensor.data), last - in_page(last) + page);
+            if (tensor.row_stride != tensor.codec.bytes(tensor.shape.columns)) continue;
+            ranges.emplace_back(tensor.data, tensor.row(tensor.shape.experts - 1, tensor.shape.rows));
         }
         std::ranges::sort(ranges);
+        const auto in_page = [](const std::byte* at) { return reinterpret_cast<intptr_t>(at) % Pages::page_bytes(); };
         for (auto range = ranges.begin(); range != ranges.end();) {
             auto [start, end] = *range;
-            for (; range != ranges.end() && range->first < end; ++range) end = std::max(end, range->second);
-            void* memory = const_cast<std::byte*>(start);
+            for (; range != ranges.end() && range->first <= end; ++range) end = std::max(end, range->second);
+            const int64_t lead = (Pages::page_bytes() - in_page(start)) % Pages::page_bytes();
+            const int64_t bytes = end - start - lead - in_page(end);
+            if (bytes <= 0) continue;
+            auto* memory = const_cast<std::byte*>(start) + lead;
             // A file's mapping can be pinned only for reading, which some drivers cannot do.
-            const auto bytes = static_cast<size_t>(end - start);
             if (cudaHostRegister(memory, bytes, cudaHostRegisterReadOnly) == cudaSuccess ||
                 cudaHostRegister(memory, bytes, cudaHostRegisterDefault) == cudaSuccess) {
                 pinned_.emplace_back(memory, cudaHostUnregister);
+                edges_.insert({memory, memory + bytes});
             }
             cudaGetLastError();
         }
@@ -94,24 +101,40 @@ public:
         const auto row_bytes = static_cast<size_t>(tensor.codec.bytes(tensor.shape.columns));
         const auto rows = static_cast<size_t>(tensor.shape.rows), stride = static_cast<size_t>(tensor.row_stride);
         const std::byte* from = tensor.row(expert, 0);
-        check(stride == row_bytes
-                  ? cudaMemcpyAsync(lane.rows.get(), from, rows * row_bytes, cudaMemcpyHostToDevice, lane.stream.get())
-                  : cudaMemcpy2DAsync(lane.rows.get(), row_bytes, from, stride, row_bytes, rows, cudaMemcpyHostToDevice,
-                                      lane.stream.get()),
-              "uploading an expert");
+        if (stride != row_bytes) {
+            check(cudaMemcpy2DAsync(lane.rows.get(), row_bytes, from, stride, row_bytes, rows, cudaMemcpyHostToDevice,
+                                    lane.stream.get()),
+                  "uploading an expert");
+        }
+        for (size_t done = 0; stride == row_bytes && done < rows * row_bytes;) {
+            const auto edge = edges_.upper_bound(from + done);
+            const size_t end = std::min<size_t>(rows * row_bytes, edge != edges_.end() ? *edge - from : SIZE_MAX);
+            check(cudaMemcpyAsync(lane.rows.get() + done, from + done, end - done, cudaMemcpyHostToDevice,
+                                  lane.stream.get()),
+                  "uploading an expert");
+            done = end;
+        }
         launch_pack(device_, tensor, wirings_.at(tensor.codec.split), lane.rows.get(),
                     ceil_div(tensor.shape.rows, kStripN), reinterpret_cast<uint8_t*>(to.pointer()), lane.stream.get());
     }
 
-    void finish(int index) override {
+    void finish(int index, bool urgent) override {
         const DeviceGuard current(device_.index);
         const Lane& lane = lanes_[index];
+        if (urgent) return check(cudaStreamSynchronize(lane.stream.get()), "uploading an expert");
         check(cudaEventRecord(lane.done.get(), lane.stream.get()), "uploading an expert");
         check(cudaEventSynchronize(lane.done.get()), "uploading an expert");
     }
 
     void post(const Exchange& exchange, Stream stream) const override { launch(post_kernel(), exchange, stream); }
     void collect(const Exchange& exchange, Stream stream) const override { launch(collect_kernel(), exchange, stream); }
+
+    bool is_capturing(Stream stream) const override {
+        const DeviceGuard current(device_.index);
+        auto capture = cudaStreamCaptureStatusNone;
+        check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture), "asking about a stream");
+        return capture != cudaStreamCaptureStatusNone;
+    }
 
 private:
     void launch(Kernel<Exchange> kernel, const Exchange& exchange, Stream stream) const {
@@ -124,6 +147,7 @@ private:
     const DeviceContext& device_;
     Packer& packer_;
     std::vector<Owned<void*>> pinned_;
+    std::set<const std::byte*> edges_;  // of the tensors' pinned ranges
     std::array<Lane, kLanes> lanes_;
     int64_t lane_bytes_ = 0;
     std::map<decltype(RowCodec::split), WiringTable> wirings_;
