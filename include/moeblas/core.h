@@ -117,6 +117,10 @@ typedef struct moeblas_device_options {
     /* The kernels to use, named as in moeblas_device_info. NULL or "" takes those that the back end's environment
      * variable names, or else the best that the device has. */
     const char* kernels;
+    /* Nonzero lets the last bits of a token's result depend on the size of its batch, where that is faster. From sm_90
+     * on, CUDA then splits narrow dense GEMMs along K. The error bars hold, and the same call still gives the same
+     * bits. */
+    int64_t batch_dependent;
 } moeblas_device_options;
 
 typedef struct moeblas_device_info {

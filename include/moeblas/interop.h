@@ -11,6 +11,7 @@
 
 #include "moeblas/core.h"
 #include "moeblas/measure.h"
+#include "moeblas/ops.h"
 
 /* The features that a VkDevice was created with. Each tier needs those of the tiers before it too. */
 typedef int32_t moeblas_vulkan_tier;
@@ -68,6 +69,37 @@ MOEBLAS_API moeblas_status moeblas_weights_size(moeblas_device* device, const mo
  * unchanged for as long as the weights are used. */
 MOEBLAS_API moeblas_status moeblas_weights_create_in(moeblas_device* device, const moeblas_tensor* tensor,
                                                      moeblas_buffer memory, moeblas_weights** weights);
+
+/* ---- CUDA only: a router whose matrix is plain floats in the application's memory
+ *
+ * It is moeblas_route of x * transpose(matrix) + bias, with a layer's kernels and its logits in f32. */
+
+typedef struct moeblas_router_desc {
+    size_t struct_size;
+    const moeblas_route_desc* routing; /* its max_tokens is ignored */
+    int64_t hidden;                    /* H, a multiple of 8 */
+    int64_t max_tokens;
+} moeblas_router_desc;
+
+typedef struct moeblas_router_args {
+    size_t struct_size;
+    int64_t tokens;
+    moeblas_view x; /* [T][H] */
+    /* f32 or bf16 [E][H], with rows aligned to 16 bytes. Like packed weights, it is read before earlier kernels have
+     * ended, so wait for whatever writes it. */
+    moeblas_view matrix;
+    moeblas_view bias; /* f32 [E], optional */
+    /* As in moeblas_route_args. */
+    moeblas_view selection_bias;
+    moeblas_view expert_scale;
+    moeblas_view ids;
+    moeblas_view weights;
+} moeblas_router_args;
+
+MOEBLAS_API moeblas_status moeblas_plan_router(moeblas_device* device, const moeblas_router_desc* desc,
+                                               moeblas_plan** plan);
+MOEBLAS_API moeblas_status moeblas_router(const moeblas_plan* plan, const moeblas_router_args* args,
+                                          moeblas_buffer workspace, moeblas_stream stream);
 
 /* ---- CUDA only: graphs, for a caller that does not link CUDA itself */
 

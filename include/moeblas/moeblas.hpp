@@ -7,6 +7,7 @@
 #error "moeblas.hpp needs C++20. Older C++ can use moeblas.h."
 #endif
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -300,9 +301,26 @@ public:
 
 using GemmPlan = Plan<moeblas_gemm_desc, moeblas_gemm_args, moeblas_plan_gemm, moeblas_gemm>;
 using RoutePlan = Plan<moeblas_route_desc, moeblas_route_args, moeblas_plan_route, moeblas_route>;
+using RouterPlan = Plan<moeblas_router_desc, moeblas_router_args, moeblas_plan_router, moeblas_router>;
 using SortPlan = Plan<moeblas_sort_desc, moeblas_sort_args, moeblas_plan_sort, moeblas_sort>;
 using MoeGemmPlan = Plan<moeblas_moe_gemm_desc, moeblas_moe_gemm_args, moeblas_plan_moe_gemm, moeblas_moe_gemm>;
 using MoePlan = Plan<moeblas_moe_desc, moeblas_moe_args, moeblas_plan_moe, moeblas_moe>;
+
+struct Gemm {
+    const GemmPlan* plan;
+    moeblas_gemm_args args;
+};
+
+// See moeblas_gemms.
+inline void run_gemms(std::span<Gemm> gemms, moeblas_buffer workspace, moeblas_stream stream = nullptr) {
+    std::array<const moeblas_plan*, MOEBLAS_MAX_GEMMS> plans{};
+    std::array<const moeblas_gemm_args*, MOEBLAS_MAX_GEMMS> args{};
+    for (size_t index = 0; index < gemms.size() && index < plans.size(); ++index) {
+        plans[index] = gemms[index].plan->get();
+        args[index] = &(gemms[index].args = sized(gemms[index].args));
+    }
+    check(moeblas_gemms(std::ssize(gemms), plans.data(), args.data(), workspace, stream));
+}
 
 class Layer : public Runnable<moeblas_layer, moeblas_layer_args, moeblas_layer_workspace, moeblas_layer_kernels,
                               moeblas_layer_run, moeblas_layer_destroy> {

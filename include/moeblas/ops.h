@@ -82,6 +82,16 @@ MOEBLAS_API moeblas_status moeblas_plan_gemm(moeblas_device* device, const moebl
 MOEBLAS_API moeblas_status moeblas_gemm(const moeblas_plan* plan, const moeblas_gemm_args* args,
                                         moeblas_buffer workspace, moeblas_stream stream);
 
+enum { MOEBLAS_MAX_GEMMS = 8 };
+
+/* Several GEMMs of one input, such as attention's Q, K and V. The results have the bits of separate calls of
+ * moeblas_gemm, but a device may convert x once and run the GEMMs side by side. All have the same `tokens` and `x`, and
+ * no `y` overlaps another's operands. Both arrays have `count` entries. The workspace is the largest that any of the
+ * plans needs. */
+MOEBLAS_API moeblas_status moeblas_gemms(int64_t count, const moeblas_plan* const* plans,
+                                         const moeblas_gemm_args* const* args, moeblas_buffer workspace,
+                                         moeblas_stream stream);
+
 /* ---- route: from logits to each token's experts and their weights
  *
  * Experts are ranked by score plus `selection_bias`, best first; with neither that bias nor groups, by logit, which is

@@ -35,9 +35,11 @@ DeviceOptions read_options(const Family& family, const moeblas_device_options* o
     const moeblas_device_options given = read_optional_struct(options, "options");
     check_range(given.threads, 0, kMaxThreads, "threads");
     const int threads = given.threads > 0 ? given.threads : default_threads();
-    if (given.kernels != nullptr && *given.kernels != '\0') return {threads, {given.kernels, "kernels"}};
+    const bool batch_dependent = given.batch_dependent != 0;
+    if (given.kernels != nullptr && *given.kernels != '\0')
+        return {threads, {given.kernels, "kernels"}, batch_dependent};
     const char* variable = std::getenv(family.kernels_variable);
-    return {threads, {variable != nullptr ? variable : "", family.kernels_variable}};
+    return {threads, {variable != nullptr ? variable : "", family.kernels_variable}, batch_dependent};
 }
 
 std::vector<DeviceInfo> list_devices(bool usable) {

@@ -1,9 +1,7 @@
 // The calls for an application that owns a CUDA device's memory and streams.
 #include "backend/interop.hpp"
 
-#include "api/checks.hpp"
-#include "api/guard.hpp"
-#include "api/handles.hpp"
+#include "api/plans.hpp"
 #include "moeblas/interop.h"
 
 using namespace moeblas::impl;
@@ -12,6 +10,54 @@ struct moeblas_graph {
     DeviceRef device;
     std::unique_ptr<Graph> captured;
 };
+
+namespace {
+
+struct RouterOperation {
+    using Call = RouterCall;
+    static constexpr const char* kName = "router";
+    Router router;
+    int32_t top_k = router.top_k;
+    int64_t hidden;
+
+    explicit RouterOperation(const moeblas_router_desc& desc)
+        : router(checked_router(read_struct(desc.routing, "routing"))), hidden(desc.hidden) {
+        check_range(hidden, 1, kMaxWidth, "hidden");
+        require(hidden % 8 == 0, "hidden must be a multiple of 8, but is {}", hidden);
+    }
+
+    auto compose(Device& backend) const {
+        auto plan = backend.interop() != nullptr ? backend.interop()->plan_router(router, hidden) : nullptr;
+        if (!plan) fail(MOEBLAS_UNSUPPORTED, "this is for CUDA only, but the device is {}", backend.info().name);
+        return plan;
+    }
+
+    Call call(const OpenDevice& device, const moeblas_router_args& args) const {
+        const AddressSpace memory = device.memory;
+        const auto row = [&](const moeblas_view& view, const char* name) {
+            return memory.optional_view(view, Holds::kF32, 1, router.experts, name);
+        };
+        const Operand x = memory.view(args.x, Holds::kAnyFloat, args.tokens, hidden, "x");
+        const Operand matrix = memory.view(args.matrix, Holds::kAnyFloat, router.experts, hidden, "matrix");
+        require(matrix.element != Element::kF16, "matrix must be f32 or bf16, but is f16");
+        require(matrix.start % 16 == 0 && matrix.stride * element_bytes(matrix.element) % 16 == 0,
+                "matrix must have rows that are aligned to 16 bytes");
+        const Operand ids = memory.view(args.ids, Holds::kI32, args.tokens, top_k, "ids");
+        const Operand weights = memory.view(args.weights, Holds::kF32, args.tokens, top_k, "weights");
+        check_apart(ids, {x, matrix, weights});
+        check_apart(weights, {x, matrix});
+        return {args.tokens,
+                x,
+                matrix,
+                row(args.bias, "bias"),
+                row(args.selection_bias, "selection_bias"),
+                row(args.expert_scale, "expert_scale"),
+                ids,
+                weights};
+    }
+};
+
+}  // namespace
 
 Interop& moeblas::impl::interop_of(const OpenDevice& device) {
     Interop* interop = device.backend->interop();
@@ -44,6 +90,15 @@ moeblas_status moeblas_weights_create_in(moeblas_device* device, const moeblas_t
                 int{MOEBLAS_WEIGHTS_ALIGNMENT});
         *weights = new moeblas_weights{open, stored.format, stored.shape, interop.pack_into(stored, place.address)};
     });
+}
+
+moeblas_status moeblas_plan_router(moeblas_device* device, const moeblas_router_desc* desc, moeblas_plan** plan) {
+    return make_plan<RouterOperation>(__func__, device, desc, plan);
+}
+
+moeblas_status moeblas_router(const moeblas_plan* plan, const moeblas_router_args* args, moeblas_buffer workspace,
+                              moeblas_stream stream) {
+    return run_plan<RouterOperation>(__func__, plan, args, workspace, stream);
 }
 
 moeblas_status moeblas_graph_capture(moeblas_device* device, moeblas_work work, void* data, moeblas_stream stream,

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "api/plans.hpp"
+#include "backend/gemms.hpp"
 
 namespace moeblas::impl {
 namespace {
@@ -67,6 +68,40 @@ struct GemmOperation {
                 args.beta};
     }
 };
+
+void run_gemms(int64_t count, const moeblas_plan* const* plans, const moeblas_gemm_args* const* all_args,
+               const moeblas_buffer& workspace, moeblas_stream stream) {
+    check_range(count, 1, MOEBLAS_MAX_GEMMS, "count");
+    const auto& leader = *checked_plan<GemmOperation>(deref(plans, "plans"));
+    const moeblas_gemm_args first = read_struct(deref(all_args, "args"), "args");
+    const OpenDevice& device = *leader.device;
+    std::array<PlannedGemm, MOEBLAS_MAX_GEMMS> gemms{};
+    std::array<Operand, MOEBLAS_MAX_GEMMS> outputs{};
+    int64_t bytes = 0;
+    for (int64_t index = 0; index < count; ++index) {
+        const auto& plan = *checked_plan<GemmOperation>(plans[index]);
+        const moeblas_gemm_args args = read_struct(all_args[index], "args");
+        require(plan.device == leader.device, "plans must all be of one moeblas_device");
+        check_tokens(args.tokens, plan.max_tokens);
+        const GemmCall& call = (gemms.at(index) = {plan.backend.get(), plan.checked.call(device, args)}).call;
+        const View& x = gemms[0].call.x;
+        require(args.tokens == first.tokens && plan.checked.direction.inputs == leader.checked.direction.inputs &&
+                    call.x.address.base == x.address.base && call.x.address.offset == x.address.offset &&
+                    call.x.stride == x.stride && call.x.element == x.element,
+                "args[{}] must have the same tokens and x as args[0]", index);
+        outputs.at(index) = device.memory.view(args.y, kAnyFloat, args.tokens, plan.checked.direction.outputs, "y");
+        for (const Operand& other : std::span(outputs).first(index)) check_apart(outputs.at(index), {other});
+        outputs.at(index).name = "another GEMM's y";
+        bytes = std::max(bytes, plan.workspace_bytes(args.tokens));
+    }
+    const Address aligned = device.memory.workspace(workspace, bytes, first.tokens);
+    CheckedStream checked(device, stream);
+    if (first.tokens == 0) return;
+    const std::span all = std::span(gemms).first(count);
+    const auto* joint = dynamic_cast<const JointGemms*>(all[0].plan);
+    if (joint != nullptr && joint->run_together(all, aligned, checked.get())) return;
+    for (const PlannedGemm& gemm : all) gemm.plan->run(gemm.call, aligned, checked.get());
+}
 
 struct RouteOperation {
     using Call = RouteCall;
@@ -254,6 +289,11 @@ moeblas_status moeblas_plan_gemm(moeblas_device* device, const moeblas_gemm_desc
 moeblas_status moeblas_gemm(const moeblas_plan* plan, const moeblas_gemm_args* args, moeblas_buffer workspace,
                             moeblas_stream stream) {
     return run_plan<GemmOperation>(__func__, plan, args, workspace, stream);
+}
+
+moeblas_status moeblas_gemms(int64_t count, const moeblas_plan* const* plans, const moeblas_gemm_args* const* args,
+                             moeblas_buffer workspace, moeblas_stream stream) {
+    return guard(__func__, [&] { run_gemms(count, plans, args, workspace, stream); });
 }
 
 moeblas_status moeblas_plan_route(moeblas_device* device, const moeblas_route_desc* desc, moeblas_plan** plan) {

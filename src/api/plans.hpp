@@ -99,13 +99,19 @@ moeblas_status make_plan(const char* function, const moeblas_device* device, con
     });
 }
 
+template <class Operation>
+const PlanOf<Operation>* checked_plan(const moeblas_plan* any) {
+    const auto* plan = dynamic_cast<const PlanOf<Operation>*>(&deref(any, "plan"));
+    require(plan != nullptr, "plan must come from moeblas_plan_{}, but comes from moeblas_plan_{}", Operation::kName,
+            any->operation);
+    return plan;
+}
+
 template <class Operation, class Args>
 moeblas_status run_plan(const char* function, const moeblas_plan* any, const Args* from,
                         const moeblas_buffer& workspace, moeblas_stream stream) {
     return guard(function, [&] {
-        const auto* plan = dynamic_cast<const PlanOf<Operation>*>(&deref(any, "plan"));
-        require(plan != nullptr, "plan must come from moeblas_plan_{}, but comes from moeblas_plan_{}",
-                Operation::kName, any->operation);
+        const auto* plan = checked_plan<Operation>(any);
         const Args args = read_struct(from, "args");
         check_tokens(args.tokens, plan->max_tokens);
         const auto call = plan->checked.call(*plan->device, args);

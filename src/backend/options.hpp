@@ -13,6 +13,7 @@ struct KernelChoice {
 struct DeviceOptions {
     int threads;
     KernelChoice kernels;
+    bool batch_dependent = false;
 };
 
 }  // namespace moeblas::impl

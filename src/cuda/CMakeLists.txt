@@ -47,8 +47,8 @@ set_source_files_properties(${kernels} ${mma_kernels} PROPERTIES COMPILE_OPTIONS
 set(hopper_kernels kernels/sm90/bf16_gemm.cu kernels/sm90/fp8_gemm.cu kernels/sm90/quantize_fp8.cu
                    kernels/sm90/small_m_gemm.cu kernels/sm90/transposed_gemm.cu)
 set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-moeblas_add_layer(cuda compat/compat.cpp heuristics/tiling.cpp launch/experts.cpp launch/launchers.cpp launch/plans.cpp
-                  launch/router.cpp launch/transposed.cpp offload/link.cpp pack/packer.cpp pack/strips.cpp
+moeblas_add_layer(cuda compat/compat.cpp heuristics/tiling.cpp launch/dense.cpp launch/experts.cpp launch/launchers.cpp
+                  launch/plans.cpp launch/router.cpp launch/transposed.cpp offload/link.cpp pack/packer.cpp pack/strips.cpp
                   pack/weights.cpp pack/wiring.cpp runtime/context.cpp runtime/device.cpp runtime/graph.cpp
                   runtime/measure.cpp ${kernels})
 if(90a IN_LIST architectures)

@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <deque>
 #include <numeric>
 
 #include "conformance/cases.hpp"
@@ -155,6 +156,43 @@ TEST_P(GemmOperands, AreNotReadAtAlphaZero) {
             std::vector<float> expected = repeated(ramp, tokens);
             for (float& value : expected) value += 3 * beta;
             expect_same_bits(y.floats(), expected, kRows);
+        }
+    }
+}
+
+TEST_P(GemmOperands, SeveralOfOneInputHaveTheBitsOfSeparateCalls) {
+    constexpr int64_t kColumns = 2560;
+    const std::vector<std::pair<moeblas_type, int64_t>> all = {
+        {MOEBLAS_Q4_K, 1100}, {MOEBLAS_Q6_K, 67}, {MOEBLAS_BF16, 1}, {MOEBLAS_Q4_0, 256}};
+    Random random = case_random();
+    std::deque<Weights> weights;
+    std::deque<GemmPlan> plans;
+    for (const auto& [type, rows] : all) {
+        weights.emplace_back(device(), Tensor(type, 1, rows, kColumns).randomize(random).get());
+        plans.emplace_back(
+            device(), moeblas_gemm_desc{.type = type, .precision = precision(), .rows = rows, .columns = kColumns});
+    }
+    const Matrix bias(gaussian(random, 1100), 1100);
+    for (const auto& [tokens, count] : {std::pair<int64_t, size_t>{0, 2}, {1, 3}, {3, 2}, {2, 4}, {13, 3}, {70, 3}}) {
+        const Matrix x(gaussian(random, tokens * kColumns), kColumns);
+        std::deque<Matrix> outputs;
+        std::vector<moeblas::Gemm> gemms;
+        int64_t bytes = 0;
+        for (size_t at = 0; at < count; ++at) {
+            const Matrix& y = outputs.emplace_back(Matrix::output(tokens, all[at].second));
+            gemms.push_back(
+                {&plans[at],
+                 {0, tokens, weights[at].get(), x.view(), y.view(), at == 0 ? bias.view() : moeblas_view{}}});
+            bytes = std::max(bytes, plans[at].workspace(tokens));
+        }
+        const Workspace workspace(bytes, 0xff);
+        run_gemms(gemms, workspace.get());
+        for (size_t at = 0; at < count; ++at) {
+            current_case = text("T=", tokens, ", GEMM ", at, " of ", count);
+            const Matrix alone = Matrix::output(tokens, all[at].second);
+            gemms[at].args.y = alone.view();
+            run(plans[at], gemms[at].args);
+            expect_same_bits(outputs[at].floats(), alone.floats(), all[at].second);
         }
     }
 }

@@ -148,6 +148,26 @@ TEST(Errors, TheLargestWorkspaceDoesNotOverflow) {
     EXPECT_EQ(plan.workspace(0), 0);
 }
 
+TEST(Errors, SeveralGemms) {
+    const Device cpu, other;
+    const Weights weights(cpu, Tensor(MOEBLAS_Q8_0, 1, 4, 32).get());
+    const moeblas_gemm_desc desc{.type = MOEBLAS_Q8_0, .rows = 4, .columns = 32};
+    const GemmPlan plan(cpu, desc), elsewhere(other, desc);
+    const Buffer workspace(cpu, plan.workspace(2));
+    std::vector<float> x(96), y(8), z(8);
+    using A = moeblas_gemm_args;
+    const A first{0, 2, weights.get(), view(x), view(y)};
+    const auto run = [&](std::vector<Gemm> gemms) { run_gemms(gemms, workspace.get()); };
+    const Spoiler<A> spoil{{0, 2, weights.get(), view(x), view(z)}, [&](const A& args) {
+                               run({{&plan, first}, {&plan, args}});
+                           }};
+    spoil(&A::tokens, 1, "moeblas_gemms: args[1] must have the same tokens and x as args[0]");
+    spoil(&A::x, view(&x[32], MOEBLAS_F32), "args[1] must have the same tokens and x");
+    spoil(&A::y, view(y), "y must not overlap another GEMM's y");
+    expect_refused([&] { run({{&plan, first}, {&elsewhere, first}}); }, "plans must all be of one moeblas_device");
+    expect_refused([&] { run(std::vector(9, Gemm{&plan, first})); }, "count must be from 1 to 8, but is 9");
+}
+
 TEST(Errors, HotCalls) {
     const Device cpu;
     const Weights weights(cpu, Tensor(MOEBLAS_Q8_0, 1, 4, 32).get());

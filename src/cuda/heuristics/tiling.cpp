@@ -134,14 +134,36 @@ void configure_pipeline(const DeviceContext& device, Precision precision, const 
         // Skewed routing makes wider tiles than expected, which want more N tiles.
         if (time < least * (block_m > kSmallM ? 0.95 : 1.01)) least = time, best = n_tiles;
     }
-    params.schedule = {best, ceil_div(params.total_n_tiles(), best), device.sm_count};
+    // A dense GEMM with an SM for each N tile leaves the others to the kernels beside it.
+    const int64_t items = ceil_div(shape.pairs(), block_m) * params.total_n_tiles();
+    const bool is_narrow = params.work.source == Work::kDense && items <= device.sm_count;
+    const int grid = is_narrow ? static_cast<int>(items) : device.sm_count;
+    if (is_narrow) best = 1;
+    params.schedule = {best, ceil_div(params.total_n_tiles(), best), grid};
     params.stage_bytes = stage_bytes(best);
     const int wanted =
         ceil_div(block_m > kSmallM ? kFlightBytes : kSmallMFlightBytes, 2 * best * geometry.stage_bytes());
     params.stages = std::min({room / params.stage_bytes, std::max(wanted, 4), kMaxStages});
     // Over half of the shared memory, or blocks that start early would pile up on the first idle SMs.
-    launch.grid = {dim3(device.sm_count), 128 + best * 128 / costs.fragments,
+    launch.grid = {dim3(grid), 128 + best * 128 / costs.fragments,
                    std::max(params.stages * params.stage_bytes + codebook_bytes(layout), device.shared_bytes / 2)};
+}
+
+void split_k(const DeviceContext& device, const Layout& layout, int sms, Launch& launch) {
+    constexpr int kLeastPartK = 2 * kSuperblock;
+    GemmParams& params = launch.params;
+    const int block_m = params.work.list.block_m.value();
+    const int64_t items = ceil_div(int64_t{params.work.pairs}, block_m) * params.total_n_tiles();
+    const auto parts =
+        static_cast<int>(std::min<int64_t>({block_m <= kMmaBlockM ? 4 : 2, sms / items, params.size_k / kLeastPartK}));
+    if (parts < 2 || params.work.source != Work::kDense) return;
+    params.part_k = round_up(ceil_div(params.size_k, parts), kSuperblock);
+    launch.grid.blocks.y = launch.grid.cluster = ceil_div(params.size_k, params.part_k);
+    if (launch.grid.cluster == 2) return;
+    // Larger clusters cannot use every SM, so two blocks must fit on one. With wide tiles they would not.
+    const int room = device.shared_bytes / 2 - 2 * kSharedStorageBytes;
+    params.stages = std::min(params.stages, std::max((room - codebook_bytes(layout)) / params.stage_bytes, 2));
+    launch.grid.shared_bytes = std::max(params.stages * params.stage_bytes + codebook_bytes(layout), room);
 }
 
 Lookahead look_ahead_to(const GemmParams& next) {

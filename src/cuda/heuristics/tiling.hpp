@@ -25,6 +25,10 @@ struct Launch {
 void configure_pipeline(const DeviceContext& device, Precision precision, const Layout& layout, const MoeShape& shape,
                         Launch& launch);
 
+// Cuts a configured dense GEMM in bf16 along K, if it would leave most of `sms` SMs idle. Only this changes a result's
+// bits.
+void split_k(const DeviceContext& device, const Layout& layout, int sms, Launch& launch);
+
 // For the GEMM in front of `next`, which has no gate and the same work list.
 Lookahead look_ahead_to(const GemmParams& next);
 

@@ -143,6 +143,9 @@ struct GemmParams {
     // For the pipelined GEMM alone.
     int32_t stages, stage_bytes;
     Lookahead next;
+    int32_t part_k;         // of each block along y: see split_k.cuh. With one such block it is size_k
+    bool in_f32;            // `in` is a row of f32 for each of at most kMostF32Tokens, and K is a multiple of 4
+    bool input_settled;     // the kernel in front is a GEMM of the same input, so this one waits for it only to end
     const int64_t* places;  // optional: each expert's offset in bytes, for weights that lie in a cache's slots
 
     constexpr int32_t total_n_tiles() const { return gate != nullptr ? strips : ceil_div(strips, 2); }
@@ -156,6 +159,7 @@ inline constexpr int kWgmmaNarrowM = 96;  // up to here, there are registers to 
 inline constexpr int kMmaBlockM = 64;
 inline constexpr int kInt8Fragments = 2;  // of 16 channels, for each warp of the int8 kernel for wide tiles
 inline constexpr int kSmallM = 16;
+inline constexpr int kMostF32Tokens = 4;
 inline constexpr int kTf32BlockM = 32;
 inline constexpr int kTf32Threads = 256;
 

@@ -39,7 +39,7 @@ Work ExpertsLauncher::list(const Queue& queue, const MoeCall& call, const Parts&
 void ExpertsLauncher::multiply(const Queue& queue, const MoeCall& call, Work work, const Parts& parts) const {
     const MoeShape shape = shape_of(call.tokens);
     const auto read = [&](const View& order, const Source& source) {
-        if (!problem_.reordered) return up_.prepare_input(queue, call.x, source.spare, call.tokens);
+        if (!problem_.reordered) return up_.prepare_tokens(queue, call.x, source.spare, work);
         launch_reorder(queue, shape.pairs(),
                        {call.x, source.reordered, order, call.ids, static_cast<int32_t>(problem_.hidden), shape.experts,
                         shape.top_k});
@@ -56,7 +56,8 @@ void ExpertsLauncher::multiply(const Queue& queue, const MoeCall& call, Work wor
     Launch up = up_.start(queue, work, {call.up, call.gate, in, problem_.reordered, activate, gate_in});
     work.settled = true;
     const Input activated = down_.input_for(parts.activated, parts.spare);
-    const Launch down = down_.start(queue, work, {call.down, {}, activated, true, {.out = parts.products, .alpha = 1}});
+    const Launch down = down_.start(queue, down_.may_split_k() ? work : down_.spread(work, down_.n_tiles()),
+                                    {call.down, {}, activated, true, {.out = parts.products, .alpha = 1}});
     up.params.next = look_ahead_to(down.params);
     queue.launch(up);
     down_.prepare_input(queue, parts.activated, parts.spare, shape.pairs());

@@ -204,6 +204,24 @@ Input GemmLauncher::prepare_input(const Queue& queue, const View& x, const Input
     return spare;
 }
 
+Input GemmLauncher::prepare_tokens(const Queue& queue, const View& x, const Input& spare, const Work& work) const {
+    const int64_t tokens = shape_of(work).tokens;
+    if (precision_ != Precision::kBf16 || tokens > kMostF32Tokens || !is_readable(x, Element::kF32) || size_k_ % 4 != 0)
+        return prepare_input(queue, x, spare, tokens);
+    Input in = as_input(x);
+    in.is_f32 = true;
+    return in;
+}
+
+Work GemmLauncher::spread(Work work, int n_tiles) const {
+    if (work.source != Work::kDense || (precision_ != Precision::kBf16 && precision_ != Precision::kInt8) ||
+        n_tiles > device_.sm_count)
+        return work;
+    const int lowest = round_up(ceil_div(work.pairs, device_.sm_count / n_tiles), device_.kernels.m_step);
+    work.list.block_m = std::min(work.list.block_m.value(), std::max(lowest, kSmallM));
+    return work;
+}
+
 View GemmLauncher::take_gate_values(WorkspaceAllocator& allocator, int64_t pairs) const {
     return gate_ ? take_rows(allocator, pairs, size_n_, Element::kF32) : View{};
 }
@@ -248,8 +266,10 @@ Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands&
         .pairs_per_input_row = operands.input_per_pair ? 1 : shape.top_k,
         .work = work,
         .epilogue = operands.epilogue,
+        .in_f32 = operands.in.is_f32,
         .places = static_cast<const PackedWeights*>(operands.projection.weights)->places(),
     };
+    params.part_k = params.size_k;
     params.epilogue.bias = operands.projection.bias;
     params.epilogue.gate_bias = operands.gate.bias;
     params.epilogue.scales = operands.projection.scales.row<const float>(0);
@@ -263,6 +283,7 @@ Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands&
     }
     Launch launch{work.list.block_m.value() > kSmallM ? pass.kernel : pass.small_m_kernel, {}, params};
     configure_pipeline(device_, precision_, pass.layout, shape, launch);
+    if (may_split_k()) split_k(device_, pass.layout, operands.sms.value_or(device_.sm_count), launch);
     return launch;
 }
 

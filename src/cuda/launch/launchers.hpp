@@ -20,6 +20,7 @@ public:
         device_.launch(kernel, grid, arguments, stream_);
     }
     void launch(const Launch& gemm) const { launch(gemm.kernel, gemm.grid, gemm.params); }
+    const DeviceContext& device() const { return device_; }
 
 private:
     const DeviceContext& device_;
@@ -73,6 +74,7 @@ struct Input {
     std::byte* rows;
     int64_t row_bytes;
     float* scales;  // of E4M3 rows
+    bool is_f32;    // see GemmParams::in_f32
 };
 
 // One projection, or gate and up with their activation: in one pass if they share a layout and an input, and otherwise
@@ -96,13 +98,20 @@ public:
     void run(const Work& work, const Rows& rows, const Projection& projection, const Projection& gate,
              const Scratch& scratch, const gpu::Output& output, const Queue& queue) const;
 
-    // The same in parts, for the experts' two GEMMs.
+    // The same in parts.
+    Precision precision() const { return precision_; }
+    bool may_split_k() const { return device_.splits_k && precision_ == Precision::kBf16; }
+    int n_tiles() const { return ceil_div(size_n_, 2 * kStripN); }
+    // A dense GEMM with too few N tiles for the SMs gets lower M tiles, and more of them.
+    Work spread(Work work, int n_tiles) const;
     // Room to convert an input into. One that is `ready`, from take_rows, needs it only on the way to 8 bits.
     Input take_input(WorkspaceAllocator& allocator, int64_t rows, bool ready = false) const;
     // `x` itself if GEMMs can read it, and otherwise `spare`.
     Input input_for(const View& x, const Input& spare) const;
     // The same, once `x` is converted if it has to be.
     Input prepare_input(const Queue& queue, const View& x, const Input& spare, int64_t rows) const;
+    // The same for a row a token. The GEMM itself converts the fewest.
+    Input prepare_tokens(const Queue& queue, const View& x, const Input& spare, const Work& work) const;
     // Where the gate waits between two passes; left out if there is never a second.
     View take_gate_values(WorkspaceAllocator& allocator, int64_t pairs) const;
 
@@ -110,8 +119,9 @@ public:
         Projection projection, gate;
         Input in;
         bool input_per_pair;
-        EpilogueParams epilogue;  // the biases, the scales and the flags are filled in here
-        Input gate_in = {};       // if it has its own
+        EpilogueParams epilogue;      // the biases, the scales and the flags are filled in here
+        Input gate_in = {};           // if it has its own
+        std::optional<int> sms = {};  // that it may split K over, if other GEMMs run beside it
     };
     // Launches the gate's own pass, if it has one, and returns the last pass for the caller to launch.
     Launch start(const Queue& queue, const Work& work, Operands operands) const;

@@ -78,12 +78,15 @@ public:
         : device_(device),
           problem_(problem),
           routed_(device, problem.routed.problem),
-          router_(device, router, problem.shared_gate) {
+          stage_(router),
+          matrix_(device, router, problem.shared_gate),
+          router_(device, router.router, router.gemm.k, problem.shared_gate.has_value()) {
         if (problem.shared) shared_.emplace(device, problem.shared->problem);
     }
 
     std::string kernels() const override {
-        return "experts: " + routed_.kernels() + "; router: " + router_.kernels() +
+        return "experts: " + routed_.kernels() + "; router: split tf32 mma on " +
+               (matrix_.view().element == Element::kF32 ? "f32" : "bf16") + ", a warp a token" +
                (shared_ ? "; shared expert: " + shared_->kernels() : "");
     }
 
@@ -103,9 +106,13 @@ public:
         if (call.chosen_ids) parts.router.ids = call.chosen_ids;
         if (call.chosen_weights) parts.router.weights = call.chosen_weights;
         if (!call.ids.ids || problem_.shared_gate) {
+            const RouterCall routing{call.tokens,           call.x,
+                                     matrix_.view(),        stage_.projection.bias,
+                                     stage_.selection_bias, stage_.expert_scale,
+                                     parts.router.ids,      parts.router.weights};
             routed.x =
-                router_.run(queue, call.tokens, call.x,
-                            resolve(device_, gpu::up_of(problem_.routed.problem)) == Precision::kBf16, parts.router);
+                router_.run(queue, routing, resolve(device_, gpu::up_of(problem_.routed.problem)) == Precision::kBf16,
+                            parts.router);
         }
         if (!call.ids.ids) {
             routed.ids.ids = parts.router.ids;
@@ -126,15 +133,13 @@ private:
     const DeviceContext& device_;
     LayerProblem problem_;
     ExpertsLauncher routed_;
+    RouterStage stage_;
+    RouterMatrix matrix_;
     RouterLauncher router_;
     std::optional<ExpertsLauncher> shared_;
 };
 
 }  // namespace
-
-std::unique_ptr<Plan<GemmCall>> make_plan(const DeviceContext& device, const GemmProblem& problem) {
-    return std::make_unique<gpu::GemmPlan<Launchers>>(device, problem);
-}
 
 std::unique_ptr<Plan<RouteCall>> make_plan(const DeviceContext& device, const Router& router) {
     return std::make_unique<RoutePlan>(device, router);

@@ -44,12 +44,6 @@ PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tens
       owned_(data == nullptr ? device.allocate(strips_ * strip_bytes_) : nullptr),
       data_(data == nullptr ? owned_.get() : data) {}
 
-PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads)
-    : PackedWeights(device, tensor, threads, nullptr) {
-    pack_on_host(tensor);
-    wait_for_upload();
-}
-
 PackedWeights::PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads, Packer& packer,
                              Address memory)
     : PackedWeights(device, tensor, threads, reinterpret_cast<uint8_t*>(memory.pointer())) {

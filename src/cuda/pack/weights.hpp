@@ -8,8 +8,7 @@ namespace moeblas::impl::cuda {
 
 class PackedWeights final : public Weights {
 public:
-    PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads);
-    // In the caller's memory.
+    // With no `memory`, it allocates its own.
     PackedWeights(const DeviceContext& device, const HostTensor& tensor, int threads, Packer& packer, Address memory);
     // As Link::scattered. They serve products alone.
     PackedWeights(const DeviceContext& device, const HostTensor& tensor, Address first, const int64_t* places);

@@ -187,10 +187,12 @@ cudaFuncAttributes DeviceContext::load_untyped(const void* entry, int dynamic_by
 
 void DeviceContext::launch_untyped(const void* entry, const Grid& grid, const void* arguments,
                                    cudaStream_t stream) const {
-    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes), stream,
-                                    &early,      overlaps ? 1U : 0U};
+    std::array<cudaLaunchAttribute, 2> attributes = {
+        {{.id = cudaLaunchAttributeProgrammaticStreamSerialization}, {.id = cudaLaunchAttributeClusterDimension}}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {1, grid.cluster, 1};
+    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
+                                    stream,      attributes.data(),  grid.cluster > 1 ? 2U : overlaps ? 1U : 0U};
     void* first = const_cast<void*>(arguments);
     check(cudaLaunchKernelExC(&config, entry, &first), "launching a kernel");
 }

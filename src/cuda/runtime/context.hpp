@@ -60,6 +60,7 @@ struct Grid {
     dim3 blocks;
     int threads;
     int shared_bytes = 0;
+    unsigned cluster = 1;  // blocks along y
 };
 
 struct DeviceContext {
@@ -71,6 +72,7 @@ struct DeviceContext {
     Rates rates;
     KernelSet kernels;      // the best that the GPU and the build have, unless MOEBLAS_CUDA_KERNELS names one
     bool overlaps = false;  // kernels wait for their predecessors themselves, so they may start early
+    bool splits_k = false;  // see moeblas_device_options. It needs clusters
 
     // Only asks the driver. Throws if the GPU is too old.
     DeviceContext(int device_index, const KernelChoice& wanted);

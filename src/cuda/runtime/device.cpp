@@ -4,6 +4,7 @@
 #include "base/error.hpp"
 #include "cuda/compat/compat.hpp"
 #include "cuda/launch/plans.hpp"
+#include "cuda/launch/router.hpp"
 #include "cuda/launch/transposed.hpp"
 #include "cuda/offload/link.hpp"
 #include "cuda/pack/weights.hpp"
@@ -27,6 +28,7 @@ public:
     CudaDevice(int index, const DeviceOptions& options)
         : device_(index, options.kernels), threads_(options.threads), packer_(device_, threads_) {
         device_.open();
+        device_.splits_k = options.batch_dependent && device_.overlaps;
         compat_ = make_compat_kernels(device_);
     }
 
@@ -43,7 +45,7 @@ public:
     }
 
     std::unique_ptr<Weights> pack(const HostTensor& tensor, const PackOptions& /*options*/) override {
-        return std::make_unique<PackedWeights>(device_, tensor, threads_);
+        return std::make_unique<PackedWeights>(device_, tensor, threads_, packer_, Address{});
     }
 
     std::unique_ptr<Plan<GemmCall>> plan(const GemmProblem& problem) override { return make_plan(device_, problem); }
@@ -69,6 +71,9 @@ public:
     }
     std::unique_ptr<Weights> pack_into(const HostTensor& tensor, Address memory) override {
         return std::make_unique<PackedWeights>(device_, tensor, threads_, packer_, memory);
+    }
+    std::unique_ptr<Plan<RouterCall>> plan_router(const Router& router, int64_t hidden) override {
+        return make_router_plan(device_, router, hidden);
     }
     std::unique_ptr<Link> open_link() override { return make_link(device_, packer_); }
     const TrainingKernels* training() const override { return &training_; }

@@ -3,7 +3,7 @@
 
 #include "cuda/kernels/dequant/to_bf16.cuh"
 #include "cuda/kernels/mainloop/epilogue.cuh"
-#include "cuda/kernels/mainloop/pipeline.cuh"
+#include "cuda/kernels/mainloop/split_k.cuh"
 
 namespace moeblas::impl::cuda {
 
@@ -122,10 +122,11 @@ MOEBLAS_DEVICE void consume(const GemmParams& params, const TileScheduler& sched
             if constexpr (Arch::kTokenBytes == 1) {
                 gain = Arch::template multiply_item<L>(params, scheduler, item.tile, channels, pipeline, sums);
             } else if constexpr (block_m < Arch::kBlockM && has_small_units(L) && Arch::kAsynchronous) {
-                multiply_overlapped<Arch, L>(params.size_k, rows, channels, pipeline, sums[0]);
+                multiply_overlapped<Arch, L>(depth(params), rows, channels, pipeline, sums[0]);
             } else {
-                multiply_in_turn<Arch, L>(params.size_k, rows, channels, pipeline, sums[0]);
+                multiply_in_turn<Arch, L>(depth(params), rows, channels, pipeline, sums[0]);
             }
+            if (Arch::kTokenBytes == 2 && !add_parts(rows, sums[0])) return;
 #pragma unroll 1
             for (int fragment = 0; fragment < kFragments; ++fragment) {
                 Epilogue(params, item.tile, scheduler.positions(), n_tile, quarter(fragment), gain).store(sums[0]);

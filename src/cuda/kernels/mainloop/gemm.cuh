@@ -33,12 +33,15 @@ struct ArchDefaults {
     static MOEBLAS_DEVICE void become_consumer() {}
 };
 
+template <class Arch>
+inline constexpr int kMostThreads = 128 + kMaxNTiles * 128 / Arch::kFragments;
+
 template <class Arch, size_t LayoutIndex>
-__global__ __launch_bounds__(128 + kMaxNTiles * 128 / Arch::kFragments,
-                             1) void pipelined_gemm(const __grid_constant__ GemmParams params) {
+__global__ __launch_bounds__(kMostThreads<Arch>, 1) void pipelined_gemm(const __grid_constant__ GemmParams params) {
     constexpr Layout L = kLayouts[LayoutIndex];
     constexpr int kPlanes = Arch::planes(L);
     __shared__ SharedStorage shared;
+    if (params.input_settled) let_next_kernel_start();
     constexpr int kWeightThreads = 2 * kMaxNTiles * Arch::kThreadsPerStrip;
     if (threadIdx.x < params.stages) {
         StageBarriers& barriers = shared.barriers[threadIdx.x];
@@ -54,9 +57,13 @@ __global__ __launch_bounds__(128 + kMaxNTiles * 128 / Arch::kFragments,
     if (warp < 4) {
         Arch::become_producer();
         if (warp >= 2) {
-            wait_for_previous_kernel();
+            if (!params.input_settled) wait_for_previous_kernel();
             let_next_kernel_start();
-            produce_tokens<Arch, kPlanes>(params, scheduler, pipeline, shared.input_rows);
+            if (Arch::kBlockM <= kSmallM && Arch::kTokenBytes == 2 && params.in_f32) {
+                convert_tokens(params, scheduler, pipeline);
+            } else {
+                produce_tokens<Arch, kPlanes>(params, scheduler, pipeline, shared.input_rows);
+            }
         } else if (Arch::kAsynchronous && warp == 1) {
             publish_tokens(params, scheduler, pipeline);
         } else if (threadIdx.x < kWeightThreads) {
@@ -67,9 +74,10 @@ __global__ __launch_bounds__(128 + kMaxNTiles * 128 / Arch::kFragments,
     } else {
         Arch::become_consumer();
         const uint8_t* codebook = fetch_codebook<L>(params);
-        wait_for_previous_kernel();
+        if (!params.input_settled) wait_for_previous_kernel();
         let_next_kernel_start();
         consume<Arch, L>(params, scheduler, pipeline, codebook, warp - 4);
+        if (params.input_settled) wait_for_previous_kernel();  // so that its own end implies that one's
     }
 }
 

@@ -1,7 +1,8 @@
 // The pipelined GEMM's first warpgroup, which only moves data into the pipeline.
 #pragma once
 
-#include "cuda/kernels/mainloop/pipeline.cuh"
+#include "cuda/kernels/mainloop/split_k.cuh"
+#include "cuda/kernels/ptx/elements.cuh"
 
 namespace moeblas::impl::cuda {
 
@@ -14,9 +15,11 @@ MOEBLAS_DEVICE void produce_weights(const GemmParams& params, const TileSchedule
         const int n_tile = item.first_n_tile + strip / 2;
         const uint8_t* from =
             strip < 2 * item.n_tiles ? find_strip(params, item.tile.expert, n_tile, strip % 2) : nullptr;
+        constexpr auto kSuperblockBytes = static_cast<uint32_t>(kGeometry.strip_bytes(kSuperblock));
+        if (from != nullptr) from += uint64_t{kSuperblockBytes} * (first_k(params) / kSuperblock);
 #pragma unroll 1
-        for (int k = 0; k < params.size_k; k += kStageK, pipeline.advance()) {
-            const bool whole = kGeometry.header_scales || k + kChunkK < params.size_k;
+        for (int k = 0; k < depth(params); k += kStageK, pipeline.advance()) {
+            const bool whole = kGeometry.header_scales || k + kChunkK < depth(params);
             const int bytes = whole ? kGeometry.stage_bytes() : kGeometry.chunk_bytes();
             pipeline.wait_empty();
             Arch::copy_strip(pipeline.strips() + strip * kGeometry.stage_bytes(), from, from != nullptr ? bytes : 0,
@@ -30,7 +33,7 @@ MOEBLAS_DEVICE void produce_weights(const GemmParams& params, const TileSchedule
 template <class Arch>
 MOEBLAS_DEVICE void look_ahead(const GemmParams& params, const FewList& few) {
     const Lookahead& next = params.next;
-    if (next.bytes == 0) return;
+    if (next.bytes == 0 || blockIdx.x >= next.schedule.grid.value()) return;
     const TileScheduler scheduler(params.work, few, next.schedule);
     if (scheduler.rounds() == 0) return;
     const WorkTile item = scheduler.item(0);
@@ -69,9 +72,9 @@ MOEBLAS_DEVICE void produce_tokens(const GemmParams& params, const TileScheduler
             mine[i] = params.pairs_per_input_row.quotient(position);
         }
         __syncwarp();
-        const std::byte* column = params.in + 16 * piece;
+        const std::byte* column = params.in + 2 * first_k(params) + 16 * piece;
 #pragma unroll 1
-        for (int left = params.size_k; left > 0; left -= kStageK, column += kStep, pipeline.advance()) {
+        for (int left = depth(params); left > 0; left -= kStageK, column += kStep, pipeline.advance()) {
             uint32_t to = pipeline.tokens() + first_row * 128 + (piece ^ first_row) * 16;
             pipeline.wait_empty();
             if (left >= kStageK || Arch::kTokenBytes == 1) {  // rows of bytes have whole stages
@@ -106,12 +109,57 @@ MOEBLAS_DEVICE void produce_tokens(const GemmParams& params, const TileScheduler
     }
 }
 
+// In the place of produce_tokens, for GemmParams::in_f32. A thread takes 8 columns of every token in one of four
+// stages, and those of the next four are on their way meanwhile.
+MOEBLAS_DEVICE void convert_tokens(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline) {
+    constexpr int kStages = 8 * kTokenThreads / kStageK;
+    const int thread = threadIdx.x % kTokenThreads, piece = thread % 8, chunk = thread / 8 % kStageChunks;
+    const int tokens = params.work.top_k.quotient(params.work.pairs), size_k = depth(params);
+    float4 wide[kMostF32Tokens][2];
+    const auto load = [&](int k) {
+        unroll<2 * kMostF32Tokens>([&](int i) {
+            const auto* from = reinterpret_cast<const float4*>(params.in + uint64_t{params.in_row_bytes} * (i / 2));
+            const int at = k / 4 + 2 * thread + i % 2;
+            wide[i / 2][i % 2] = i / 2 < tokens && 4 * at < size_k ? from[first_k(params) / 4 + at] : float4{};
+        });
+    };
+    load(0);
+    for (int round = 0; round < scheduler.rounds(); ++round) {
+        const MTile tile = scheduler.item(round).tile;
+        const int row = min(piece, tile.m - 1);
+        const int my_token = params.pairs_per_input_row.quotient(position_of(scheduler.positions(), tile.first + row));
+        const uint32_t token_of_rows = __reduce_or_sync(kAllLanes, my_token << 4 * row);
+#pragma unroll 1
+        for (int k = 0; k < size_k; k += kStages * kStageK) {
+            uint4 narrow[kMostF32Tokens];
+            unroll<kMostF32Tokens>([&](int token) {
+                const auto pair = [](float first, float second) { return narrow_pair(Element::kBf16, first, second); };
+                const auto& [low, high] = wide[token];
+                narrow[token] = {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
+            });
+            load(k + kStages * kStageK < size_k ? k + kStages * kStageK : 0);
+#pragma unroll 1
+            for (int stage = 0; stage < kStages && k + stage * kStageK < size_k; ++stage, pipeline.advance()) {
+                pipeline.wait_empty();
+#pragma unroll 1
+                for (int at = 0; at < tile.m && stage == thread / 16; ++at) {
+                    const uint32_t to = pipeline.tokens() + chunk * kSwizzleBytes + at * 128 + (piece ^ at) * 16;
+                    unroll<kMostF32Tokens>([&](int token) {
+                        if ((token_of_rows >> 4 * at & 15) == token) store_shared(to, narrow[token]);
+                    });
+                }
+                barrier_arrive(pipeline.full());
+            }
+        }
+    }
+}
+
 // Asynchronous matrix instructions read through another proxy than the one that tokens are copied through. The fence
 // between the two is slow, so a spare warp runs it.
 MOEBLAS_DEVICE void publish_tokens(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline) {
     for (int round = 0; round < scheduler.rounds(); ++round) {
 #pragma unroll 1
-        for (int k = 0; k < params.size_k; k += kStageK, pipeline.advance()) {
+        for (int k = 0; k < depth(params); k += kStageK, pipeline.advance()) {
             pipeline.wait_landed();
             fence_async_proxy();
             barrier_arrive(pipeline.full());

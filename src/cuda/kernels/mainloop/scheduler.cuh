@@ -41,6 +41,15 @@ MOEBLAS_DEVICE void sort_few(const Work& work, FewList& list) {
         const int id = expert_at(work, threadIdx.x);
         if (id >= 0) expert = id;
     }
+    // One token's experts nearly always differ, so each pair gets a tile.
+    if (work.pairs == work.top_k.value() && warps == 1) {
+        if (warp != 0) return;
+        const uint32_t here = __ballot_sync(kAllLanes, expert < work.experts);
+        list.positions[lane] = lane;
+        if (expert < work.experts) list.tiles[__popc(here & ((1U << lane) - 1))] = {expert, lane, 1, true};
+        if (lane == 0) list.count = __popc(here);
+        return;
+    }
     if (warp < warps) experts[threadIdx.x] = expert;
     __syncthreads();
 

@@ -28,6 +28,12 @@ MOEBLAS_DEVICE const uint8_t* shared_pointer(uint32_t address) {
     return static_cast<const uint8_t*>(__cvta_shared_to_generic(address));
 }
 
+MOEBLAS_DEVICE void store_shared(uint32_t address, uint4 words) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z),
+                 "r"(words.w)
+                 : "memory");
+}
+
 // ---- Programmatic dependent launch
 
 MOEBLAS_DEVICE void wait_for_previous_kernel() {
