@@ -55,6 +55,14 @@ std::optional<int64_t> chosen_cache_bytes() {
     return int64_t{mebibytes} << 20;
 }
 
+std::optional<bool> chosen_cuda() {
+    const std::string_view chosen = variable("MOEBLAS_GGML_CUDA");
+    if (chosen.empty()) return std::nullopt;
+    if (chosen != "0" && chosen != "1")
+        throw std::runtime_error(fmt::format("MOEBLAS_GGML_CUDA must be 0 or 1, not '{}'", chosen));
+    return chosen == "1";
+}
+
 }  // namespace
 
 void* find_symbol(const char* name) {
@@ -74,7 +82,7 @@ void* find_symbol(const char* name) {
 Host::Host()
     : mode(chosen_mode()),
       verbose(variable("MOEBLAS_GGML_VERBOSE") == "1"),
-      uses_cuda(variable("MOEBLAS_GGML_CUDA") == "1"),
+      uses_cuda(chosen_cuda()),
       cache_bytes(chosen_cache_bytes()),
       saves_addresses(mode == Mode::kAuto && addresses_are_scarce()),
       api_version(known_api_version()) {

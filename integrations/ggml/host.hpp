@@ -29,7 +29,7 @@ struct Host {
 
     Mode mode;
     bool verbose;
-    bool uses_cuda;
+    std::optional<bool> uses_cuda;  // empty if the user has not said
     std::optional<int64_t> cache_bytes;
     bool saves_addresses;
     int gpu_batch;  // from this many tokens on, ggml's GPU back ends copy the experts over and multiply there

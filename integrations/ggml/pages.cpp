@@ -62,6 +62,8 @@ void release_shared_pages(const void* data, size_t bytes) {
     madvise(page_start(data), offset_in_page(data) + bytes, MADV_DONTNEED);
 }
 
+void ask_for_huge_pages(void* data, size_t bytes) { madvise(data, bytes, MADV_HUGEPAGE); }
+
 size_t available_memory() {
     std::ifstream lines("/proc/meminfo");
     std::string word;

@@ -25,6 +25,8 @@ private:
 // Takes a shared mapping's pages out of this process's resident set. They come back if they are read again.
 void release_shared_pages(const void* data, size_t bytes);
 
+void ask_for_huge_pages(void* data, size_t bytes);
+
 // What the machine can give without swapping, and at most a container's limit.
 size_t available_memory();
 

@@ -1,7 +1,6 @@
 #include "patterns.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <string_view>
 
@@ -9,14 +8,6 @@
 
 namespace moeblas::ggml {
 namespace {
-
-using Names = std::initializer_list<std::string_view>;
-
-bool is(const Tensor* node, Names names) {
-    return node != nullptr && std::ranges::count(names, std::string_view(host().op_name(node))) != 0;
-}
-
-float parameter(const Tensor& node, int index) { return std::bit_cast<float>(node.parameters[index]); }
 
 bool has_dense_rows(const Tensor& tensor, moeblas_type type) { return tensor.type == type && tensor.stride[0] == 4; }
 
@@ -260,10 +251,7 @@ std::optional<Block> fusable_block(const Graph& graph, int first, int last, Take
         const bool belongs = std::ranges::count(parser.nodes(), node) != 0;
         if (!belongs && !is_idle(*node)) return std::nullopt;
         seen += belongs ? 1 : 0;
-        if (!belongs || node == output) continue;
-        int64_t uses = 0;
-        for (const Tensor* user : parser.nodes()) uses += std::ranges::count(user->source, node);
-        if ((node->flags & kIsOutput) != 0 || uses != uses_in_whole_graph(graph, node)) return std::nullopt;
+        if (belongs && node != output && !is_used_only_by(graph, node, parser.nodes())) return std::nullopt;
     }
     return seen == parser.nodes().size() ? block : std::nullopt;
 }
@@ -316,6 +304,16 @@ void extend_by_sum(const Graph& graph, Match& match) {
 }
 
 }  // namespace
+
+bool is(const Tensor* node, Names names) {
+    return node != nullptr && std::ranges::count(names, std::string_view(host().op_name(node))) != 0;
+}
+
+bool is_used_only_by(const Graph& graph, const Tensor* node, std::span<const Tensor* const> users) {
+    int64_t uses = 0;
+    for (const Tensor* user : users) uses += std::ranges::count(user->source, node);
+    return (node->flags & kIsOutput) == 0 && uses == uses_in_whole_graph(graph, node);
+}
 
 bool is_weight_stack(const Tensor& tensor) {
     const moeblas_type_info* type = weight_type_of(tensor);
@@ -392,6 +390,29 @@ std::vector<Match> find_matches(const Graph& graph, Takes takes) {
         first = matches.back().end - 1;
     }
     return matches;
+}
+
+void gather_products(Graph& graph, Takes takes) {
+    const Tensor* x = nullptr;  // of the last match, if that is a dense product
+    int end = 0;
+    for (const Match& match : find_matches(graph, takes)) {
+        const Tensor& node = *graph.nodes[match.first];
+        const std::span between(graph.nodes + end, graph.nodes + match.first);
+        const int length = match.end - match.first;
+        const bool is_single = !match.block && is_dense(node);
+        const bool needs_only_x = length == 1 || (length == 2 && is(match.addend, {"NONE"}));
+        const auto changes_input = [&](const Tensor* other) {
+            return !is_idle(*other) && other->viewed != nullptr &&
+                   (other->viewed == &whole_of(*x) || other->viewed == match.addend);
+        };
+        if (is_single && node.source[1] == x && needs_only_x && std::ranges::none_of(between, changes_input)) {
+            std::rotate(graph.nodes + end, graph.nodes + match.first, graph.nodes + match.end);
+            end += length;
+        } else {
+            x = is_single ? node.source[1] : nullptr;
+            end = match.end;
+        }
+    }
 }
 
 }  // namespace moeblas::ggml

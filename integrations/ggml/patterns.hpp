@@ -10,13 +10,23 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <optional>
+#include <span>
+#include <string_view>
 #include <vector>
 
 #include "abi.hpp"
 #include "moeblas/moeblas.hpp"
 
 namespace moeblas::ggml {
+
+using Names = std::initializer_list<std::string_view>;
+// Whether there is a node, and its operation has one of these names.
+bool is(const Tensor* node, Names names);
+inline float parameter(const Tensor& node, int index) { return std::bit_cast<float>(node.parameters[index]); }
+// Whether nothing but these nodes, in the whole graph or after it, needs the node's value.
+bool is_used_only_by(const Graph& graph, const Tensor* node, std::span<const Tensor* const> users);
 
 inline const Tensor& whole_of(const Tensor& tensor) { return tensor.viewed != nullptr ? *tensor.viewed : tensor; }
 
@@ -71,14 +81,25 @@ struct Block {
     int32_t top_k;
 };
 
+// See routing.hpp. Its weights are its match's output.
+struct Routing {
+    const Tensor *matrix, *x, *bias, *selection_bias, *ids;
+    moeblas_route_desc desc;
+};
+
 // The nodes [first, end) of a graph, for which one call can stand: nothing else needs what they compute on the way.
 struct Match {
     int first, end;
-    std::optional<Block> block;  // without one, the first node is a single product
+    std::optional<Block> block;  // without this or a routing, the first node is a single product
     const Tensor *output, *addend;
+    std::optional<Routing> routing;
 };
 
 // In the graph's order. The nodes between two matches are the host's.
 std::vector<Match> find_matches(const Graph& graph, Takes takes);
+
+// Moves dense products up to an earlier one of the same input, as those of K and V to that of Q, so that one call can
+// run them. Only for a graph whose memory is not yet allocated.
+void gather_products(Graph& graph, Takes takes);
 
 }  // namespace moeblas::ggml

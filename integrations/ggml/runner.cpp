@@ -6,6 +6,8 @@
 #include <tuple>
 
 #include "host.hpp"
+#include "routing.hpp"
+#include "storage.hpp"
 
 namespace moeblas::ggml {
 namespace {
@@ -34,6 +36,10 @@ bool overlap(const Tensor& a, const Tensor* b) {
 
 // Those that the runner sets.
 auto fields_of(const moeblas_gemm_desc& d) { return std::tie(d.type, d.precision, d.rows, d.columns); }
+auto fields_of(const moeblas_router_desc& d) {
+    const moeblas_route_desc& r = *d.routing;
+    return std::tie(d.hidden, r.experts, r.top_k, r.scoring, r.renormalize, r.scale);
+}
 auto fields_of(const moeblas_sort_desc& d) { return std::tie(d.experts, d.top_k); }
 auto fields_of(const moeblas_moe_gemm_desc& d) {
     return std::tie(d.experts, d.top_k, d.rows, d.columns, d.type, d.input_per_pair, d.precision);
@@ -47,6 +53,7 @@ auto fields_of(const moeblas_moe_desc& d) {
 
 Runner::~Runner() {
     if (!host().verbose) return;
+    if (router_calls_ > 0) report(fmt::format("ran {} routers", router_calls_));
     report(fmt::format("ran {} fused blocks and {} single products of experts, and {} and {} of dense weights",
                        expert_calls_.blocks, expert_calls_.products, dense_calls_.blocks, dense_calls_.products));
 }
@@ -59,14 +66,16 @@ const Plan& Runner::plan(std::map<PlanKey, Plan>& plans, const Desc& desc) {
 
 void Runner::run(const Graph& graph) {
     int waiting = 0;  // the first node that is left for the host
-    for (const Match& match : matches_in(graph)) {
+    const std::span<const Match> matches = matches_in(graph);
+    for (size_t index = 0; index < matches.size(); ++index) {
+        const Match& match = matches[index];
+        if (match.first < waiting) continue;
         run_on_host(graph, std::exchange(waiting, match.first), match.first);
         had_memory([&] {
-            if (match.block ? run_block(*match.block, match)
-                            : match.addend != nullptr &&
-                                  run_dense_product(*graph.nodes[match.first], *match.output, match.addend)) {
-                waiting = match.end;
-            }
+            const size_t done = match.block     ? size_t{run_block(*match.block, match)}
+                                : match.routing ? size_t{run_router(*match.routing, *match.output)}
+                                                : run_dense_products(graph, matches.subspan(index));
+            if (done > 0) waiting = matches[index + done - 1].end;
         });
         for (int at = waiting; at < match.end; ++at) {
             const Tensor& node = *graph.nodes[at];
@@ -74,7 +83,7 @@ void Runner::run(const Graph& graph) {
             run_on_host(graph, waiting, at);
             const bool done = had_memory([&] {
                 if (!is_dense(node)) return run_expert_product(node);
-                run_dense_product(node, node, nullptr);
+                run_dense_products(graph, std::array{Match{.first = at, .end = at + 1, .output = &node}});
             });
             // With no room for a workspace, the host multiplies what it can read.
             if (const Stack* held = site_.held(*node.source[0]); !done && held != nullptr && held->packed())
@@ -92,7 +101,30 @@ const std::vector<Match>& Runner::matches_in(const Graph& graph) {
     if (const auto known = matches_.find(graph.identity); graph.identity != 0 && known != matches_.end())
         return known->second;
     if (matches_.size() >= kMostPieces) matches_.clear();
-    return matches_[graph.identity] = find_matches(graph, site_.takes());
+    std::vector<Match>& matches = matches_[graph.identity] = find_matches(graph, site_.takes());
+    if (site_.most_routed_tokens() > 0) add_routings(graph, site_.most_routed_tokens(), matches);
+    return matches;
+}
+
+bool Runner::run_router(const Routing& routing, const Tensor& weights) {
+    const Tensor &x = *routing.x, &matrix = *routing.matrix;
+    const bool is_elsewhere =
+        std::ranges::any_of(std::array{&matrix, routing.bias, routing.selection_bias},
+                            [](const Tensor* tensor) { return tensor != nullptr && is_in_own_buffer(*tensor); });
+    if (is_elsewhere || overlap(weights, &x) || overlap(*routing.ids, &x) || overlap(weights, routing.ids))
+        return false;
+    const moeblas_route_desc desc = sized(routing.desc);
+    const RouterPlan& router = plan(router_plans_, moeblas_router_desc{.routing = &desc, .hidden = x.extent[0]});
+    router.run({.tokens = x.extent[1],
+                .x = rows_of(&x, 1),
+                .matrix = view(matrix.data, matrix.type),
+                .bias = rows_of(routing.bias, 1),
+                .selection_bias = rows_of(routing.selection_bias, 1),
+                .ids = rows_of(routing.ids, 1),
+                .weights = view(weights.data, MOEBLAS_F32)},
+               at_least(router.workspace(x.extent[1]), workspace_), site_.stream());
+    ++router_calls_;
+    return true;
 }
 
 // The host may have given the output the memory of an input that its own steps would be done with by then.
@@ -162,23 +194,41 @@ bool Runner::run_block(const Block& block, const Match& match) {
     return true;
 }
 
-// False if the output is the sum with a bias, and lies where an input does.
-bool Runner::run_dense_product(const Tensor& node, const Tensor& output, const Tensor* bias) {
-    if (bias != nullptr && (overlap(output, node.source[1]) || overlap(output, bias))) return false;
-    const Tensor& matrix = *node.source[0];
-    const GemmPlan& gemm = plan(dense_plans_, moeblas_gemm_desc{.type = matrix.type,
-                                                                .precision = precision_of(node),
-                                                                .rows = matrix.extent[1],
-                                                                .columns = matrix.extent[0]});
-    const int64_t tokens = tokens_of(node);
-    gemm.run({.tokens = tokens,
-              .weights = weights_for({&matrix, 0, matrix.extent[1]})->get(),
-              .x = tokens_in(*node.source[1]),
-              .y = tokens_in(output),
-              .bias = bias != nullptr ? view(bias->data, MOEBLAS_F32) : moeblas_view{}},
-             at_least(gemm.workspace(tokens), workspace_), site_.stream());
-    ++dense_calls_.products;
-    return true;
+size_t Runner::run_dense_products(const Graph& graph, std::span<const Match> matches) {
+    const Tensor* x = graph.nodes[matches[0].first]->source[1];
+    std::vector<Gemm> gemms;
+    std::vector<std::shared_ptr<const Weights>> weights;
+    int64_t workspace_bytes = 0;
+    for (const Match& match : matches.first(std::min<size_t>(matches.size(), MOEBLAS_MAX_GEMMS))) {
+        const Tensor& node = *graph.nodes[match.first];
+        const std::span earlier = matches.first(gemms.size());
+        if (match.block || match.routing || !is_dense(node) || node.source[1] != x ||
+            (!gemms.empty() && match.first != earlier.back().end))
+            break;
+        // The host may have given an output the memory of what its own steps would be done with by then.
+        const auto clashes = [&](const Match& other) {
+            return overlap(*match.output, other.output) || overlap(*match.output, other.addend) ||
+                   overlap(*other.output, match.addend);
+        };
+        if (match.addend != nullptr && (overlap(*match.output, x) || overlap(*match.output, match.addend))) break;
+        if (std::ranges::any_of(earlier, clashes)) break;
+
+        const Tensor& matrix = *node.source[0];
+        const GemmPlan& gemm = plan(dense_plans_, moeblas_gemm_desc{.type = matrix.type,
+                                                                    .precision = precision_of(node),
+                                                                    .rows = matrix.extent[1],
+                                                                    .columns = matrix.extent[0]});
+        gemms.push_back({&gemm,
+                         {.tokens = tokens_of(node),
+                          .weights = weights.emplace_back(weights_for({&matrix, 0, matrix.extent[1]}))->get(),
+                          .x = tokens_in(*x),
+                          .y = tokens_in(*match.output),
+                          .bias = match.addend != nullptr ? view(match.addend->data, MOEBLAS_F32) : moeblas_view{}}});
+        workspace_bytes = std::max(workspace_bytes, gemm.workspace(tokens_of(node)));
+    }
+    if (!gemms.empty()) run_gemms(gemms, at_least(workspace_bytes, workspace_), site_.stream());
+    dense_calls_.products += std::ssize(gemms);
+    return gemms.size();
 }
 
 void Runner::run_expert_product(const Tensor& node) {

@@ -23,9 +23,11 @@ public:
 
 private:
     bool run_block(const Block& block, const Match& match);
+    bool run_router(const Routing& routing, const Tensor& weights);
     // Calls `run` with the block's operands that have a row for each token.
     void run_on_tokens(const Block& block, const Match& match, const auto& run);
-    bool run_dense_product(const Tensor& node, const Tensor& output, const Tensor* bias);
+    // Runs as many as one call can, from the first on, and returns how many.
+    size_t run_dense_products(const Graph& graph, std::span<const Match> matches);
     void run_expert_product(const Tensor& node);
     void run_on_host(const Graph& graph, int first, int end);
     void compute_on_host(Graph part, Tensor** nodes, int count);
@@ -44,11 +46,13 @@ private:
     std::unordered_map<uint64_t, std::vector<Match>> matches_;
     std::map<PlanKey, GemmPlan> dense_plans_;
     std::map<PlanKey, MoePlan> block_plans_;
+    std::map<PlanKey, RouterPlan> router_plans_;
     std::map<PlanKey, SortPlan> sort_plans_;
     std::map<PlanKey, MoeGemmPlan> expert_plans_;
     struct {
         int64_t blocks = 0, products = 0;
     } expert_calls_, dense_calls_;
+    int64_t router_calls_ = 0;
 };
 
 }  // namespace moeblas::ggml

@@ -12,6 +12,8 @@ public:
     virtual const moeblas::Device& device() const = 0;
     virtual moeblas_stream stream() = 0;
     virtual Takes takes() const = 0;
+    // Up to this many tokens, moeblas's router is faster than ggml's.
+    virtual int64_t most_routed_tokens() const { return 0; }
 
     // Whether the tensor, or the one that it views, is in the plug-in's buffers.
     virtual bool owns(const Tensor& tensor) const = 0;

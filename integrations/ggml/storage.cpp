@@ -39,13 +39,25 @@ private:
     std::optional<Pages> mapping_;
 };
 
+// Most of the time goes to new pages.
+void copy_in_parallel(const std::byte* from, std::byte* to, size_t bytes) {
+    constexpr size_t kPiece = 4 << 20;
+#pragma omp parallel for if (bytes > kPiece)
+    for (size_t at = 0; at < bytes; at += kPiece) std::memcpy(to + at, from + at, std::min(kPiece, bytes - at));
+}
+
 class Storage {
 public:
     // A quarter of memory is left for the other weights and for the caches.
     explicit Storage(size_t bytes) : pages_(Pages::reserve(bytes)) {
-        if (feeds_cards || host().mode != Mode::kAuto) {
-            borrows_ = feeds_cards || host().mode == Mode::kBorrowed;
-        } else if (const size_t quarter = available_memory() / 4; bytes > 3 * quarter) {
+        const size_t quarter = available_memory() / 4;
+        if (feeds_cards) {
+            borrows_ = true;
+            copies_ = bytes <= 3 * quarter;
+            if (copies_) ask_for_huge_pages(base(), bytes);
+        } else if (host().mode != Mode::kAuto) {
+            borrows_ = host().mode == Mode::kBorrowed;
+        } else if (bytes > 3 * quarter) {
             borrows_ = true;
             dense_allowance_ = quarter;
         }
@@ -71,9 +83,11 @@ public:
         const bool borrows = borrows_ && !allowed;
         // Short of memory, it borrows the file. Short of addresses too, it borrows the buffer, which it already has.
         const auto hold = [&](bool borrow) { return had_memory([&] { held_.try_emplace(to, tensor, from, borrow); }); };
-        const bool stays_plain = feeds_cards && !Pages::second_mapping(from, bytes);
+        const bool is_mapped = feeds_cards && Pages::second_mapping(from, bytes);
+        const bool stays_plain = feeds_cards && (copies_ || !is_mapped);
         if (whole_stack && !stays_plain && (hold(borrows) || (!borrows && hold(true)))) return;
-        std::memcpy(to, from, bytes);
+        copy_in_parallel(static_cast<const std::byte*>(from), to, bytes);
+        if (is_mapped) release_shared_pages(from, bytes);
     }
 
     void read(std::byte* from, std::byte* to, size_t bytes) const {
@@ -123,6 +137,8 @@ private:
 
     Pages pages_;
     bool borrows_ = false;
+    // For a card, experts that fit are copied out of their file, whose mapping few drivers can pin.
+    bool copies_ = false;
     // Every token reads the dense weights, so this many bytes of them are packed even where the rest is borrowed.
     size_t dense_allowance_ = 0;
     Held held_;

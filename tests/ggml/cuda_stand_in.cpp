@@ -15,6 +15,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <set>
 #include <string>
 #include <utility>
@@ -214,6 +215,32 @@ moeblas_status launch(moeblas_status (*call)(const Plan*, const Args*, moeblas_b
     return MOEBLAS_OK;
 }
 
+// Experts and columns.
+std::map<const moeblas_plan*, std::pair<int64_t, int64_t>>& router_sizes() {
+    static std::map<const moeblas_plan*, std::pair<int64_t, int64_t>> sizes;
+    return sizes;
+}
+
+moeblas_status route_on_cpu(const moeblas_plan* plan, const moeblas_router_args* args, moeblas_buffer workspace,
+                            moeblas_stream stream) {
+    const auto [experts, hidden] = router_sizes().at(plan);
+    const auto floats = [](const moeblas_view& view) { return static_cast<const float*>(view.data); };
+    GGML_ASSERT(args->matrix.type == MOEBLAS_F32);
+    std::vector<float> logits(args->tokens * experts);
+    for (int64_t at = 0; at < std::ssize(logits); ++at) {
+        const float* x = floats(args->x) + at / experts * args->x.stride;
+        logits[at] =
+            static_cast<float>(std::inner_product(x, x + hidden, floats(args->matrix) + at % experts * hidden,
+                                                  args->bias.data != nullptr ? floats(args->bias)[at % experts] : 0.0));
+    }
+    const auto route = moeblas::sized(moeblas_route_args{.tokens = args->tokens,
+                                                         .logits = moeblas::view(logits),
+                                                         .selection_bias = args->selection_bias,
+                                                         .ids = args->ids,
+                                                         .weights = args->weights});
+    return moeblas_route(plan, &route, workspace, stream);
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-identifier-naming): the driver's names
@@ -264,9 +291,24 @@ void moeblas_weights_destroy(moeblas_weights* weights) {
     REAL(moeblas_weights_destroy)(weights);
 }
 
-moeblas_status moeblas_gemm(const moeblas_plan* plan, const moeblas_gemm_args* args, moeblas_buffer workspace,
-                            moeblas_stream stream) {
-    return launch(REAL(moeblas_gemm), plan, args, workspace, stream, {args->weights});
+moeblas_status moeblas_gemms(int64_t count, const moeblas_plan* const* plans, const moeblas_gemm_args* const* args,
+                             moeblas_buffer workspace, moeblas_stream stream) {
+    if (!streams().contains(stream)) return REAL(moeblas_gemms)(count, plans, args, workspace, stream);
+    for (int64_t index = count; index-- > 0;)  // a card may run them in any order
+        launch(moeblas_gemm, plans[index], args[index], workspace, stream, {args[index]->weights});
+    return MOEBLAS_OK;
+}
+
+// The plan is that of a route, and the logits are made here.
+moeblas_status moeblas_plan_router(moeblas_device* device, const moeblas_router_desc* desc, moeblas_plan** plan) {
+    const moeblas_status status = moeblas_plan_route(device, desc->routing, plan);
+    router_sizes()[*plan] = {desc->routing->experts, desc->hidden};
+    return status;
+}
+
+moeblas_status moeblas_router(const moeblas_plan* plan, const moeblas_router_args* args, moeblas_buffer workspace,
+                              moeblas_stream stream) {
+    return launch(route_on_cpu, plan, args, workspace, stream, {});
 }
 
 moeblas_status moeblas_sort(const moeblas_plan* plan, const moeblas_sort_args* args, moeblas_buffer workspace,

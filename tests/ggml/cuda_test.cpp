@@ -70,7 +70,8 @@ TEST_F(OnCard, EveryTypeOfGguf) {
 TEST_F(OnCard, OtherBlocksAreSingleProducts) {
     expect_as_host({.activate = ggml_geglu_quick_split}, {0, 3});
     expect_as_host({.merged = true, .biases = true, .inner_is_output = true}, {0, 2});
-    expect_as_host({.biases = true, .inner_is_output = true, .absent_ids = true}, {0, 3});
+    // With no biases: for an id of -1, ggml's own ADD_ID on CUDA reads in front of them.
+    expect_as_host({.inner_is_output = true, .absent_ids = true}, {0, 3});
 }
 
 TEST_F(OnCard, DenseProductsTakeInASum) {
@@ -84,6 +85,75 @@ TEST_F(OnCard, DenseProductsTakeInASum) {
         ggml_tensor* twice = d.times(d.inner(), 256);
         return ggml_mul(d.ctx, ggml_add(d.ctx, twice, d.x), twice);
     });
+}
+
+// Each is used before the next is named, as attention's are.
+TEST_F(OnCard, ProductsOfOneInputRunTogether) {
+    const auto three = [](const Dense& d) {
+        ggml_tensor* q = ggml_rms_norm(d.ctx, d.times(d.x, 256), 1e-6F);
+        ggml_tensor* k = ggml_add(d.ctx, d.times(d.x, 256), d.matrix(1, 256, GGML_TYPE_F32));
+        return ggml_mul(d.ctx, ggml_mul(d.ctx, q, ggml_scale(d.ctx, k, 2)), d.times(d.x, 256));
+    };
+    expect_as_host({0, 3}, three);
+    expect_as_host({0, 2}, [](const Dense& d) {
+        const Dense copy{d.ctx, d.weights, ggml_scale(d.ctx, d.x, 1)};
+        ggml_tensor* before = ggml_add(d.ctx, ggml_sqr(d.ctx, copy.times(copy.x, 256)),
+                                       ggml_reshape(d.ctx, ggml_scale_inplace(d.ctx, copy.x, 3), copy.x));
+        return ggml_mul(d.ctx, before, copy.times(copy.x, 256));
+    });
+}
+
+struct RouterCase {
+    enum Scores { kSoftmax, kSigmoid, kLogits } scores = kSoftmax;
+    bool biased = false, renormalized = true, shows_scores = false;
+    float scale = 1;
+};
+
+// As llama.cpp builds it. The result has each chosen expert's number and its weight.
+ggml_tensor* route(const Dense& d, const RouterCase& c) {
+    constexpr int kExperts = 24, kUsed = 4, kTokens = 12;
+    ggml_context* ctx = d.ctx;
+    const auto floats = [&](int64_t rows, int64_t columns) { return d.matrix(rows, columns, GGML_TYPE_F32); };
+    ggml_tensor* scores = ggml_mul_mat(ctx, floats(kExperts, 256), ggml_reshape_2d(ctx, d.x, 256, kTokens));
+    if (c.biased) scores = ggml_add(ctx, scores, floats(1, kExperts));
+    if (c.scores != RouterCase::kLogits)
+        scores = (c.scores == RouterCase::kSoftmax ? ggml_soft_max : ggml_sigmoid)(ctx, scores);
+    if (c.shows_scores) ggml_set_output(scores);
+    const bool selects_with_bias = c.biased && c.scores != RouterCase::kLogits;
+    ggml_tensor* ids =
+        ggml_argsort_top_k(ctx, selects_with_bias ? ggml_add(ctx, scores, floats(1, kExperts)) : scores, kUsed);
+    ggml_tensor* weights = ggml_get_rows(ctx, ggml_reshape_3d(ctx, scores, 1, kExperts, kTokens), ids);
+    if (c.renormalized) {
+        weights = ggml_reshape_2d(ctx, weights, kUsed, kTokens);
+        weights = c.scores == RouterCase::kLogits
+                      ? ggml_soft_max(ctx, weights)
+                      : ggml_div(ctx, weights, ggml_clamp(ctx, ggml_sum_rows(ctx, weights), 0x1p-14F, INFINITY));
+        weights = ggml_reshape_3d(ctx, weights, 1, kUsed, kTokens);
+    }
+    if (c.scale != 1) weights = ggml_scale(ctx, weights, c.scale);
+    ggml_tensor* marks =
+        ggml_repeat_4d(ctx, ggml_reshape_2d(ctx, floats(1, kExperts), 1, kExperts), 1, kExperts, kTokens, 1);
+    ggml_tensor* both = ggml_concat(ctx, weights, ggml_get_rows(ctx, marks, ids), 0);
+    // A graph with no packed weights is ggml's altogether.
+    return ggml_concat(ctx, ggml_reshape_1d(ctx, both, ggml_nelements(both)),
+                       ggml_scale(ctx, ggml_reshape_1d(ctx, d.times(d.x, 1), kTokens), 0), 0);
+}
+
+TEST_F(OnCard, RoutersAreOneCall) {
+    for (const RouterCase& c : std::vector<RouterCase>{{},
+                                                       {.renormalized = false, .scale = 3},
+                                                       {.scores = RouterCase::kSigmoid, .biased = true, .scale = 2.5},
+                                                       {.scores = RouterCase::kLogits, .biased = true},
+                                                       {.shows_scores = true},
+                                                       {.scores = RouterCase::kLogits, .renormalized = false}}) {
+        const Compute routed = dense_graph([&](const Dense& d) { return std::vector{route(d, c)}; });
+        std::vector<float> values;
+        const std::string log = log_of([&](const Backends& backends) { values = routed(backends); });
+        const bool is_taken = !c.shows_scores && (c.renormalized || c.scores != RouterCase::kLogits);
+        EXPECT_EQ(log.find("ran 1 routers") != std::string::npos, is_taken) << log;
+        // ggml's own product of floats may round them to TF32.
+        EXPECT_LT(relative_error(values, routed({host.get()})), is_taken ? 1e-5 : kRounding);
+    }
 }
 
 TEST_F(OnCard, OtherUsesOfPackedWeightsSeeTheirBytes) {

@@ -164,12 +164,16 @@ def test_on_a_stand_in_for_cuda_the_programs_own_cache_keeps_the_experts(make_mo
 
 @pytest.mark.parametrize(
     ("variables", "reason"),
-    [({"MOEBLAS_GGML_CUDA": "1"}, "no CUDA back end"), (STAND_IN | {"GGML_CUDA_GRAPH_OPT": "1"}, "GRAPH_OPT is set")],
+    [
+        ({"MOEBLAS_GGML_CUDA": "1"}, "no CUDA back end"),
+        (STAND_IN | {"MOEBLAS_GGML_CUDA": ""}, "known only on Hopper"),
+        (STAND_IN | {"GGML_CUDA_GRAPH_OPT": "1"}, "GRAPH_OPT is set"),
+    ],
 )
 def test_it_says_why_it_leaves_cuda_alone(variables, reason):
     result = python("import moeblas.llama_cpp; moeblas.llama_cpp.enable()", **variables)
     assert result.returncode == 0
-    assert re.search(f"MOEBLAS_GGML_CUDA does nothing: .*{reason}", result.stderr)
+    assert re.search(f"the cards stay with llama.cpp: .*{reason}", result.stderr)
 
 
 def test_it_raises_if_the_plug_in_steps_aside():

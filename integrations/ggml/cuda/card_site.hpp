@@ -20,6 +20,7 @@ public:
 
     const moeblas::Device& device() const override { return card_.device.value(); }
     moeblas_stream stream() override { return stream_; }
+    int64_t most_routed_tokens() const override { return 128; }
     Takes takes() const override { return takes_on_card; }
     bool owns(const Tensor& tensor) const override { return card_of(tensor) != nullptr; }
     const Stack* held(const Tensor& stack) const override { return &packed_stack(stack); }

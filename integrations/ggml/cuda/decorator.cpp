@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <list>
+#include <ranges>
 
 #include "../host.hpp"
 #include "session.hpp"
@@ -40,13 +41,20 @@ bool has_feature(Registry* registry, std::string_view name) {
     return false;
 }
 
+// One of the driver's CU_DEVICE_ATTRIBUTE numbers, or 0 if it has no such card.
+int attribute_of(int index, int attribute) {
+    int device = 0;
+    int value = 0;
+    return call<int>("cuDeviceGet", &device, index) == 0 &&
+                   call<int>("cuDeviceGetAttribute", &value, attribute, device) == 0
+               ? value
+               : 0;
+}
+
 // Without it, ggml's pool of temporary memory frees what a captured graph still uses.
 bool has_virtual_memory(Registry* registry, int index) {
-    constexpr int kAttribute = 102;  // CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-    int device = 0;
-    int supported = 0;
-    return !has_feature(registry, "NO_VMM") && call<int>("cuDeviceGet", &device, index) == 0 &&
-           call<int>("cuDeviceGetAttribute", &supported, kAttribute, device) == 0 && supported != 0;
+    constexpr int kVirtualMemoryManagementSupported = 102;
+    return !has_feature(registry, "NO_VMM") && attribute_of(index, kVirtualMemoryManagementSupported) != 0;
 }
 
 // Throws the reason if the card should stay as it is.
@@ -65,7 +73,8 @@ void open(Card& card) {
     if (trial != nullptr) trial->free(trial);
     if (!has_stream) throw std::runtime_error("its back end is not laid out as that of ggml 1.0 is");
 
-    card.device.emplace(fmt::format("cuda:{}", index));
+    // llama.cpp's own kernels depend on the batch too.
+    card.device.emplace(fmt::format("cuda:{}", index), moeblas_device_options{.batch_dependent = 1});
     card.may_capture =
         has_feature(device->registry, "USE_GRAPHS") && std::getenv("GGML_CUDA_DISABLE_GRAPHS") == nullptr;
     card.own_type = make_buffer_type(card);
@@ -144,10 +153,20 @@ Backend* start_on_card(Device* device, const char* parameters) {
     return backend;
 }
 
+bool are_all_hoppers(Registry* registry) {
+    constexpr int kComputeCapabilityMajor = 75;
+    const auto cards = static_cast<int>(registry->device_count(registry));
+    return std::ranges::all_of(std::views::iota(0, cards),
+                               [](int index) { return attribute_of(index, kComputeCapabilityMajor) == 9; });
+}
+
 // Null if the plug-in can go ahead.
-const char* obstacle(const Registry* registry) {
+const char* obstacle(Registry* registry) {
     if (registry == nullptr) return "this program has no CUDA back end";
     if (host().api_version != Api3::kVersion) return "on CUDA, the plug-in needs ggml 1.0";
+    if (!host().uses_cuda && !are_all_hoppers(registry)) {
+        return "the plug-in's speed is known only on Hopper; MOEBLAS_GGML_CUDA=1 tries it";
+    }
     // Its streams are planned for a whole graph, and the plug-in hands over pieces.
     const char* concurrent = std::getenv("GGML_CUDA_GRAPH_OPT");
     return concurrent != nullptr && std::atoi(concurrent) == 1 ? "GGML_CUDA_GRAPH_OPT is set" : nullptr;
@@ -156,10 +175,10 @@ const char* obstacle(const Registry* registry) {
 }  // namespace
 
 void decorate_devices() {
-    if (!host().uses_cuda) return;
     auto* registry = call<Registry*>("ggml_backend_reg_by_name", "CUDA");
+    if (!host().uses_cuda.value_or(registry != nullptr && registry->device_count(registry) > 0)) return;
     if (const char* reason = obstacle(registry))
-        return report(fmt::format("MOEBLAS_GGML_CUDA does nothing: {}", reason));
+        return report(fmt::format("the cards stay with llama.cpp: {}", reason));
 
     decoration = new Decoration{registry->find_function};
     for (size_t index = 0; index < registry->device_count(registry); ++index) {

@@ -11,7 +11,7 @@
 
 namespace moeblas::ggml::cuda {
 
-// Once. It changes nothing unless the user asked for it, and says so if it cannot.
+// Once. Where it leaves the cards as they are, and the user did not ask for that, it says why.
 void decorate_devices();
 
 // Whether a card in use would run this step of a block of experts, with its weights left in host memory.

@@ -13,6 +13,8 @@ namespace {
 
 // Above this, the card is slower than the host's launches, and a capture would not be paid back.
 constexpr int64_t kMostCapturedTokens = 128;
+// Above this, an expert cache gains by uploading for the very same call, which it cannot do in a capture.
+constexpr int64_t kMostCapturedCachedTokens = 31;
 // Up to this, ggml's own product by quantized experts never waits for the stream, which a capture forbids.
 constexpr int64_t kMostStockExpertTokens = 4;
 // Captured graphs take memory on the card, and a growing context makes new ones without end.
@@ -27,7 +29,8 @@ std::span<Tensor*> nodes_of(const Graph& graph) { return {graph.nodes, static_ca
 bool suits_capture(const Tensor* node) {
     const std::string_view operation = host().op_name(node);
     if (!needs_computing(*node) || (operation != "MUL_MAT" && operation != "MUL_MAT_ID")) return true;
-    if (is_product(*node) && takes_on_card(*node)) return tokens_of(*node) <= kMostCapturedTokens;
+    if (is_product(*node) && takes_on_card(*node))
+        return tokens_of(*node) <= (reads_host_memory(*node) ? kMostCapturedCachedTokens : kMostCapturedTokens);
     return is_dense(*node) || (is_quantized(*node->source[0]) && node->source[1]->type == MOEBLAS_F32 &&
                                tokens_of(*node) <= kMostStockExpertTokens);
 }
@@ -71,6 +74,7 @@ void Session::optimize(Graph& graph, Optimization* optimization) {
         gap.node_count = end - done;
         if (end > done && stock_.optimize != nullptr) stock_.optimize(backend_, &gap, optimization);
     };
+    gather_products(graph, takes_on_card);
     const std::vector<Match> matches = find_matches(graph, takes_on_card);
     site_.cached_blocks().note(matches);
     for (const Match& match : matches) {
