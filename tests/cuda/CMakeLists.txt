@@ -5,7 +5,7 @@ if(NOT TARGET moeblas_cuda)
 endif()
 find_package(CUDAToolkit REQUIRED)
 
-add_executable(moeblas_cuda_tests contexts_test.cpp engine_test.cpp graphs_test.cpp strips_test.cpp wiring_test.cpp
+add_executable(moeblas_cuda_tests contexts_test.cpp engine_test.cpp graphs_test.cpp rates_test.cpp strips_test.cpp wiring_test.cpp
                ${PROJECT_SOURCE_DIR}/src/cuda/pack/strips.cpp ${PROJECT_SOURCE_DIR}/src/cuda/pack/wiring.cpp)
 target_link_libraries(moeblas_cuda_tests PRIVATE moeblas_test_support moeblas_formats moeblas_layout CUDA::cudart_static
                                                  GTest::gtest_main)

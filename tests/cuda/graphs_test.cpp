@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "support/data.hpp"
 
@@ -175,6 +176,30 @@ TEST_F(Graphs, WeightsInTheCallersMemoryAreThoseOfTheLibrarysOwn) {
             return y.read<uint32_t>();
         };
         EXPECT_TRUE(product(placed) == product(Weights(*device, tensor.get())));
+    }
+}
+
+// Rounding to int8 alone gives an error of 5e-3, so the two must have rounded nearly every value alike.
+TEST_F(Graphs, Int8RoundsAsTheCpuDoes) {
+    constexpr int64_t kTokens = 70;
+    Random random;
+    const std::vector<float> values = inputs(random, kTokens, kHidden, Inputs::kOutliers, MOEBLAS_F32);
+    for (const moeblas_type type : {MOEBLAS_Q4_0, MOEBLAS_Q4_K, MOEBLAS_Q6_K}) {
+        const Tensor tensor = Tensor(type, 1, kWidth, kHidden).randomize(random);
+        const auto product = [&](const Device& on) {
+            const GemmPlan plan(on, {0, type, MOEBLAS_PRECISION_INT8, kWidth, kHidden});
+            const Weights weights(on, tensor.get());
+            const Buffer x(on, values), y(on, 4 * kTokens * kWidth), workspace(on, plan.workspace(kTokens));
+            plan.run({0, kTokens, weights.get(), x.view(MOEBLAS_F32), y.view(MOEBLAS_F32)}, workspace);
+            return y.read<float>();
+        };
+        const std::vector<float> ours = product(*device), theirs = product(Device("cpu"));
+        double differences = 0, squares = 0;
+        for (size_t i = 0; i < ours.size(); ++i) {
+            differences += std::pow(ours[i] - theirs[i], 2);
+            squares += std::pow(theirs[i], 2);
+        }
+        EXPECT_LT(std::sqrt(differences / squares), 5e-4) << describe_type(type).name;
     }
 }
 

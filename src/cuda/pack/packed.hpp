@@ -184,7 +184,13 @@ constexpr std::array<PairBits, kUnitPairs> integer_pair_bits(int bits) {
     return pairs;
 }
 
+// Whether two neighbouring pairs are a word's low nibbles or its high ones, so that one mask makes an int8 operand.
+constexpr bool has_pairs_by_nibble(const Layout& layout) {
+    return layout.codes == Codes::kUint && layout.bits == 4 && layout.group == 32;
+}
+
 constexpr PairBits pair_bits(const Layout& layout, int pair) {
+    if (has_pairs_by_nibble(layout)) return integer_pair_bits(4)[pair / 4 * 4 + pair % 2 * 2 + pair % 4 / 2];
     if (layout.code_shift() != 0) {
         // A sign counts twice, so all but the first are already one bit up.
         return pair == 0 ? PairBits{{Piece{0, -1, 2}}} : PairBits{{Piece{0, 0, 1U << pair}}, pair - 1};

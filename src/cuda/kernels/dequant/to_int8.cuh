@@ -49,9 +49,8 @@ MOEBLAS_DEVICE uint32_t level_quad(const Unit<L>& unit, const uint8_t* codebook,
     if constexpr (L.codes == Codes::kUint) {
         constexpr bool kCentred = level_centre(L) << kShift == 128;
         uint32_t quad = kCentred ? kByteSigns : 0;
-        if constexpr (L.bits == 4) {  // a word's quads share the shift that brings its even pairs up
-            const uint32_t word = unit.words[Quad / 2];
-            const uint32_t nibbles = __byte_perm(word << 4, word, Quad % 2 == 0 ? 0x6240 : 0x7351) >> (4 - kShift);
+        if constexpr (has_pairs_by_nibble(L)) {
+            const uint32_t nibbles = rotate_right(unit.words[Quad / 2], 32 + Quad % 2 * 4 - kShift);
             quad = flip_masked(quad, nibbles, 0x0f0f0f0fU << kShift);
         } else if constexpr (L.bits == 8) {
             quad ^= unit.words[Quad];

@@ -5,8 +5,8 @@
 // Data: one instruction multiplies a block of 32 levels (dequant/to_int8.cuh) by 32 codes (TokenRecord), exactly. Each
 //   sum then takes two multiply-adds, for the weights' scale and for the token's. Offsets times the tokens' sums are
 //   one TF32 instruction a stage. The rare residuals are not in the pipeline, and are read from global memory.
-// Bound: by memory up to about 32 rows an expert. Then by issuing the multiply-adds, or on a GeForce by the tensor
-//   cores.
+// Bound: by memory up to about 32 rows an expert. Then by the register file, which the tensor cores and the
+//   multiply-adds take in turn.
 #pragma once
 
 #include "cuda/kernels/dequant/to_int8.cuh"
@@ -23,20 +23,23 @@ inline constexpr float kIntegerOrigin = 1.5F;
 template <Layout L>
 class BlockProduct {
 public:
-    MOEBLAS_DEVICE BlockProduct(const WeightBlock<L>& block, uint32_t low_codes, uint32_t high_codes) : block_(block) {
+    MOEBLAS_DEVICE BlockProduct(const WeightBlock<L>& block, uint32_t low_codes, uint32_t high_codes,
+                                const int (&origins)[4])
+        : block_(block) {
         const uint32_t* a = block.levels;
-        const uint32_t origin = __float_as_uint(kIntegerOrigin);
-        if constexpr (kGroups == 1) {
-            asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-                "{%10,%10,%10,%10};"
-                : "=r"(sums_[0][0]), "=r"(sums_[0][1]), "=r"(sums_[0][2]), "=r"(sums_[0][3])
-                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low_codes), "r"(high_codes), "r"(origin));
-        } else {
 #pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};"
-                    : "=r"(sums_[i][0]), "=r"(sums_[i][1]), "=r"(sums_[i][2]), "=r"(sums_[i][3])
-                    : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i == 0 ? low_codes : high_codes), "r"(origin));
+        for (int i = 0; i < kGroups; ++i) {
+            int(&to)[4] = sums_[i];
+            memcpy(to, origins, sizeof to);
+            if constexpr (kGroups == 1) {
+                asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+                    "{%0,%1,%2,%3};"
+                    : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low_codes), "r"(high_codes));
+            } else {
+                asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+                    : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+                    : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i == 0 ? low_codes : high_codes));
             }
         }
     }
@@ -50,7 +53,7 @@ public:
                 __fmul_rn(-kIntegerOrigin, kGroups == 1 ? of_weights[0] : of_weights[0] + of_weights[kGroups - 1]);
 #pragma unroll
             for (int group = 0; group < kGroups; ++group) {
-                value = fmaf(__uint_as_float(sums_[group][i]), of_weights[group], value);
+                value = fmaf(__int_as_float(sums_[group][i]), of_weights[group], value);
             }
             sums[i] = fmaf(value, fabsf(i % 2 == 0 ? scales.x : scales.y), sums[i]);
         }
@@ -59,7 +62,7 @@ public:
 private:
     static constexpr int kGroups = groups_of_block(L);
     const WeightBlock<L>& block_;
-    uint32_t sums_[kGroups][4];
+    int sums_[kGroups][4];
 };
 
 // One warp's share of one work tile. A group is eight tokens.
@@ -79,21 +82,22 @@ public:
         for (int i = 0; i < kWatched; ++i) positions_[i] = position_of(scheduler.positions(), tile.first + watched(i));
 #pragma unroll
         for (int i = 0; i < kWatched; ++i) watched_at_[i] = pinned(watched(i) * kPlaneBytes);
+            // As constants, they would be written out again for each instruction before sm_90.
+#pragma unroll
+        for (int& origin : origins_) origin = pinned(__float_as_int(kIntegerOrigin));
         codes_at_ = pinned(lane() % 8 * 128 + (lane() / 8 ^ lane() % 8) * 16);
         scales_at_ = pinned(lane() % 4 * 2 * kPlaneBytes);
     }
 
     MOEBLAS_DEVICE void add_stage(const Pipeline& pipeline, int k, Sums& sums) const {
-        const bool whole = k + kChunkK < params_.size_k;
+        const bool whole = L.scales == Scales::kTwoLevel || k + kChunkK < params_.size_k;
         const auto decoder = [&](int fragment) {
             return LevelDecoder<L>(shared_pointer(pipeline.strips()), places_, 16 * fragment, k & kStageK, whole);
         };
-        const Decoders decoders = [&] {
-            if constexpr (Fragments == 1)
-                return Decoders{decoder(0)};
-            else
-                return Decoders{decoder(0), decoder(1)};
-        }();
+        const Decoders decoders = [&]<int... Each>(std::integer_sequence<int, Each...>) {
+            return Decoders{decoder(Each)...};
+        }
+        (std::make_integer_sequence<int, Fragments>{});
         const uint8_t* planes = shared_pointer(pipeline.planes());
         uint32_t with_outliers = find_outliers(planes, k);
 #pragma unroll
@@ -162,10 +166,10 @@ private:
         float2 first, second;  // the scales of the thread's two tokens, by block
     };
 
-    static MOEBLAS_DEVICE void add_tokens(const Blocks& blocks, const Tokens& tokens, int group, auto& sums) {
+    MOEBLAS_DEVICE void add_tokens(const Blocks& blocks, const Tokens& tokens, int group, auto& sums) const {
         unroll<2 * Fragments>([&](auto i) {
             constexpr int kBlock = i / Fragments, kFragment = i % Fragments;
-            BlockProduct<L>(blocks[kFragment][kBlock], tokens.codes[2 * kBlock], tokens.codes[2 * kBlock + 1])
+            BlockProduct<L>(blocks[kFragment][kBlock], tokens.codes[2 * kBlock], tokens.codes[2 * kBlock + 1], origins_)
                 .add_to(sums[kFragment] + 4 * group, kBlock == 0 ? float2{tokens.first.x, tokens.second.x}
                                                                  : float2{tokens.first.y, tokens.second.y});
         });
@@ -270,6 +274,7 @@ private:
     LevelPlaces<L> places_;
     int rows_, plane_bytes_;
     int positions_[kWatched], watched_at_[kWatched], codes_at_, scales_at_;
+    int origins_[4];
 };
 
 template <int BlockM, int Fragments>

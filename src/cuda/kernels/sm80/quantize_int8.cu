@@ -20,9 +20,8 @@ MOEBLAS_DEVICE T of_other_half(T value) {
 // A thread's half of a block, as scale * codes.
 struct Rounded {
     float scale;
-    float codes[kHalf];  // plus kRoundingOrigin
-    uint32_t quads[4];   // in the order of dequant/to_int8.cuh
-    float sum;           // times TokenRecord::kSumGain
+    uint32_t quads[4];  // in the order of dequant/to_int8.cuh
+    float sum;          // times TokenRecord::kSumGain
 
     MOEBLAS_DEVICE explicit Rounded(const float (&values)[kHalf]) {
         uint32_t largest = 0;  // as bits, which order as the magnitudes do, with NaN on top
@@ -33,6 +32,7 @@ struct Rounded {
         const float shift = peak < 1 ? 0x1p40F : 0x1p-40F;
         const float inverse = __fdividef(127, fmaxf(peak * shift, 0x1p-110F));
         scale = peak * (1.0F / 127);
+        float codes[kHalf];
 #pragma unroll
         for (int i = 0; i < kHalf; ++i) codes[i] = fmaf(values[i] * shift, inverse, kRoundingOrigin);
         int total = 0;
@@ -47,21 +47,29 @@ struct Rounded {
         sum = scale * (total * TokenRecord::kSumGain);
     }
 
-    MOEBLAS_DEVICE float code(int i) const { return codes[i] - kRoundingOrigin; }
+    MOEBLAS_DEVICE int code(int i) const { return static_cast<int8_t>(quads[i % 8 / 2] >> (i % 2 * 16 + i / 8 * 8)); }
+
+    // How many of the whole block's codes are within `limit` of zero.
+    MOEBLAS_DEVICE int count_within(uint32_t limit) const {
+        uint32_t beyond = 0;
+#pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+            const uint32_t sizes = __vabsdiffu4(quads[lane] ^ 0x80808080, 0x80808080);
+            beyond |= (sizes + (127 - limit) * 0x01010101 & 0x80808080) >> lane;
+        }
+        return kInt8Block - __popc(beyond | of_other_half(beyond) >> 4);
+    }
 };
 
 // Both halves of the block come to the same answer.
 MOEBLAS_DEVICE bool has_outliers(const float (&values)[kHalf], const Rounded& rounded, OutlierTest test) {
-    const auto count = [](const auto& is_counted) {
-        int half = 0;
-#pragma unroll
-        for (int i = 0; i < kHalf; ++i) half += is_counted(i);
-        return half + of_other_half(half);
-    };
-    const int small = count([&](int i) { return fabsf(rounded.code(i)) <= test.small_code; });
+    const int small = rounded.count_within(test.small_code);
     const bool suspect = small >= test.lost_count && rounded.scale > 0;
     if (!__any_sync(kAllLanes, suspect)) return false;
-    const int lost = count([&](int i) { return fabsf(rounded.code(i)) <= 1 && values[i] != 0; });
+    int zeros = 0;
+#pragma unroll
+    for (const float value : values) zeros += value == 0;
+    const int lost = rounded.count_within(1) - zeros - of_other_half(zeros);
     return suspect && (small >= OutlierTest::kSmallCount || lost >= test.lost_count);
 }
 
@@ -72,7 +80,7 @@ MOEBLAS_DEVICE void store(TokenRecord& record, const Rounded& rounded, float sca
     record.half_sums[half][block] = half_sum;
 }
 
-__global__ __launch_bounds__(kRowThreads) void quantize_blocks(const __grid_constant__ QuantizeInt8 quantize) {
+__global__ __launch_bounds__(kRowThreads, 6) void quantize_blocks(const __grid_constant__ QuantizeInt8 quantize) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     const int stage = quantize.stages.remainder(blockIdx.x), column = stage * kStageK + threadIdx.x % 8 * kHalf;
@@ -92,7 +100,7 @@ __global__ __launch_bounds__(kRowThreads) void quantize_blocks(const __grid_cons
     if (!__any_sync(kAllLanes, loud)) return;
 
 #pragma unroll
-    for (int i = 0; i < kHalf; ++i) values[i] = fmaf(first.code(i), -first.scale, values[i]);
+    for (int i = 0; i < kHalf; ++i) values[i] = fmaf(static_cast<float>(first.code(i)), -first.scale, values[i]);
     const Rounded second(values);
     const float half_sum = __fadd_rn(first.sum, second.sum), sum = half_sum + of_other_half(half_sum);
     if (loud) store(record[quantize.stages.value()], second, second.scale, half_sum, sum);
