@@ -36,13 +36,18 @@ std::pair<int64_t, int64_t> widths(const moeblas_tensor& tensor, bool transposed
     return transposed ? std::pair(tensor.rows, tensor.columns) : std::pair(tensor.columns, tensor.rows);
 }
 
+std::shared_ptr<const GemmPlan> gemm_plan(const PackedWeights& weights, moeblas_precision precision, bool transposed) {
+    const moeblas_tensor& tensor = weights.tensor;
+    const moeblas_gemm_desc desc{0, tensor.type, precision, tensor.rows, tensor.columns, 0, transposed};
+    return planned<GemmPlan>(*weights.device, Operation::kGemm, desc, desc.type, precision, desc.rows, desc.columns,
+                             transposed);
+}
+
 nb::object gemm(const PackedWeights& weights, nb::handle input, nb::handle bias, moeblas_precision precision,
                 bool transposed, nb::handle out) {
     const moeblas_tensor& tensor = weights.tensor;
     const auto [inputs, outputs] = widths(tensor, transposed);
-    const moeblas_gemm_desc desc{0, tensor.type, precision, tensor.rows, tensor.columns, 0, transposed};
-    const auto plan = planned<GemmPlan>(*weights.device, Operation::kGemm, desc, desc.type, precision, desc.rows,
-                                        desc.columns, transposed);
+    const auto plan = gemm_plan(weights, precision, transposed);
     const Array x(input, "x");
     const Shape tokens = x.leading(inputs);
     Call call(*weights.device, x);
@@ -58,6 +63,34 @@ nb::object gemm(const PackedWeights& weights, nb::handle input, nb::handle bias,
                            plan->run(args, workspace, stream);
                        });
     return call.finish(y);
+}
+
+// It is for a few tokens, and so does not go in pieces.
+nb::list gemms(const nb::list& all_weights, nb::handle input, const nb::list& biases, moeblas_precision precision) {
+    const Array x(input, "x");
+    Call call(*nb::cast<const PackedWeights&>(all_weights[0]).device, x);
+    const moeblas_view rows = call.floats(x);
+    std::vector<std::shared_ptr<const GemmPlan>> plans;
+    std::vector<Gemm> all;
+    std::vector<Result> results;
+    int64_t bytes = 0;
+    for (size_t index = 0; index < all_weights.size(); ++index) {
+        const auto& weights = nb::cast<const PackedWeights&>(all_weights[index]);
+        const Shape tokens = x.leading(weights.tensor.columns);
+        plans.push_back(gemm_plan(weights, precision, false));
+        results.push_back(call.result(nb::none(), with_axis(tokens, weights.tensor.rows), x.float_element()));
+        moeblas_gemm_args args{.tokens = count(tokens),
+                               .weights = weights.handle.get(),
+                               .x = rows,
+                               .bias = call.optional(biases[index], "bias", {weights.tensor.rows})};
+        args.y = results.back().view;
+        all.push_back({plans.back().get(), args});
+        bytes = std::max(bytes, plans.back()->workspace(args.tokens));
+    }
+    call.run(bytes, [&](moeblas_buffer workspace, moeblas_stream stream) { run_gemms(all, workspace, stream); });
+    nb::list finished;
+    for (const Result& result : results) finished.append(call.finish(result));
+    return finished;
 }
 
 nb::tuple route(OpenDevice& device, nb::handle input, nb::handle routing, nb::handle selection_bias,
@@ -263,6 +296,7 @@ moeblas_route_desc route_desc(nb::handle routing, int32_t experts) {
 void bind_operations(nb::module_& module) {
     const auto any = nb::arg().none();
     module.def("gemm", gemm, nb::arg(), any, any, nb::arg(), nb::arg(), any);
+    module.def("gemms", gemms);
     module.def("route", route, nb::arg(), any, nb::arg(), any, any);
     module.def("sort", sort, nb::arg(), any, nb::arg());
     module.def("moe_gemm", moe_gemm, nb::arg(), any, any, any, any, any, any, any, any, nb::arg(), nb::arg(), nb::arg(),

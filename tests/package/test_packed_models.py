@@ -310,6 +310,22 @@ def test_a_compiled_model_is_one_graph(folders):
     assert error(logits(compiled), logits(model)) < 1e-5 < error(logits(model), expected)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_attention_runs_its_projections_together(backend, device, tmp_path, monkeypatch):
+    torch.compiler.reset()
+    random_model("qwen3_moe", attention_bias=True, num_hidden_layers=1).save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, device, dtype=torch.float32, type="q4_0", precision="f32")
+    calls, gemms = [], _core.gemms
+    monkeypatch.setattr(_core, "gemms", lambda *arguments: calls.append(len(arguments[0])) or gemms(*arguments))
+    attention, tokens = model.model.layers[0].self_attn, TOKENS[:1, :1].to(device)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    with torch.no_grad():
+        assert error(compiled(tokens).logits, model(tokens).logits) < 1e-5 and calls == [3]
+        if backend == "aot_eager":
+            attention.v_proj.to_float().weight.mul_(2)
+            assert error(compiled(tokens).logits, model(tokens).logits) < 1e-5 and calls == [3]
+
+
 def test_a_gguf_file_is_enough_to_chat(make_model, tmp_path):
     path = change(make_model("granitemoe"), add_chat_template, tmp_path / "m.gguf")
     model = from_pretrained(path)

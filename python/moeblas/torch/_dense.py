@@ -183,6 +183,7 @@ class Linear(QuantizedModule, nn.Linear):
 
     _float_class = nn.Linear
     _state = (*QuantizedModule._state, "packed", "_handle", "_precision")
+    _ready: tuple[Tensor, Tensor] | None = None  # an input and its result, which the module's parent has worked out
 
     def __init__(
         self,
@@ -227,6 +228,8 @@ class Linear(QuantizedModule, nn.Linear):
         return self.packed.nbytes
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._ready is not None and self._ready[0] is input:
+            return self._ready[1]
         x, bias = input, self._parameters["bias"]
         if self._order is not None and x.shape[-1] == self.in_features:  # the product refuses any other
             x = x.index_select(-1, self._order)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental import sym_node
 
-from .. import _handles, _operations
+from .. import _core, _handles, _operations
 from .._arrays import refuse_tangents
 from .._layer import MoELayer
+from .._names import PRECISIONS, number_of
 from .._recipe import Routing
 from .._weights import Weights
 from . import _training
@@ -25,10 +26,14 @@ def variable_handle(packed: MoELayer | Weights) -> int:
     return getattr(sym_node, "DynamicInt", int)(packed._handle)
 
 
+def is_exporting() -> bool:
+    """Up to PyTorch 2.11, torch.compile takes PyTorch's own `is_exporting()` to be true as well."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
 def traced_handle(packed: MoELayer | Weights, variable: int) -> int:
     """The handle for an operator's call. An exported graph can have no inputs but its caller's."""
-    # Up to PyTorch 2.11, torch.compile takes `is_exporting()` to be true as well.
-    return packed._handle if getattr(torch.compiler, "_is_exporting_flag", False) else variable
+    return packed._handle if is_exporting() else variable
 
 
 def unwatched(x: Tensor) -> bool:
@@ -160,6 +165,21 @@ def gemm_operator(x: Tensor, bias: Tensor | None, weights: int, rows: int, preci
 @gemm_operator.register_fake
 def _(x: Tensor, bias: Tensor | None, weights: int, rows: int, precision: str, wide: bool) -> Tensor:
     return x.new_empty((*x.shape[:-1], rows), dtype=torch.float32 if wide else x.dtype)
+
+
+@torch.library.custom_op("moeblas::gemms", mutates_args=())
+def gemms_operator(
+    x: Tensor, biases: list[Tensor | None], weights: list[int], rows: list[int], precision: str
+) -> list[Tensor]:
+    """Several products of one input, without gradients."""
+    packed = [_handles.find(handle, Weights)._native for handle in weights]
+    biases = [None if bias is None else bias.float().contiguous() for bias in biases]
+    return _core.gemms(packed, x.contiguous(), biases, number_of(precision, PRECISIONS, "precision"))
+
+
+@gemms_operator.register_fake
+def _(x: Tensor, biases: Any, weights: list[int], rows: list[int], precision: str) -> list[Tensor]:
+    return [x.new_empty((*x.shape[:-1], count)) for count in rows]
 
 
 @torch.library.custom_op("moeblas::gemm_backward", mutates_args=())

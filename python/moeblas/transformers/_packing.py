@@ -23,6 +23,7 @@ from .._weights import quantize, type_info
 from ..torch import Embedding, ExpertCache, Linear
 from ..torch._split import room_for
 from ._adapters import PackedExperts, SplitExperts
+from ._attention import join_projections
 from ._block import fuse, with_router
 from ._classes import combined
 from ._config import MoeblasConfig
@@ -151,6 +152,7 @@ class Packer:
         for name in self.layers:
             if on_device is None and model.get_submodule(name).packed._packed.router is not None:
                 fuse(model.get_submodule(name.rpartition(".")[0]), verdicts)
+        join_projections(model)
         if cache is not None:
             cache.open()
         if len(device_map) > 1:
