@@ -49,15 +49,21 @@ struct FromPlanes {
     }
 };
 
-// Lane j has columns 8p + 2j in the nibbles p of its word's low half, and the columns after those in the high half.
+constexpr int pair_offset(int pair) {
+    const PairBits bits = pair_bits(kUint4Direct, pair);
+    return 32 * bits.pieces[0].word + bits.pieces[0].shift + bits.lift;
+}
+
+// Lane j has columns 8p + 2j in its word's low half, and the columns after those in the high half. The pairs p = 0 and
+// 1 are the low nibbles, and 2 and 3 the high ones.
 struct FromPacked {
     static constexpr Layout kLayout = kUint4Direct;
-    static_assert(pair_bits(kLayout, 7).pieces[0].word == 1 &&
-                  pair_bits(kLayout, 7).pieces[0].shift + pair_bits(kLayout, 7).lift == 12);
+    static_assert(pair_offset(0) == 0 && pair_offset(1) == 8 && pair_offset(2) == 4 && pair_offset(3) == 12);
+    static_assert(pair_offset(4) == 32 && pair_offset(5) == 40 && pair_offset(6) == 36 && pair_offset(7) == 44);
 
     static MOEBLAS_DEVICE uint2 tokens_of(const uint32_t (&x)[8], int j) {
         const uint32_t order = j % 2 == 0 ? 0x5140 : 0x7362;
-        return {__byte_perm(x[j / 2], x[4 + j / 2], order), __byte_perm(x[2 + j / 2], x[6 + j / 2], order)};
+        return {__byte_perm(x[j / 2], x[2 + j / 2], order), __byte_perm(x[4 + j / 2], x[6 + j / 2], order)};
     }
 
     static MOEBLAS_DEVICE void load(const Q81GemmParams& arguments, int expert, int channel, int first, Codes& codes) {
