@@ -12,16 +12,16 @@ namespace moeblas::impl::cuda {
 namespace {
 
 // Waiting for it sleeps, since the host's cores are busy multiplying.
-Owned<cudaEvent_t> make_event() {
+Owned<cudaEvent_t> make_event(const DeviceContext& device) {
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming), "creating an event");
-    return {event, cudaEventDestroy};
+    return device.own(event, cudaEventDestroy);
 }
 
 // A lane copies one matrix as the file has it, and then packs it. Meanwhile the other lanes keep the link busy.
 struct Lane {
-    Owned<cudaStream_t> stream{nullptr, cudaStreamDestroy};
-    Owned<cudaEvent_t> done{nullptr, cudaEventDestroy};
+    Owned<cudaStream_t> stream;
+    Owned<cudaEvent_t> done;
     Memory rows;
 };
 
@@ -38,8 +38,8 @@ public:
         for (Lane& lane : lanes_) {
             cudaStream_t stream = nullptr;
             check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "creating a stream");
-            lane.stream.reset(stream);
-            lane.done = make_event();
+            lane.stream = device.own(stream, cudaStreamDestroy);
+            lane.done = make_event(device);
         }
     }
 
@@ -47,7 +47,7 @@ public:
         const DeviceGuard current(device_.index);
         void* memory = nullptr;
         check(cudaHostAlloc(&memory, static_cast<size_t>(bytes), cudaHostAllocMapped), "pinning memory for messages");
-        pinned_.emplace_back(memory, cudaFreeHost);
+        pinned_.push_back(device_.own(memory, cudaFreeHost));
         return static_cast<std::byte*>(std::memset(memory, 0, static_cast<size_t>(bytes)));
     }
 
@@ -71,7 +71,7 @@ public:
             // A file's mapping can be pinned only for reading, which some drivers cannot do.
             if (cudaHostRegister(memory, bytes, cudaHostRegisterReadOnly) == cudaSuccess ||
                 cudaHostRegister(memory, bytes, cudaHostRegisterDefault) == cudaSuccess) {
-                pinned_.emplace_back(memory, cudaHostUnregister);
+                pinned_.push_back(device_.own<void*>(memory, cudaHostUnregister));
                 edges_.insert({memory, memory + bytes});
             }
             cudaGetLastError();

@@ -36,7 +36,7 @@ void Packer::reserve(int64_t bytes) {
     if (room_ >= bytes) return;
     void* pinned = nullptr;
     check(cudaMallocHost(&pinned, static_cast<size_t>(bytes)), "pinning memory to upload weights from");
-    pinned_.reset(pinned);
+    pinned_ = device_.own(pinned, cudaFreeHost);
     uploaded_ = device_.allocate(bytes);
     room_ = bytes;
 }

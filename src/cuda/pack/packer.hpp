@@ -51,7 +51,7 @@ private:
     int threads_;
     std::mutex mutex_;
     std::map<decltype(RowCodec::split), Table> tables_;
-    Owned<void*> pinned_{nullptr, cudaFreeHost};
+    Owned<void*> pinned_;
     Memory uploaded_;
     int64_t room_ = 0;
 };

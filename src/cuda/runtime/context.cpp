@@ -111,15 +111,6 @@ DeviceGuard::~DeviceGuard() {
     if (switched_) contexts().set(previous_);
 }
 
-void FreeMemory::operator()(void* memory) const noexcept {
-    try {
-        const DeviceGuard current(device);
-        cudaFree(memory);
-    } catch (const std::exception&) {
-        // The driver is shutting down, and takes the memory with it.
-    }
-}
-
 DeviceContext::DeviceContext(int device_index, const KernelChoice& wanted) : index(device_index) {
     cudaDeviceProp device{};
     check(cudaGetDeviceProperties(&device, index), "describing the device");
@@ -165,7 +156,7 @@ Memory DeviceContext::allocate(int64_t bytes) const {
     const DeviceGuard current(index);
     void* memory = nullptr;
     check(cudaMalloc(&memory, static_cast<size_t>(bytes)), fmt::format("allocating {} bytes", bytes).c_str());
-    return {static_cast<uint8_t*>(memory), FreeMemory{index}};
+    return {static_cast<uint8_t*>(memory), Release<void*>{index, cudaFree}};
 }
 
 cudaFuncAttributes DeviceContext::load_untyped(const void* entry, int dynamic_bytes) const {

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <exception>
 #include <memory>
 #include <string>
 
@@ -33,14 +34,23 @@ private:
     bool switched_ = false;
 };
 
-struct FreeMemory {
-    int device;
-    void operator()(void* memory) const noexcept;
+// Releases a handle with its own GPU current. On a thread without a context, the runtime would create one on GPU 0.
+template <class Handle>
+struct Release {
+    int device = 0;
+    cudaError_t (*release)(Handle) = nullptr;
+
+    void operator()(Handle handle) const noexcept try {
+        const DeviceGuard current(device);
+        release(handle);
+    } catch (const std::exception&) {
+        return;  // the driver is shutting down, and takes the handle with it
+    }
 };
-using Memory = std::unique_ptr<uint8_t, FreeMemory>;
 
 template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Handle>>;
+using Memory = std::unique_ptr<uint8_t, Release<void*>>;
 
 // The instruction set of the pipelined GEMM.
 struct KernelSet {
@@ -81,6 +91,10 @@ struct DeviceContext {
     void open();
 
     Memory allocate(int64_t bytes) const;
+    template <class Handle>
+    Owned<Handle> own(Handle handle, cudaError_t (*release)(Handle)) const {
+        return {handle, Release<Handle>{index, release}};
+    }
     // Null for a layout that has none.
     const uint8_t* codebook(const Layout& layout) const;
 

@@ -35,7 +35,7 @@ public:
     DeviceInfo info() const override { return describe(device_, threads_); }
 
     void* allocate(int64_t bytes) override { return device_.allocate(bytes).release(); }
-    void free(void* base) noexcept override { FreeMemory{device_.index}(base); }
+    void free(void* base) noexcept override { Release<void*>{device_.index, cudaFree}(base); }
     void write(Address to, const void* from, int64_t bytes) override { copy(to.pointer(), from, bytes); }
     void read(Address from, void* to, int64_t bytes) override { copy(to, from.pointer(), bytes); }
 

@@ -15,10 +15,10 @@ CapturedGraph::CapturedGraph(const DeviceContext& device, cudaStream_t stream, c
         throw;
     }
     check(cudaStreamEndCapture(stream, &graph), "ending a capture");
-    const Owned<cudaGraph_t> owned_graph(graph, cudaGraphDestroy);
+    const auto owned_graph = device.own(graph, cudaGraphDestroy);
     cudaGraphExec_t replay = nullptr;
     check(cudaGraphInstantiate(&replay, graph), "instantiating a graph");
-    replay_.reset(replay);
+    replay_ = device.own(replay, cudaGraphExecDestroy);
 }
 
 void CapturedGraph::launch(Stream stream) const {

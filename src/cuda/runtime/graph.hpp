@@ -16,7 +16,7 @@ public:
 
 private:
     int device_index_;
-    Owned<cudaGraphExec_t> replay_{nullptr, cudaGraphExecDestroy};
+    Owned<cudaGraphExec_t> replay_;
 };
 
 }  // namespace moeblas::impl::cuda

@@ -25,7 +25,7 @@ void time_replays(const DeviceContext& device, const std::function<void(Stream)>
     const DeviceGuard current(device.index);
     cudaStream_t stream = nullptr;
     check(cudaStreamCreate(&stream), "creating a stream");
-    const Owned<cudaStream_t> owned_stream(stream, cudaStreamDestroy);
+    const auto owned_stream = device.own(stream, cudaStreamDestroy);
     const CapturedGraph replay(device, stream, cudaStreamCaptureModeThreadLocal, work);
 
     std::vector<Owned<cudaEvent_t>> ends;
@@ -33,7 +33,7 @@ void time_replays(const DeviceContext& device, const std::function<void(Stream)>
     for (size_t run = 0; run <= seconds.size(); ++run) {
         cudaEvent_t event = nullptr;
         check(cudaEventCreate(&event), "creating an event");
-        ends.emplace_back(event, cudaEventDestroy);
+        ends.push_back(device.own(event, cudaEventDestroy));
     }
     for (const auto& end : ends) {
         replay.launch(stream);
