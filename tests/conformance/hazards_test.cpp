@@ -15,8 +15,10 @@ moeblas_precision test_precision() { return Conformance::GetParam().precision.va
 
 // y must be `pattern` over and over. A zero must be exact.
 void expect_repeats(const std::vector<float>& y, const std::vector<double>& pattern) {
-    const bool as_auto = test_precision() == MOEBLAS_PRECISION_AUTO || test_precision() == MOEBLAS_PRECISION_INT8;
-    const double tolerance = !on_cpu() && as_auto ? 8e-3 : 1e-3;
+    const bool floats_in_int8 =
+        test_precision() == MOEBLAS_PRECISION_INT8 && Conformance::GetParam().type == MOEBLAS_BF16;
+    const bool bf16_operands = !on_cpu() && (test_precision() == MOEBLAS_PRECISION_AUTO || floats_in_int8);
+    const double tolerance = bf16_operands ? 8e-3 : 1e-3;
     ASSERT_FALSE(y.empty());
     for (size_t i = 0; i < y.size(); ++i) {
         const double expected = pattern[i % pattern.size()];
