@@ -41,7 +41,7 @@ std::vector<InstructionSet> instruction_sets() {
 #ifdef MOEBLAS_WITH_AVX512
         {"avx512", has_avx2 && has_avx512,
          __builtin_cpu_is("amd") ? &avx512::kKernelsWithoutGathers : &avx512::kKernels},
-        // Only by name, since it has never run on a processor.
+        // Only by name, since it is no faster than avx512.
         {"amx", has_avx2 && has_avx512 && has_amx, &avx512::kKernelsWithAmx, request_tile_registers},
 #endif
 #ifdef MOEBLAS_WITH_AVX_VNNI
