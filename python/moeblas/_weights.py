@@ -129,3 +129,15 @@ class Weights:
 
     def __repr__(self) -> str:
         return f"Weights({self.type}, shape={self.shape}, device={self.device})"
+
+
+def chosen_dense_type(type: str | None, dense_type: str | None) -> str | None:
+    """What a whole model's dense floats become when its experts become `type`. None and "float" leave them so."""
+    if dense_type is None:
+        return None if type is None else "q8_0"
+    return "float" if str(dense_type).lower() == "float" else type_info(dense_type).name
+
+
+def type_that_fits(wanted: str, columns: int) -> str | None:
+    """`wanted`, or else q8_0, if its blocks make up such a row."""
+    return next((type for type in (wanted, "q8_0") if columns % type_info(type).columns_multiple == 0), None)

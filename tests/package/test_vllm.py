@@ -26,6 +26,10 @@ class Method:
         self.moe = moe
 
 
+class Head(torch.nn.Linear):
+    pass
+
+
 class RoutedExperts(torch.nn.Module):
     def __init__(self, whole, rank=0, ranks=1, expert_map=None, **changes):
         super().__init__()
@@ -63,6 +67,7 @@ def vllm(monkeypatch):
             "LinearMethodBase": Method,
             "UnquantizedLinearMethod": Method,
         },
+        f"{layers}.vocab_parallel_embedding": {"ParallelLMHead": Head, "UnquantizedEmbeddingMethod": Method},
         f"{layers}.quantization.base_config": {"QuantizationConfig": object},
         loaders: {"register_model_loader": lambda name: lambda loader: loader},
         f"{loaders}.base_loader": {"BaseModelLoader": object},
@@ -143,9 +148,10 @@ def test_the_name_exchanges_only_the_loader(vllm):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ({"additional_config": {"moeblas": {"typ": "q4_k"}}}, "are type and precision, but .* has 'typ'"),
+        ({"additional_config": {"moeblas": {"typ": "q4_k"}}}, "are type, dense_type and precision, but .* has 'typ'"),
         ({"additional_config": {"moeblas": {"type": "q4"}}}, "the type must be one of"),
-        ({"additional_config": {"moeblas": {"precision": "int8"}}}, "precision must be one of"),
+        ({"additional_config": {"moeblas": {"precision": "int4"}}}, "precision must be one of"),
+        ({"additional_config": {"moeblas": {"dense_type": "q4"}}}, "the type must be one of"),
         ({"load_format": "dummy"}, "--load-format must be one of"),
         ({"model": "model.gguf"}, "pip install vllm-gguf-plugin"),
     ],
@@ -221,6 +227,42 @@ def test_a_fused_dense_layer_of_two_types(vllm, device, rank):
     x, bias = torch.from_numpy(normal(3, 64)), torch.from_numpy(normal(96))
     expected = x @ torch.cat((q[rank], k[rank // 2], v[rank // 2])).T + bias
     assert error(method.apply(layer, x.to(device), bias.to(device)), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "settings, types",
+    [
+        ({}, [None, None]),
+        ({"type": "q4_k"}, ["q8_0", "q8_0"]),
+        ({"dense_type": "Q6_K"}, ["q6_k", "q8_0"]),
+        ({"type": "q4_k", "dense_type": "float"}, [None, None]),
+    ],
+)
+def test_dense_floats_are_rounded_with_the_experts(vllm, device, settings, types):
+    from moeblas.vllm._loader import Packing, round_dense
+
+    config = vllm.EngineArgs(additional_config={"moeblas": settings}).create_engine_config()
+    layers = {
+        "model.layers.0.self_attn.qkv_proj": (torch.nn.Linear(256, 64), types[0]),
+        "model.layers.0.mlp.shared_expert.down_proj": (torch.nn.Linear(96, 64), types[1]),
+        "model.layers.0.self_attn.o_proj": (torch.nn.Linear(40, 64), None),
+        "model.layers.0.self_attn.kv_b_proj": (torch.nn.Linear(256, 64), None),
+        "model.layers.0.mlp.gate": (torch.nn.Linear(256, 8), None),
+        "vision_tower.layers.0.self_attn.qkv_proj": (torch.nn.Linear(256, 64), None),
+        "lm_head": (Head(256, 64), types[0]),
+    }
+    for layer, _ in layers.values():
+        layer.to(device).quant_method = Method()
+    model = Fields(named_modules=lambda: [(name, layer) for name, (layer, _) in layers.items()])
+    packing = Packing(torch.device(device), None, "f32", config.additional_config["moeblas"]["dense_type"])
+    round_dense(model, packing, with_head=True)
+    for name, (layer, wanted) in layers.items():
+        assert getattr(layer.quant_method, "type", None) == wanted, name
+        if wanted is not None:
+            tied, x = layer.weight, torch.from_numpy(normal(3, layer.in_features))
+            layer.quant_method.process_weights_after_loading(layer)
+            expected = x @ moeblas.dequantize(moeblas.quantize(tied.detach().cpu(), wanted)).T
+            assert layer.weight.numel() == 0 and error(layer.quant_method.apply(layer, x.to(device)), expected) < 1e-5
 
 
 def test_it_compiles_as_one_graph_and_is_captured(vllm, make_model, device):

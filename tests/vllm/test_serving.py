@@ -177,12 +177,15 @@ def test_compiled(tmp_path):
 
 @pytest.fixture(scope="module")
 def granite():
-    """In float32, with its experts rounded as the server's are."""
+    """In float32, with its weights rounded as the server's are."""
     stock = transformers.AutoModelForCausalLM.from_pretrained(
         GRANITE, dtype=torch.float32, experts_implementation="eager", use_kernels=False
     ).requires_grad_(False)
     for stack in expert_matrices(stock):
         stack.copy_(moeblas.dequantize(moeblas.quantize(stack, "q4_k")))
+    for name, layer in stock.named_modules():
+        if name.endswith(("_proj", "lm_head")) and isinstance(layer, torch.nn.Linear):
+            layer.weight = torch.nn.Parameter(moeblas.dequantize(moeblas.quantize(layer.weight, "q8_0")))
     return stock
 
 
@@ -197,6 +200,7 @@ def test_trained_granite(granite, workers, tmp_path):
     ]
     with serve_moeblas(GRANITE, tmp_path, workers, "--additional-config.moeblas.type", "q4_k") as server:
         check_shares(server, workers, 24, 32, 512, "q4_k")
+        assert all(methods["MoeblasRoundingMethod"] == 2 * 24 + 1 for methods in server.ask_workers("count_methods"))
         answers = server.complete([tokenizer(text).input_ids for text in texts], 12)
     assert "Paris" in tokenizer.decode(answers[0][0])
     found = differences(answers, granite)

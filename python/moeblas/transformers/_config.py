@@ -6,7 +6,7 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._names import PRECISIONS, number_of
-from .._weights import type_info
+from .._weights import chosen_dense_type, type_info
 from ..torch._cache import byte_count
 
 METHOD = "moeblas"
@@ -43,10 +43,7 @@ class MoeblasConfig(QuantizationConfigMixin):
         self.quant_method, self.format_version, self.precision = quant_method, format_version, precision
         self.expert_cache = None if expert_cache is None else byte_count(expert_cache, "expert_cache")
         self.type = None if type is None else type_info(type).name
-        if dense_type is None:
-            self.dense_type = None if type is None else "q8_0"
-        else:
-            self.dense_type = "float" if str(dense_type).lower() == "float" else type_info(dense_type).name
+        self.dense_type = chosen_dense_type(type, dense_type)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_dict().items() if key != "expert_cache"}

@@ -19,7 +19,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from .._arrays import Array
 from .._model import Matrix
 from .._recipe import Recipe
-from .._weights import quantize, type_info
+from .._weights import quantize, type_info, type_that_fits
 from ..torch import Embedding, ExpertCache, Linear
 from ..torch._split import room_for
 from ._adapters import PackedExperts, SplitExperts
@@ -87,10 +87,9 @@ class Packer:
 
     def _type_for(self, stored: str, columns: int) -> str | None:
         """None for a matrix that stays a parameter."""
-        wanted = [stored] if stored not in FLOAT_TYPES else [self.config.dense_type, "q8_0"]
-        if wanted[0] is None:
-            return None
-        return next((type for type in wanted if type and columns % type_info(type).columns_multiple == 0), None)
+        if stored not in FLOAT_TYPES:
+            return stored if columns % type_info(stored).columns_multiple == 0 else None
+        return None if self.config.dense_type is None else type_that_fits(self.config.dense_type, columns)
 
     def _spread(self, model: transformers.PreTrainedModel) -> tuple[DeviceMap, int | None]:
         """Over the cards, by what each part will take there."""

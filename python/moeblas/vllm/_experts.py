@@ -22,6 +22,7 @@ class Packing:
     device: torch.device
     type: str | None = None
     precision: str = "auto"
+    dense_type: str | None = None
 
 
 def with_constant_handle(module: Any) -> Any:

@@ -14,6 +14,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -21,11 +22,14 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from .. import __version__, _handles
 from .._model import Model
 from .._names import PRECISIONS, instance, number_of
-from .._weights import type_info
+from .._weights import chosen_dense_type, type_info, type_that_fits
+from ._dense import MoeblasRoundingMethod
 from ._experts import MoeblasMoEMethod, Packing, obstacle
 
 _logger = init_logger("vllm.moeblas")
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "gguf")
+# The language model's attention, shared experts and dense layers. Models read other layers' weights without a method.
+_ROUNDED = re.compile(r"(?!.*(vision|visual|audio)).*\blayers\.\d+\..*\b(qkv|[qkvo]|gate_up|down)_proj")
 
 
 class Settings(dict[str, Any]):
@@ -40,18 +44,19 @@ def check_plugins(model: str) -> None:
 def use_moeblas(config: Any) -> Any:
     """Checks the user's settings in a VllmConfig, and has its workers load with `Loader`."""
     given = instance(config.additional_config.get("moeblas", {}), dict, "moeblas in --additional-config")
-    for name in given.keys() - {"type", "precision"}:
-        raise ValueError(f"the settings of moeblas are type and precision, but --additional-config has {name!r}")
+    for name in given.keys() - {"type", "dense_type", "precision"}:
+        raise ValueError(f"moeblas's settings are type, dense_type and precision, but --additional-config has {name!r}")
     if (load_format := config.load_config.load_format) not in _LOAD_FORMATS:
         raise ValueError(
             f"--quantization moeblas reads the model's files itself, so --load-format must be one of "
             f"{', '.join(_LOAD_FORMATS)}, but is {load_format}"
         )
-    settings = Settings(type=None, precision="auto", load_format=load_format)
+    settings = Settings(type=None, dense_type=None, precision="auto", load_format=load_format)
     settings.update(given)
     number_of(settings["precision"], PRECISIONS, "precision")
     if settings["type"] is not None:
         type_info(settings["type"])
+    settings["dense_type"] = chosen_dense_type(settings["type"], settings["dense_type"])
     config.additional_config = config.additional_config | {"moeblas": settings}
     config.load_config.load_format = "moeblas"
     return config
@@ -128,12 +133,28 @@ class ExpertLayers:
         _logger.info("moeblas %s runs %d layers of experts on %s", __version__, len(self.taken), self.packing.device)
 
 
+def round_dense(model: nn.Module, packing: Packing, with_head: bool) -> None:
+    """Gives the loaded model's dense floats the method that quantizes and packs them."""
+    if packing.dense_type is None or packing.dense_type == "float":
+        return
+    for name, layer in model.named_modules():
+        wanted = with_head if isinstance(layer, ParallelLMHead) else _ROUNDED.fullmatch(name)
+        floats = type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+        if wanted and floats and (fitting := type_that_fits(packing.dense_type, layer.weight.shape[1])):
+            layer.quant_method = MoeblasRoundingMethod(fitting, packing)
+
+
 class SafetensorsLoader(DefaultModelLoader):
     def load(self, config: Any, model_config: Any, prefix: str, packing: Packing) -> nn.Module:
         folder, *_ = self._prepare_weights(model_config.model, None, model_config.revision, False, None)
         self.experts = ExpertLayers(Model(folder), packing)
         with offering_layers(config, config.quant_config or FloatConfig(), self.experts.take):
             return self.load_model(vllm_config=config, model_config=model_config, prefix=prefix)
+
+    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        super().load_weights(model, model_config)
+        # vLLM can give a head another dtype only as floats.
+        round_dense(model, self.experts.packing, model_config.head_dtype == model_config.dtype)
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         self.experts.report(may_decline=True)
@@ -150,7 +171,9 @@ class Loader(BaseModelLoader):
         kind: Any = SafetensorsLoader
         if settings["load_format"] == "gguf":
             from ._gguf import GgufLoader as kind
-        packing = Packing(vllm_config.device_config.device, settings["type"], settings["precision"])
+        packing = Packing(
+            vllm_config.device_config.device, settings["type"], settings["precision"], settings["dense_type"]
+        )
         model = kind(vllm_config.load_config).load(vllm_config, model_config, prefix, packing)
         # Compiled graphs hold handles. vLLM keeps graphs on disk, under a hash that includes this.
         settings["handles"] = [__version__, *_handles.describe()]
