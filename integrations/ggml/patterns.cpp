@@ -62,7 +62,7 @@ bool is_rescaling_step(const Tensor* node) {
 bool is_among_experts(const Tensor* node, Takes takes) {
     if (node == nullptr) return false;
     if (is(node, {"MUL_MAT_ID"})) return is_taken(node, takes);
-    return (is(node, {"ADD_ID", "VIEW", "MUL", "DIV", "SQR"}) || is_rescaling_step(node) ||
+    return (is(node, {"ADD_ID", "VIEW", "MUL", "DIV", "SQR", "TANH", "SIGMOID"}) || is_rescaling_step(node) ||
             function_of(*node) != nullptr) &&
            is_among_experts(node->source[0], takes);
 }
@@ -169,10 +169,35 @@ private:
                parameter(*gate, 1) == block_.limit;
     }
 
+    // L * TANH(x / L). It leaves x in `node`, and returns L, or 0 if the steps are others.
+    float soft_cap(const Tensor*& node) {
+        const Tensor* outer = node;
+        if (!take(outer, {"SCALE"}) || !take(outer->source[0], {"TANH"})) return 0;
+        const Tensor* inner = outer->source[0]->source[0];
+        if (!take(inner, {"SCALE"})) return 0;
+        node = inner->source[0];
+        const float limit = parameter(*outer, 0);
+        const bool fits = std::isnormal(limit) && limit > 0 && parameter(*inner, 0) == 1 / limit &&
+                          parameter(*inner, 1) == 0 && parameter(*outer, 1) == 0;
+        return fits ? limit : 0;
+    }
+
+    // soft_cap(gate) * SIGMOID(gate), and up, perhaps with a cap of its own
+    bool situ(const Tensor* gated, const Tensor* up) {
+        block_.activation = MOEBLAS_SITU;
+        const Tensor *gate = gated->source[0], *sigmoid = gated->source[1];
+        block_.limit = soft_cap(gate);
+        if (block_.limit == 0 || !take(sigmoid, {"SIGMOID"}) || sigmoid->source[0] != gate) return false;
+        const bool is_capped = is(up, {"SCALE"});
+        if (is_capped) block_.alpha = soft_cap(up);
+        return (!is_capped || block_.alpha != 0) && product(gate, block_.gate) && product(up, block_.up);
+    }
+
     bool activation(const Tensor* node) {
         const Tensor* first = node->source[0];
         const Tensor* second = node->source[1];
         if (take(node, {"MUL"})) {
+            if (take(first, {"MUL"})) return situ(first, second);
             block_.activation = MOEBLAS_SILU_CLAMP_AFTER;
             return clamps(first, second) && take(first->source[0], {"SILU"}) &&
                    product(first->source[0]->source[0], block_.gate) && product(second->source[0], block_.up);

@@ -3,7 +3,7 @@
 //     product    = MUL_MAT_ID(stack, x, ids), perhaps times each expert's scale, and then perhaps ADD_ID(bias); or, in
 //                  a dense block, MUL_MAT(matrix, x)
 //     gate, up   = a product each, or views of the halves of one
-//     activation = a GLU of gate and up, perhaps clamped; or a function of up alone
+//     activation = a GLU of gate and up, perhaps clamped; SiTU, step by step; or a function of up alone
 //     block      = the product of the activation; of experts, perhaps times the routing weights, and summed over
 //                  views of its slots
 //     match      = a block, perhaps plus a tensor of its shape; or a product, if dense perhaps plus one row

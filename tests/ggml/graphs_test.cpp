@@ -197,11 +197,19 @@ TEST(Ggml1, AnIdOfMinusOneZeroesItsRow) {
     expect_as_host({.biases = true, .inner_is_output = true, .absent_ids = true}, 0, 3);
 }
 
-TEST(Ggml1, NewStepsRunBetweenSingleProducts) {
-    const auto situ = [](auto ctx, auto gate, auto up) {
-        return ggml_mul(ctx, ggml_mul(ctx, ggml_tanh(ctx, gate), ggml_sigmoid(ctx, gate)), up);
+TEST(Ggml1, Situ) {
+    const auto situ = [](float beta, float up_beta, float skew = 1) -> Activate {
+        return [=](ggml_context* ctx, ggml_tensor* gate, ggml_tensor* up) {
+            const auto cap = [&](ggml_tensor* x, float limit) {
+                return ggml_scale(ctx, ggml_tanh(ctx, ggml_scale(ctx, x, skew / limit)), limit);
+            };
+            ggml_tensor* gated = ggml_mul(ctx, cap(gate, beta), ggml_sigmoid(ctx, gate));
+            return ggml_mul(ctx, gated, up_beta > 0 ? cap(up, up_beta) : up);
+        };
     };
-    expect_as_host({.activate = situ}, 0, 3);
+    expect_as_host({.activate = situ(0.7F, 0.3F)}, 1, 0);
+    expect_as_host({.activate = situ(0.7F, 0), .merged = true, .biases = true}, 1, 0);
+    expect_as_host({.activate = situ(0.7F, 0.3F, 2)}, 0, 3);
 }
 
 // ggml's CPU back end ignores the request, so the reference is a product by the expanded weights.
