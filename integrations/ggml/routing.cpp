@@ -23,24 +23,27 @@ public:
         routing.bias = add_row(logits);
         const Tensor* scores = logits;
         const bool is_sigmoid = advance(scores, {"SIGMOID"});
-        const bool is_scored = is_sigmoid || softmax(scores);
+        const bool is_softplus = !is_sigmoid && advance(scores, {"SOFTPLUS"});
+        if (is_softplus && !advance(scores, {"SQRT"})) return {};
+        const bool is_scored = is_sigmoid || is_softplus || softmax(scores);
+        routing.desc = {.experts = static_cast<int32_t>(logits->extent[0]),
+                        .scoring = is_sigmoid    ? MOEBLAS_SIGMOID
+                                   : is_softplus ? MOEBLAS_SQRT_SOFTPLUS
+                                                 : MOEBLAS_SOFTMAX};
         const Tensor* column = scores;
         if (!advance(column, {"RESHAPE"}) || column->extent[0] != 1 || column->extent[1] != logits->extent[0])
             return {};
         routing.selection_bias = is_scored ? add_row(scores) : nullptr;
+        if (advance(scores, {"RESHAPE"}) && !(is_scored && mask_groups(scores, routing.desc))) return {};
         routing.ids = scores;
-        constexpr int32_t kDescending = 1;
-        if (!advance(routing.ids, {"ARGSORT"}) || routing.ids->parameters[0] != kDescending) return {};
-        if (!advance(routing.ids, {"VIEW"}) || routing.ids->view_offset != 0 ||
-            rows_in(*routing.ids) != rows_in(*logits) || routing.ids->stride[1] != routing.ids->source[0]->stride[1] ||
-            routing.ids->extent[0] > MOEBLAS_MAX_TOP_K) {
-            return {};
-        }
+        if (scores->extent != logits->extent || !top_k(routing.ids)) return {};
+        const int32_t candidates = routing.desc.groups == 0
+                                       ? routing.desc.experts
+                                       : routing.desc.experts / routing.desc.groups * routing.desc.groups_used;
+        routing.desc.top_k = static_cast<int32_t>(routing.ids->extent[0]);
+        if (routing.desc.top_k > std::min<int32_t>(candidates, MOEBLAS_MAX_TOP_K)) return {};
         const Tensor* weights = column;
         if (!advance(weights, {"GET_ROWS"}) || weights->source[1] != routing.ids) return {};
-        routing.desc = {.experts = static_cast<int32_t>(logits->extent[0]),
-                        .top_k = static_cast<int32_t>(routing.ids->extent[0]),
-                        .scoring = is_sigmoid ? MOEBLAS_SIGMOID : MOEBLAS_SOFTMAX};
         // A softmax of the chosen logits is that of all, renormalized.
         routing.desc.renormalize = advance(weights, {"RESHAPE"}) ? 1 : 0;
         if (routing.desc.renormalize != 0) {
@@ -79,6 +82,39 @@ private:
         const Tensor* next = end_ < graph_.node_count ? graph_.nodes[end_] : nullptr;
         return is(next, {"SOFT_MAX"}) && next->source[1] == nullptr && next->source[2] == nullptr &&
                parameter(*next, 0) == 1 && advance(value, {"SOFT_MAX"});
+    }
+
+    // The indices of each row's largest values.
+    bool top_k(const Tensor*& value) {
+        constexpr int32_t kDescending = 1;
+        if (!advance(value, {"ARGSORT"}) || value->parameters[0] != kDescending) return false;
+        const Tensor& order = *value;
+        return advance(value, {"VIEW"}) && value->view_offset == 0 && value->stride == order.stride &&
+               std::ranges::equal(std::span(value->extent).subspan(1), std::span(order.extent).subspan(1));
+    }
+
+    // `value` is the scores as (token, group, member). It becomes a row a token again, with minus infinity for the
+    // members of groups that are not used.
+    bool mask_groups(const Tensor*& value, moeblas_route_desc& desc) {
+        using Extent = std::array<int64_t, 4>;
+        const Tensor* grouped = value;
+        const auto [members, groups, tokens, unused] = grouped->extent;
+        const auto reshape = [&](const Tensor*& tensor, const Extent& extent) {
+            return advance(tensor, {"RESHAPE"}) && tensor->extent == extent;
+        };
+        const Tensor *best_two = grouped, *best = grouped;
+        if (members * groups != desc.experts || unused != 1 || !reshape(best, {1, members, groups, tokens}) ||
+            !top_k(best_two) || !advance(best, {"GET_ROWS"}) || best->source[1] != best_two ||
+            !reshape(best, {2, groups, tokens, 1}) || !advance(best, {"SUM_ROWS"}) ||
+            !reshape(best, {groups, tokens, 1, 1}) || !top_k(best)) {
+            return false;
+        }
+        desc.groups = static_cast<int32_t>(groups);
+        desc.groups_used = static_cast<int32_t>(best->extent[0]);
+        const Tensor* masked = grouped;
+        return advance(value, {"GET_ROWS"}) && value->source[1] == best && advance(masked, {"FILL"}) &&
+               parameter(*masked, 0) == -INFINITY && advance(value, {"SET_ROWS"}) && value->source[1] == best &&
+               value->source[2] == masked && advance(value, {"RESHAPE"});
     }
 
     // llama.cpp keeps the sum from zero by a floor, or by adding a little. moeblas tests for zero instead.

@@ -1,8 +1,8 @@
-// Finds the routers in llama.cpp's graphs. One that chooses among groups of experts is left to ggml.
+// Finds the routers in llama.cpp's graphs.
 //
 //     logits  = MUL_MAT(a matrix of floats, x), perhaps plus a row
-//     scores  = their SOFT_MAX or SIGMOID, or the logits themselves
-//     ids     = a view of the ARGSORT of the scores, perhaps plus a row
+//     scores  = their SOFT_MAX or SIGMOID, the SQRT of their SOFTPLUS, or the logits themselves
+//     ids     = the top of the scores, perhaps plus a row, and perhaps only within the groups whose top two are best
 //     weights = the scores at those ids; divided by their sum, or for plain logits their SOFT_MAX; perhaps scaled
 #pragma once
 

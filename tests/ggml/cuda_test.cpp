@@ -104,10 +104,23 @@ TEST_F(OnCard, ProductsOfOneInputRunTogether) {
 }
 
 struct RouterCase {
-    enum Scores { kSoftmax, kSigmoid, kLogits } scores = kSoftmax;
+    enum Scores { kSoftmax, kSigmoid, kSoftplus, kLogits } scores = kSoftmax;
     bool biased = false, renormalized = true, shows_scores = false;
     float scale = 1;
+    int groups = 1, groups_used = 1, ranked_by = 2;
 };
+
+ggml_tensor* mask_groups(ggml_context* ctx, ggml_tensor* scores, const RouterCase& c) {
+    const int64_t members = scores->ne[0] / c.groups, tokens = scores->ne[1];
+    ggml_tensor* grouped = ggml_reshape_3d(ctx, scores, members, c.groups, tokens);
+    ggml_tensor* best = ggml_get_rows(ctx, ggml_reshape_4d(ctx, grouped, 1, members, c.groups, tokens),
+                                      ggml_argsort_top_k(ctx, grouped, c.ranked_by));
+    best = ggml_sum_rows(ctx, ggml_reshape_3d(ctx, best, c.ranked_by, c.groups, tokens));
+    best = ggml_argsort_top_k(ctx, ggml_reshape_2d(ctx, best, c.groups, tokens), c.groups_used);
+    ggml_tensor* masked =
+        ggml_set_rows(ctx, ggml_fill(ctx, grouped, -INFINITY), ggml_get_rows(ctx, grouped, best), best);
+    return ggml_reshape_2d(ctx, masked, scores->ne[0], tokens);
+}
 
 // As llama.cpp builds it. The result has each chosen expert's number and its weight.
 ggml_tensor* route(const Dense& d, const RouterCase& c) {
@@ -116,12 +129,13 @@ ggml_tensor* route(const Dense& d, const RouterCase& c) {
     const auto floats = [&](int64_t rows, int64_t columns) { return d.matrix(rows, columns, GGML_TYPE_F32); };
     ggml_tensor* scores = ggml_mul_mat(ctx, floats(kExperts, 256), ggml_reshape_2d(ctx, d.x, 256, kTokens));
     if (c.biased) scores = ggml_add(ctx, scores, floats(1, kExperts));
-    if (c.scores != RouterCase::kLogits)
-        scores = (c.scores == RouterCase::kSoftmax ? ggml_soft_max : ggml_sigmoid)(ctx, scores);
+    if (c.scores == RouterCase::kSoftmax) scores = ggml_soft_max(ctx, scores);
+    if (c.scores == RouterCase::kSigmoid) scores = ggml_sigmoid(ctx, scores);
+    if (c.scores == RouterCase::kSoftplus) scores = ggml_sqrt(ctx, ggml_softplus(ctx, scores));
     if (c.shows_scores) ggml_set_output(scores);
     const bool selects_with_bias = c.biased && c.scores != RouterCase::kLogits;
-    ggml_tensor* ids =
-        ggml_argsort_top_k(ctx, selects_with_bias ? ggml_add(ctx, scores, floats(1, kExperts)) : scores, kUsed);
+    ggml_tensor* ranks = selects_with_bias ? ggml_add(ctx, scores, floats(1, kExperts)) : scores;
+    ggml_tensor* ids = ggml_argsort_top_k(ctx, c.groups > 1 ? mask_groups(ctx, ranks, c) : ranks, kUsed);
     ggml_tensor* weights = ggml_get_rows(ctx, ggml_reshape_3d(ctx, scores, 1, kExperts, kTokens), ids);
     if (c.renormalized) {
         weights = ggml_reshape_2d(ctx, weights, kUsed, kTokens);
@@ -140,16 +154,23 @@ ggml_tensor* route(const Dense& d, const RouterCase& c) {
 }
 
 TEST_F(OnCard, RoutersAreOneCall) {
-    for (const RouterCase& c : std::vector<RouterCase>{{},
-                                                       {.renormalized = false, .scale = 3},
-                                                       {.scores = RouterCase::kSigmoid, .biased = true, .scale = 2.5},
-                                                       {.scores = RouterCase::kLogits, .biased = true},
-                                                       {.shows_scores = true},
-                                                       {.scores = RouterCase::kLogits, .renormalized = false}}) {
+    for (const RouterCase& c :
+         std::vector<RouterCase>{{},
+                                 {.renormalized = false, .scale = 3},
+                                 {.scores = RouterCase::kSigmoid, .biased = true, .scale = 2.5},
+                                 {.scores = RouterCase::kLogits, .biased = true},
+                                 {.scores = RouterCase::kSoftplus, .biased = true},
+                                 {.groups = 4},
+                                 {.groups = 3, .groups_used = 3},
+                                 {.scores = RouterCase::kSigmoid, .biased = true, .groups = 8, .groups_used = 2},
+                                 {.groups = 4, .ranked_by = 3},
+                                 {.shows_scores = true},
+                                 {.scores = RouterCase::kLogits, .renormalized = false}}) {
         const Compute routed = dense_graph([&](const Dense& d) { return std::vector{route(d, c)}; });
         std::vector<float> values;
         const std::string log = log_of([&](const Backends& backends) { values = routed(backends); });
-        const bool is_taken = !c.shows_scores && (c.renormalized || c.scores != RouterCase::kLogits);
+        const bool is_taken =
+            !c.shows_scores && c.ranked_by == 2 && (c.renormalized || c.scores != RouterCase::kLogits);
         EXPECT_EQ(log.find("ran 1 routers") != std::string::npos, is_taken) << log;
         // ggml's own product of floats may round them to TF32.
         EXPECT_LT(relative_error(values, routed({host.get()})), is_taken ? 1e-5 : kRounding);
