@@ -97,11 +97,12 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) {
     for (int index = 0; index < graph->n_nodes; ++index) {
         ggml_tensor& node = copies->emplace_back(*graph->nodes[index]);
         seen.append(reinterpret_cast<const char*>(&node), sizeof(node));
-        if (ggml_op_is_empty(node.op) || (node.flags & GGML_TENSOR_FLAG_COMPUTE) == 0) continue;
+        if (ggml_is_empty(&node) || ggml_op_is_empty(node.op) || (node.flags & GGML_TENSOR_FLAG_COMPUTE) == 0) continue;
         GGML_ASSERT(!capturing || node.op != GGML_OP_MUL_MAT_ID || node.ne[2] <= 4);
         for (ggml_tensor*& source : node.src) {
             if (source == nullptr) continue;
-            GGML_ASSERT(source->buffer->buft == &cards.at(context.card).type);
+            if (source->buffer->buft != &cards.at(context.card).type)
+                GGML_ABORT("%s reads %s in %s", node.name, source->name, ggml_backend_buffer_name(source->buffer));
             source = &copies->emplace_back(*source);
         }
         nodes.push_back(&node);

@@ -104,7 +104,11 @@ ON_ONE_CARD = {"n_gpu_layers": -1, "split_mode": 0}
 
 @pytest.mark.parametrize(("architecture", "kind"), MODELS)
 def test_on_a_stand_in_for_cuda_a_token_is_one_launch(make_model, tmp_path, architecture, kind):
-    log = compare(make_model(architecture, "f16", experts=4, used=4), kind, tmp_path, STAND_IN, **ON_ONE_CARD)
+    # DeepSeek's router takes one whole group of two.
+    sizes = {"experts": 8, "groups": 2, "groups_used": 1} if architecture == "deepseek2" else {"experts": 4}
+    model = make_model(architecture, "f16", used=4, **sizes)
+    log = compare(model, kind, tmp_path, STAND_IN, **ON_ONE_CARD)
+    assert re.search(r"ran \d+ routers", log)
     ((blocks, products, dense),) = calls(log)
     assert blocks > 0 and products == 0 and dense > 0
     # The first of 59 single tokens runs directly.
@@ -152,8 +156,9 @@ def test_on_a_stand_in_for_cuda_an_adapter_works_on_experts_on_the_cpu(make_mode
     model, lora = make_model("qwen3moe", "f16", experts=8, used=8), write_lora(tmp_path / "lora.gguf")
     log = compare(model, "Q4_K_M", tmp_path, STAND_IN, lora_path=str(lora), on_cpu="_exps", **ON_ONE_CARD)
     assert "a cache of" in log
-    # The adapted block's three products, for each single token.
-    assert max(products for _, products, _ in calls(log)) >= 3 * 59
+    # The CPU ran the adapted block's three products for each single token, and those and the adapter's six for the
+    # batch of 5. The prompt of 64 ran on the card.
+    assert sum(products for _, products, _ in calls(log)) == 3 * 59 + 9
 
 
 def test_on_a_stand_in_for_cuda_the_programs_own_cache_keeps_the_experts(make_model, tmp_path):

@@ -101,10 +101,7 @@ void CachedBlocks::note(const std::vector<Match>& matches) {
 
 // Prompts pass through the slots, so there is always room for about one block, as llama.cpp itself would have kept.
 int64_t CachedBlocks::budget() const {
-    size_t free_bytes = 0;
-    size_t total_bytes = 0;
-    card_.stock.memory(card_.decorated, &free_bytes, &total_bytes);
-    const auto free = static_cast<int64_t>(free_bytes);
+    const int64_t free = card_.free_bytes();
     const int64_t for_prompts = std::min(largest_block_, free / 2);
     return host().cache_bytes ? *host().cache_bytes + for_prompts : std::max(free - kMargin, for_prompts);
 }

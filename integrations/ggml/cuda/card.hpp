@@ -29,6 +29,11 @@ struct Card {
     std::atomic<int64_t> changes = 0;
 
     BufferType* stock_type() const { return stock.buffer_type(decorated); }
+    int64_t free_bytes() const {
+        size_t free = 0, total = 0;
+        stock.memory(decorated, &free, &total);
+        return static_cast<int64_t>(free);
+    }
 };
 
 }  // namespace moeblas::ggml::cuda

@@ -3,9 +3,15 @@
 #include <cstring>
 
 #include "../host.hpp"
+#include "../storage.hpp"
 
 namespace moeblas::ggml::cuda {
 namespace {
+
+// For each expert. From about here on, a desktop's link has moved an expert before its cores have multiplied it.
+constexpr int64_t kLeastUploadedRows = 8;
+// For the workspaces, which may yet grow.
+constexpr int64_t kLeftFree = int64_t{1} << 29;
 
 // The name must be one that this ggml has.
 int32_t operation_named(std::string_view name) {
@@ -44,11 +50,38 @@ void CardSite::compute(Graph part) {
         throw std::runtime_error("the program's CUDA back end failed");
 }
 
-// The card waits while the CPU runs the step, on copies of its other operands.
+// As llama.cpp alone does with a prompt.
+bool CardSite::upload_and_compute(const Tensor& node) {
+    if (!is(&node, {"MUL_MAT_ID", "ADD_ID"})) return false;
+    const bool is_bias = is(&node, {"ADD_ID"});
+    Tensor step = node;
+    Tensor*& source = step.source[is_bias ? 1 : 0];
+    const Tensor* operand = std::exchange(source, nullptr);
+    if (rows_in(node) < kLeastUploadedRows * operand->extent[is_bias ? 1 : 2] || operand->viewed != nullptr ||
+        reads_host_memory(step) || is_read_by(step)) {
+        return false;
+    }
+    const size_t bytes = stock_bytes(card_, *operand);
+    if (!uploaded_ || host().fields(uploaded_.get()).bytes < bytes) {
+        uploaded_.reset();
+        if (card_.free_bytes() >= static_cast<int64_t>(bytes) + kLeftFree) uploaded_ = allocate_stock(card_, bytes);
+    }
+    Tensor copy = *operand;
+    copy.buffer = uploaded_.get();
+    source = &copy;
+    if (!uploaded_ || !card_.stock.supports_node(card_.decorated, &step)) return false;
+    copy = copy_into(uploaded_, copy, plain_data(*operand));
+    Tensor* only = &step;
+    compute(graph_of_one(&only));
+    return true;
+}
+
+// For a few tokens, the card waits while the CPU runs the step on copies of its other operands.
 void CardSite::compute_remotely(const Tensor& node) {
+    backend_->wait(backend_);
+    if (upload_and_compute(node)) return;
     if (!on_cpu_) on_cpu_ = std::make_unique<OnCpu>();
     on_cpu_->site.set_threads(host_threads > 0 ? host_threads.load() : cpu().info().threads);
-    backend_->wait(backend_);
     std::deque<std::vector<std::byte>> memory;
     const auto on_host = [&](Tensor copy) {
         copy.data = memory.emplace_back(call<size_t>("ggml_nbytes", &copy)).data();

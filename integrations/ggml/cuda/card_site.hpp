@@ -35,6 +35,8 @@ public:
     void copy(const void* from, const Tensor& to) override;
 
 private:
+    // False, with nothing done, if the step is better left to the CPU. The card must be idle.
+    bool upload_and_compute(const Tensor& node);
     // Runs one of ggml's operations, which writes all of `output`.
     void compute_step(int32_t operation, Tensor output, Tensor source);
 
@@ -48,6 +50,7 @@ private:
         Runner runner{site};
     };
     std::unique_ptr<OnCpu> on_cpu_;
+    StockBuffer uploaded_;
     Tensor marker_{};
     std::vector<Tensor*> nodes_;
 };

@@ -22,22 +22,6 @@ int64_t packed_bytes(const Card& card, const Rows& part) {
     return (Weights::size(*card.device, describe(part, nullptr)) + kAlignment - 1) / kAlignment * kAlignment;
 }
 
-size_t stock_bytes(const Card& card, const Tensor& tensor) {
-    return call<size_t>("ggml_backend_buft_get_alloc_size", card.stock_type(), &tensor);
-}
-
-struct FreeBuffer {
-    void operator()(Buffer* buffer) const { call<void>("ggml_backend_buffer_free", buffer); }
-};
-using StockBuffer = std::unique_ptr<Buffer, FreeBuffer>;
-
-// Null if the card is full.
-StockBuffer allocate_stock(const Card& card, size_t bytes) {
-    StockBuffer buffer(call<Buffer*>("ggml_backend_buft_alloc_buffer", card.stock_type(), bytes));
-    if (buffer) call<void>("ggml_backend_buffer_set_usage", buffer.get(), Usage::kWeights);
-    return buffer;
-}
-
 void* base_of(const StockBuffer& buffer) { return call<void*>("ggml_backend_buffer_get_base", buffer.get()); }
 
 class PlacedStack : public Stack {
@@ -54,13 +38,9 @@ public:
             plain_buffer_ = allocate_stock(card, stock_bytes(card, stack));
             if (!plain_buffer_)
                 throw std::runtime_error(fmt::format("the card has no room for a plain copy of {}", stack.name.data()));
-            plain_ = stack;
-            plain_.buffer = nullptr;
-            plain_.data = nullptr;
-            call<Status>("ggml_backend_tensor_alloc", plain_buffer_.get(), &plain_, base_of(plain_buffer_));
             std::vector<std::byte> file(bytes());
             unpack(file.data());
-            call<void>("ggml_backend_tensor_set", &plain_, file.data(), size_t{0}, file.size());
+            plain_ = copy_into(plain_buffer_, stack, file.data());
         });
         return plain_;
     }
@@ -162,6 +142,26 @@ size_t tensor_bytes(BufferType* type, const Tensor* tensor) {
 }
 
 }  // namespace
+
+void FreeBuffer::operator()(Buffer* buffer) const { call<void>("ggml_backend_buffer_free", buffer); }
+
+size_t stock_bytes(const Card& card, const Tensor& tensor) {
+    return call<size_t>("ggml_backend_buft_get_alloc_size", card.stock_type(), &tensor);
+}
+
+StockBuffer allocate_stock(const Card& card, size_t bytes) {
+    StockBuffer buffer(call<Buffer*>("ggml_backend_buft_alloc_buffer", card.stock_type(), bytes));
+    if (buffer) call<void>("ggml_backend_buffer_set_usage", buffer.get(), Usage::kWeights);
+    return buffer;
+}
+
+Tensor copy_into(const StockBuffer& buffer, Tensor like, const void* from) {
+    like.buffer = nullptr;
+    like.data = nullptr;
+    call<Status>("ggml_backend_tensor_alloc", buffer.get(), &like, base_of(buffer));
+    call<void>("ggml_backend_tensor_set", &like, from, size_t{0}, call<size_t>("ggml_nbytes", &like));
+    return like;
+}
 
 Api3::TypeTable make_buffer_type(Card& card) {
     return {.name = type_name,

@@ -19,6 +19,17 @@ bool reads_host_memory(const Tensor& node);
 // Packed weights, and experts in host memory.
 bool takes_on_card(const Tensor& product);
 
+struct FreeBuffer {
+    void operator()(Buffer* buffer) const;
+};
+// In ggml's own type for a card.
+using StockBuffer = std::unique_ptr<Buffer, FreeBuffer>;
+size_t stock_bytes(const Card& card, const Tensor& tensor);
+// Null if the card is full.
+StockBuffer allocate_stock(const Card& card, size_t bytes);
+// A tensor like this one at the start of the buffer, which holds these bytes.
+Tensor copy_into(const StockBuffer& buffer, Tensor like, const void* from);
+
 // Throws if it was never written.
 const Stack& packed_stack(const Tensor& stack);
 // As Site::make_plain. The weights gain a plain copy on the card, on the first call.

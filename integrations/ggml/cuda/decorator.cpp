@@ -197,10 +197,13 @@ void decorate_devices() {
 
 bool would_cache(const Tensor& node) {
     const std::string_view operation = host().op_name(&node);
-    // llama.cpp offers the experts' scales as if they were experts too, of one row in all.
-    const bool is_step = is_product(node)
-                             ? !is_dense(node) && (is_worth_packing(*node.source[0]) || rows_in(*node.source[0]) == 1)
-                             : operation == "ADD_ID" || operation == "REPEAT";
+    // llama.cpp offers the experts' scales as if they were experts too, of one row in all. It offers no adapter's
+    // floats, and puts them beside the experts.
+    const auto belongs = [](const Tensor& stack) {
+        return is_worth_packing(stack) || rows_in(stack) == 1 || stack.data != nullptr;
+    };
+    const bool is_step =
+        is_product(node) ? !is_dense(node) && belongs(*node.source[0]) : operation == "ADD_ID" || operation == "REPEAT";
     return is_step && std::ranges::any_of(decoration->cards, [](const Card& card) { return card.is_open.load(); });
 }
 
