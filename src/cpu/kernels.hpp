@@ -23,6 +23,7 @@ struct CodeForm {
     int largest = 0;  // magnitude of a code, rounded up to 2^n - 1; for signed codes, 128
     bool has_minimum = false;
     bool extreme_scales = false;  // a scale times 2^24 may overflow
+    bool masked = false;          // see TokenStep
 
     constexpr bool is_signed() const { return largest == 128; }
     constexpr int groups() const { return kStep / group; }
@@ -33,11 +34,17 @@ struct InputForm {
     int group = 0, bias = 0;
     bool has_minimum = false;
     uint32_t origin = 0;  // what a dot product of zero is to read as
+    bool masked = false;
 
     constexpr bool operator==(const InputForm&) const = default;
 };
 
 // 32 activations, as scale * codes.
+//
+// A masked form is for 8-bit codes u on a processor whose unsigned operand must stay below 128. Its steps take two of
+// these. The first has the activations' magnitudes, and the second their masks and the sum's start. u ^ mask is the
+// signed byte u - 128, or for a negative activation its complement, 127 - u. The start makes up for both constants.
+// Unlike a true change of sign, an exclusive or leaves the multipliers' ports free.
 struct TokenStep {
     int8_t codes[kStep];  // -127 to 127
     float scale;
@@ -54,8 +61,10 @@ struct QuantizedSteps {
     OutlierTest test;
 };
 
+constexpr int step_records(const auto& form) { return form.masked ? 2 : 1; }
+
 constexpr int step_bytes(const InputForm& form) {
-    return static_cast<int>(form.group != 0 ? sizeof(TokenStep) : kStep * sizeof(float));
+    return static_cast<int>(form.group != 0 ? step_records(form) * sizeof(TokenStep) : kStep * sizeof(float));
 }
 
 // Weights that will be wanted soon. A kernel asks for a few lines at every step, so that memory is busy all along.

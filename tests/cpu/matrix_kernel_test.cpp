@@ -72,7 +72,7 @@ private:
     }
 };
 
-// AVX-512's width, with 8-bit codes as AVX2 and NEON stage them.
+// AVX-512's width, with 8-bit codes as this processor's kernels stage them.
 struct WideVectors {
     using F = VectorOf<float, 64>::Type;
     using U = VectorOf<uint32_t, 64>::Type;
@@ -80,8 +80,12 @@ struct WideVectors {
 
     static constexpr int kLanes = 16;
     static constexpr bool kFusedMultiplyAdd = true;
+#ifdef __x86_64__
+    static constexpr bool kUnsignedBytes = true;
+#else
     static constexpr bool kUnsignedBytes = false;
-    static constexpr int code_limit(int /*largest*/) { return 127; }
+#endif
+    static constexpr int code_limit(int /*largest*/) { return kUnsignedBytes ? 255 : 127; }
 
     [[gnu::noinline]] static F fma(F a, F b, F c) {
         for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
@@ -97,11 +101,17 @@ protected:
             if (set.available && (name == "avx2" || name == "neon")) vectors_ = set;
         }
         if (vectors_.kernels == nullptr) GTEST_SKIP() << "this processor and build have neither avx2 nor neon";
-        kernels_ = MatrixKernelTable<WideVectors, PlainTiles>::add_to(*vectors_.kernels);
+        kernels_ = *vectors_.kernels;
+        // The unit cannot share masked inputs with AVX2's kernels, so it then takes every batch.
+        Pipeline& pipeline = kernels_.pipelines[layout_index(GetParam().layout)][static_cast<size_t>(Precision::kAuto)];
+        takes_all_ = std::exchange(pipeline.input.masked, false);
+        if (takes_all_) pipeline.packed.direct_tokens = pipeline.staged.tokens = 0;
+        kernels_ = MatrixKernelTable<WideVectors, PlainTiles>::add_to(kernels_);
     }
 
     InstructionSet vectors_{};
     Kernels kernels_{};
+    bool takes_all_ = false;
 };
 
 // 13 to 16 tokens are one tile, 17 and 22 are two smaller ones, and 71 are two batches.
@@ -131,7 +141,7 @@ TEST_P(MatrixKernelTest, GivesTheBitsOfTheVectorKernels) {
         const std::vector<float> some =
             gemm({"tiles", true, &kernels_}, *matrix.pack(vectors_, {.borrow = borrow}), tokens);
         EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin()));
-        EXPECT_EQ(PlainTiles::products > 0, tokens > 4);
+        EXPECT_EQ(PlainTiles::products > 0, takes_all_ || tokens > 4);
         EXPECT_EQ(std::memcmp(&PlainTiles::config, &others, sizeof(others)), 0);
     }
 }

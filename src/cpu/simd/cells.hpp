@@ -22,7 +22,7 @@ constexpr CodeForm code_form(const Layout& layout) {
     if (layout.group < kStep && largest < 31) largest = 31;
     largest = largest > 127 && !Isa::kUnsignedBytes ? 128 : Isa::code_limit(largest);
     return {layout.group < kStep ? layout.group : kStep, largest, layout.offsets != Offsets::kNone,
-            layout.scales == Scales::kE8m0};
+            layout.scales == Scales::kE8m0, largest == 255 && masks_bytes<Isa>()};
 }
 
 template <class Isa>

@@ -53,7 +53,7 @@ public:
             F sums[1][1] = {{load<F>(tile.sums + row)}};
             for_each_step(tile.weights, row, [&](Words block, size_t first, int step) MOEBLAS_INLINE_LAMBDA {
                 prefetch_step(prefetch);
-                const TokenStep* const tokens[] = {token + first};
+                const TokenStep* const tokens[] = {token + first * step_records(Decoder::kForm)};
                 add_step<Isa>(OneTokenDecoder(Planes{block}), tokens, step, sums);
             });
             store(tile.sums + row, sums[0][0]);

@@ -42,11 +42,13 @@ struct DotOperands {
         return source.codes(step, group * kGroupQuads + quad, vector);
     }
     MOEBLAS_INLINE const int8_t* activations(int token, int quad) const {
-        return tokens[token][step].codes + 4 * (group * kGroupQuads + quad);
+        return record(token)->codes + 4 * (group * kGroupQuads + quad);
     }
+    MOEBLAS_INLINE const int8_t* masks(int token, int quad) const { return record(token)[1].codes + 4 * quad; }
+    MOEBLAS_INLINE const TokenStep* record(int token) const { return tokens[token] + step * step_records(kForm); }
     MOEBLAS_INLINE uint32_t start(int token) const { return raised() != 0 ? 0 : true_start(token); }
     MOEBLAS_INLINE uint32_t true_start(int token) const {
-        return dot_start(kForm, kOrigin, tokens[token][step], group);
+        return kForm.masked ? record(token)[1].terms[0] : dot_start(kForm, kOrigin, *record(token), group);
     }
     // A source may leave a step's codes this many bits up, since lowering their sum takes one shift and not eight.
     MOEBLAS_INLINE int raised() const {
@@ -95,7 +97,7 @@ MOEBLAS_INLINE void add_step(const Source& source, const TokenStep* const* token
                 if (operands.raised() != 0) {
                     dot = as<typename Isa::U>(as<typename Isa::I>(dot) >> operands.raised()) + operands.true_start(t);
                 }
-                sums[t][v] = scales.add(sums[t][v], dot, tokens[t][step], group);
+                sums[t][v] = scales.add(sums[t][v], dot, *operands.record(t), group);
             }
         }
     }

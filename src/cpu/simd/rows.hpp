@@ -76,10 +76,11 @@ public:
     static void quantize(const float* from, int steps, const InputForm& input, const QuantizedSteps& out) {
         const InputForm form = input;
         const QuantizedSteps to = out;
-        for (int step = 0; step < steps; ++step) round_step(from + step * kStep, form, to.steps[step]);
+        const int records = masks_bytes<Isa>() ? step_records(form) : 1;
+        for (int step = 0; step < steps; ++step) round_step(from + step * kStep, form, to.steps[step * records]);
         // A loop of its own, so that reading the codes does not wait for their stores.
         for (int step = 0; step < steps; ++step, from += kStep) {
-            const TokenStep& rounded = to.steps[step];
+            const TokenStep& rounded = to.steps[step * records];
             if (!has_outliers(from, rounded, to.test)) continue;
             to.has_outliers[step] = 1;
             float residual[kStep];
@@ -87,7 +88,13 @@ public:
                 const F codes = to_float<Isa>(Isa::load_bytes(rounded.codes + at));
                 store(residual + at, Isa::fma(codes, splat<F>(-rounded.scale), load<F>(from + at)));
             }
-            round_step(residual, form, to.residuals[step]);
+            round_step(residual, form, to.residuals[step * records]);
+            if constexpr (masks_bytes<Isa>()) {
+                if (form.masked) split_signs(form, to.residuals + 2 * step);
+            }
+        }
+        if constexpr (masks_bytes<Isa>()) {
+            for (int step = 0; form.masked && step < steps; ++step) split_signs(form, to.steps + 2 * step);
         }
     }
 
@@ -121,6 +128,20 @@ private:
         const int high = static_cast<int32_t>(both - low) >> 16;
         to.terms[0] = term(form, form.group == kStep ? low + high : low);
         to.terms[1] = term(form, high);
+    }
+
+    MOEBLAS_INLINE static void split_signs(const InputForm& form, TokenStep* two) {
+        U excess{};
+        MOEBLAS_UNROLL for (int at = 0; at < kStep; at += kLanes) {
+            const I codes = as<I>(Isa::load_bytes(two[0].codes + at));
+            excess += as<U>(128 * codes + larger(-codes, I{}));
+        }
+        two[1].terms[0] = (form.has_minimum ? form.origin : two[0].terms[0]) +
+                          across_lanes(excess, [](U a, U b) { return a + b; })[0];
+        using Bytes = typename VectorOf<int8_t, kStep>::Type;
+        const auto codes = load<Bytes>(two[0].codes);
+        store(two[0].codes, codes < 0 ? -codes : codes);
+        store(two[1].codes, (codes < 0) ^ INT8_MIN);
     }
 
     MOEBLAS_INLINE static bool has_outliers(const float* values, const TokenStep& step, OutlierTest test) {

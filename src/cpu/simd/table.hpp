@@ -119,7 +119,8 @@ private:
 
     template <class Source, int kDirectTokens>
     static constexpr ChunkReader integer_reader() {
-        return {kDirectTokens, integer_tiles<Source>(Count<std::min(kDirectTokens, Isa::kDirectTileTokens)>()),
+        constexpr int kTileTokens = std::min({kDirectTokens, Isa::kDirectTileTokens, Isa::tile_tokens(Source::kForm)});
+        return {kDirectTokens, integer_tiles<Source>(Count<kTileTokens>()),
                 StagedCodes<Isa, Source::kForm>::template fill<Source>};
     }
 
@@ -127,10 +128,11 @@ private:
     static constexpr Pipeline integer_pipeline() {
         constexpr CodeForm kForm = code_form<Isa>(kLayout);
         constexpr int kDirectTokens = direct_tokens(kLayout);
-        Pipeline pipeline{.input = {kForm.group, code_bias<Isa>(kLayout), kForm.has_minimum, dot_origin<Isa>(kForm)},
-                          .packed = integer_reader<Decoder<kLayout>, kDirectTokens>(),
-                          .stage_steps = kQuantizedChunkSteps,
-                          .staged = integer_tiles<StagedCodes<Isa, kForm>>(Count<Isa::tile_tokens(kForm)>())};
+        Pipeline pipeline{
+            .input = {kForm.group, code_bias<Isa>(kLayout), kForm.has_minimum, dot_origin<Isa>(kForm), kForm.masked},
+            .packed = integer_reader<Decoder<kLayout>, kDirectTokens>(),
+            .stage_steps = kQuantizedChunkSteps,
+            .staged = integer_tiles<StagedCodes<Isa, kForm>>(Count<Isa::tile_tokens(kForm)>())};
         if constexpr (kLayout.codes == Codes::kGrid) GridReaders<Isa>::template set<kLayout>(pipeline.packed);
         return pipeline;
     }

@@ -17,6 +17,7 @@
 // and, where they hold,
 //
 //     kAddsStart                 that start costs `dot` an addition
+//     kMasksBytes                that `dot` takes 8-bit codes in a masked form
 //     gather_halves              the f16 at one offset in each of kLanes rows
 //     look_up_halves             replaces each 16-bit half by the entry that its low byte names in a table of 256
 //
@@ -74,6 +75,11 @@ MOEBLAS_INLINE Vector splat(Scalar value) {
 template <class Isa>
 MOEBLAS_INLINE typename Isa::F to_float(typename Isa::U integers) {
     return __builtin_convertvector(as<typename Isa::I>(integers), typename Isa::F);
+}
+
+template <class Isa>
+constexpr bool masks_bytes() {
+    return requires { Isa::kMasksBytes; };
 }
 
 // Or left, by a negative count.
