@@ -24,7 +24,7 @@ struct AllTables {
         const bool shifted = name == Grid::kIq1;
         const size_t flag = size_t{1} << grid_flag_bit(book.width);
         for (size_t digit = 0; digit < flag; ++digit) {
-            const int8_t level = book.levels[digit];
+            const int level = book.levels[digit] / grid_divisor(name);
             to.codes[digit] = static_cast<uint8_t>(grid_bias(name) + (shifted ? level + 1 : level));
             to.codes[digit + flag] = static_cast<uint8_t>(grid_bias(name) + (shifted ? level - 1 : -level));
         }

@@ -8,8 +8,13 @@
 
 namespace moeblas::impl::cpu {
 
-// No q of the book is larger in magnitude.
-constexpr int grid_bias(Grid::Book book) { return book == Grid::kIq3S || book == Grid::kIq1 ? 15 : 63; }
+// What divides every level of the book, and moves to the scale. Smaller codes let AVX2 add more products in 16 bits.
+constexpr int grid_divisor(Grid::Book book) { return book == Grid::kIq3Xxs ? 2 : 1; }
+
+// No q of the book is then larger in magnitude.
+constexpr int grid_bias(Grid::Book book) {
+    return book == Grid::kIq3S || book == Grid::kIq1 ? 15 : 63 / grid_divisor(book);
+}
 
 // The bit above a digit.
 constexpr int grid_flag_bit(int width) { return width == 8 ? 2 : 3; }

@@ -43,7 +43,7 @@ public:
     }
 
     MOEBLAS_INLINE F scale(size_t step, int group, int vector) const {
-        constexpr float kUnit = 1.0F / (1 << kGrid.fraction_bits);
+        constexpr float kUnit = float{grid_divisor(kGrid.book)} / (1 << kGrid.fraction_bits);
         const F odd = Isa::fma(to_float<Isa>(small_scale(step, group, vector)), splat<F>(2 * kUnit), splat<F>(kUnit));
         return odd * super_scales_.floats(step / kSuperblockSteps, vector);
     }
