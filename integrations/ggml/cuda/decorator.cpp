@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstring>
 #include <list>
-#include <ranges>
 
 #include "../host.hpp"
 #include "session.hpp"
@@ -155,9 +154,10 @@ Backend* start_on_card(Device* device, const char* parameters) {
 
 bool are_all_hoppers(Registry* registry) {
     constexpr int kComputeCapabilityMajor = 75;
-    const auto cards = static_cast<int>(registry->device_count(registry));
-    return std::ranges::all_of(std::views::iota(0, cards),
-                               [](int index) { return attribute_of(index, kComputeCapabilityMajor) == 9; });
+    for (size_t index = 0; index < registry->device_count(registry); ++index) {
+        if (attribute_of(static_cast<int>(index), kComputeCapabilityMajor) != 9) return false;
+    }
+    return true;
 }
 
 // Null if the plug-in can go ahead.
