@@ -71,7 +71,11 @@ constexpr int step_bytes(const InputForm& form) {
 struct Prefetch {
     const std::byte* next = nullptr;
     int64_t advance = 0, step_bytes = 0;  // the second is a multiple of the first
+    int64_t stream_stride = 0;            // from `next` to the same place in the following stream
 };
+
+// Of a kernel that waits for memory: see gemm/rounds.hpp. For any other, the extra instructions cost more.
+inline constexpr int kStreams = 4;
 
 // Sums are kept for up to this many panels side by side. The stride keeps tokens out of each other's cache sets.
 inline constexpr int kBatchPanels = 4;
@@ -126,6 +130,7 @@ struct TileKernels {
     int tokens = 0;                                   // the most that one call takes
     std::array<void (*)(Tile&), kMaxTileTokens> run;  // for 1, 2, ... tokens
     std::array<int, kMaxTileTokens> passes;           // how often each walks the steps
+    int streams = 1;                                  // that they prefetch
     MatrixUnit unit;
 };
 

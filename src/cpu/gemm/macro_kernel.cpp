@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <optional>
+
+#include "cpu/gemm/rounds.hpp"
 
 namespace moeblas::impl::cpu {
 namespace {
@@ -10,7 +13,7 @@ namespace {
 // Inputs beyond this do not stay in level 2 from one panel to the next, so the panels take turns on each chunk.
 constexpr int64_t kResidentInputBytes = 160 << 10;
 
-// How far ahead packed weights are prefetched. Borrowed weights are a whole panel ahead.
+// How far ahead one stream of packed weights is prefetched. Borrowed weights are a whole panel ahead.
 constexpr int64_t kLeadChunks = 2;
 
 // Cuts tokens into the fewest tiles, of sizes that differ by one at most.
@@ -59,14 +62,13 @@ private:
         in_turns_ = input_bytes > kResidentInputBytes && !weights_.borrowed();
         Cursor now{params_.first};
         Cursor ahead = now;
-        for (int64_t lead = weights_.borrowed() ? chunks : kLeadChunks; lead > 0; --lead) advance(ahead);
+        if (kernels_.streams > 1 && !in_turns_ && !packs_chunks()) rounds_.emplace(weights_, params_.panels);
+        const int64_t lead = rounds_ ? rounds_->lead() : weights_.borrowed() ? chunks : kLeadChunks;
+        for (int64_t chunk = 0; chunk < lead; ++chunk) advance(ahead);
         const bool uses_unit = tiling_.small + (tiling_.large_count > 0 ? 1 : 0) >= kernels_.unit.least_tokens;
         TileConfig saved;
         if (uses_unit) kernels_.unit.enter(saved);
-        for (; !now.beyond; advance(now), advance(ahead)) {
-            const auto& [weights, expert, panel] = ahead.at;
-            run_chunk(now, weights != nullptr ? weights->memory(expert, panel, ahead.chunk) : Span{});
-        }
+        for (; !now.beyond; advance(now), advance(ahead)) run_chunk(now, ahead);
         if (uses_unit) kernels_.unit.leave(saved);
     }
 
@@ -93,32 +95,45 @@ private:
         cursor = {params_.after, 0, true};
     }
 
+    bool packs_chunks() const { return weights_.borrowed() && &reader_ == &params_.pipeline.packed; }
+
     // Takes from `ahead` what it has prefetched.
     Chunk read_chunk(const Cursor& now, Span& ahead) const {
         const auto& [weights, expert, panel] = now.at;
         if (!weights->borrowed()) return {weights->packed(expert, panel, now.chunk), weights->steps(now.chunk)};
-        if (&reader_ != &params_.pipeline.packed) return weights->file_chunk(expert, panel, now.chunk);
+        if (!packs_chunks()) return weights->file_chunk(expert, panel, now.chunk);
         // Each part prefetches in proportion to its time: packing a chunk takes about as long as one token.
         const Span share{ahead.data, ahead.bytes / (1 + params_.batch.tokens)};
         ahead = {ahead.data + share.bytes, ahead.bytes - share.bytes};
         return weights->pack_chunk(expert, panel, now.chunk, borrowed_, share);
     }
 
-    void run_chunk(const Cursor& now, Span ahead) {
+    // Of `ahead`, which is memory of the chunk `later`, during this many steps.
+    Prefetch plan_prefetch(Span ahead, const Cursor& later, int steps) {
+        if (ahead.bytes == 0) return {};
+        // Pacing takes divisions, and most chunks are like the one before.
+        if (ahead.bytes != paced_bytes_ || steps != paced_steps_) {
+            paced_ = pace({ahead.data, ceil_div(ahead.bytes, kernels_.streams)},
+                          steps * (tiling_.passes + (direct_ ? 0 : reader_.stage_passes)));
+            paced_bytes_ = ahead.bytes;
+            paced_steps_ = steps;
+        }
+        const Prefetch stream{ahead.data, paced_.advance, paced_.step_bytes};
+        if (rounds_) return rounds_->spread(stream, *later.at.weights, later.at.expert, later.at.panel, later.chunk);
+        return kernels_.streams == 1 ? stream : Rounds::in_one_run(stream);
+    }
+
+    void run_chunk(const Cursor& now, const Cursor& later) {
         const Pipeline& pipeline = params_.pipeline;
+        const PanelRef& next = later.at;
+        Span ahead = next.weights != nullptr ? next.weights->memory(next.expert, next.panel, later.chunk) : Span{};
         // Made in place. A copy would wait for its stores, and so for the whole of the chunk before.
-        Tile tile{read_chunk(now, ahead), nullptr, 0, nullptr, paced_};
+        Tile tile{read_chunk(now, ahead), nullptr, 0, nullptr};
         const int steps = tile.weights.steps;
         if (!direct_) chunk_ = tile.weights;
         const int64_t panel = now.at.panel - params_.first.panel;
         const bool last_chunk = now.chunk + 1 == weights_.chunks();
-        // Pacing takes two divisions, and most chunks are like the one before.
-        if (ahead.bytes != paced_bytes_ || steps != paced_steps_) {
-            tile.prefetch = paced_ = pace(ahead, steps * (tiling_.passes + (direct_ ? 0 : reader_.stage_passes)));
-            paced_bytes_ = ahead.bytes;
-            paced_steps_ = steps;
-        }
-        tile.prefetch.next = ahead.data;
+        tile.prefetch = plan_prefetch(ahead, later, steps);
         for (int step = 0; step < steps; step += pipeline.stage_steps) {
             if (!direct_) {
                 tile.weights = {stage_, std::min(pipeline.stage_steps, steps - step)};
@@ -176,6 +191,7 @@ private:
     float* sums_;
     std::byte* borrowed_;
     Chunk chunk_{};  // that is being staged
+    std::optional<Rounds> rounds_;
     Prefetch paced_;
     int64_t paced_bytes_ = 0;
     int paced_steps_ = 0;

@@ -51,6 +51,7 @@ public:
     using U = typename Isa::U;
     static constexpr CodeForm kForm = code_form<Isa>(kLayout);
     static constexpr bool kStaged = false;
+    static constexpr bool kWaitsForMemory = kLayout.bits * Isa::kLanes >= 32;
     static_assert(!kLayout.has_minimum() || code_bias<Isa>(kLayout) == 0);
 
     MOEBLAS_INLINE explicit PackedCodes(const Planes& planes) : planes_(planes) {}
@@ -202,7 +203,8 @@ class PackedFloats {
 public:
     using F = typename Isa::F;
     using U = typename Isa::U;
-    static constexpr int kColumns = 2;  // decoded together
+    static constexpr int kColumns = 2;                             // decoded together
+    static constexpr bool kWaitsForMemory = kType != Codes::kF32;  // which is a stage too
 
     MOEBLAS_INLINE PackedFloats(const Chunk& chunk, int row) : cells_(chunk.data + 4 * row) {}
 

@@ -37,6 +37,8 @@ struct BlockWords {
 template <class Isa, class Order>
 class FileBlocks {
 public:
+    static constexpr bool kWaitsForMemory = Order::kLayout.bits * Isa::kLanes >= 64;
+
     static void multiply(Tile& tile) {
         const auto* token = reinterpret_cast<const TokenStep*>(tile.inputs[0] + tile.input_offset);
         [[maybe_unused]] TokenStep reordered[kReorders ? kQuantizedChunkSteps : 1];
@@ -52,7 +54,7 @@ public:
         for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
             F sums[1][1] = {{load<F>(tile.sums + row)}};
             for_each_step(tile.weights, row, [&](Words block, size_t first, int step) MOEBLAS_INLINE_LAMBDA {
-                prefetch_step(prefetch);
+                prefetch_step<streams_of<FileBlocks>()>(prefetch);
                 const TokenStep* const tokens[] = {token + first * step_records(Decoder::kForm)};
                 add_step<Isa>(OneTokenDecoder(Planes{block}), tokens, step, sums);
             });

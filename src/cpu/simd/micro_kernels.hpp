@@ -26,6 +26,12 @@ MOEBLAS_INLINE uint32_t dot_start(const CodeForm& form, uint32_t origin, const T
     return form.has_minimum ? origin : token.terms[group];
 }
 
+template <class Source>
+constexpr int streams_of() {
+    if constexpr (requires { Source::kWaitsForMemory; }) return Source::kWaitsForMemory ? kStreams : 1;
+    return 1;
+}
+
 // What Isa::dot multiplies: one group of one step.
 template <class Source, uint32_t kOrigin>
 struct DotOperands {
@@ -122,7 +128,7 @@ void integer_tile(Tile& tile) {
             }
         }
         for (size_t step = tile.weights.begin, end = tile.weights.end; step < end; ++step) {
-            prefetch_step(prefetch);
+            prefetch_step<streams_of<Source>()>(prefetch);
             add_step<Isa>(source, tokens, step, sums);
         }
         MOEBLAS_UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -148,7 +154,7 @@ void float_tile(Tile& tile) {
         const Source source(tile.weights, row);
         F sums[kTokens][kVectors] = {};
         for (size_t step = 0, steps = tile.weights.steps; step < steps; ++step) {
-            prefetch_step(prefetch);
+            prefetch_step<streams_of<Source>()>(prefetch);
             // With four plain columns in the loop's own body, GCC spills sums.
             constexpr int kColumns = Source::kColumns;
 #pragma GCC unroll 2

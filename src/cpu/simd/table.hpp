@@ -85,14 +85,16 @@ private:
     static constexpr TileKernels integer_tiles(std::integer_sequence<int, kIndex...> /*tokens less one*/) {
         return {sizeof...(kIndex),
                 {integer_tile<Isa, Source, kIndex + 1, Isa::tile_vectors(Source::kForm, kIndex + 1)>...},
-                {kPanelRows / Isa::kLanes / Isa::tile_vectors(Source::kForm, kIndex + 1)...}};
+                {kPanelRows / Isa::kLanes / Isa::tile_vectors(Source::kForm, kIndex + 1)...},
+                streams_of<Source>()};
     }
 
     template <class Source, int... kIndex>
     static constexpr TileKernels float_tiles(std::integer_sequence<int, kIndex...> /*tokens less one*/) {
         return {sizeof...(kIndex),
                 {float_tile<Isa, Source, kIndex + 1, Isa::float_vectors(kIndex + 1)>...},
-                {kPanelRows / Isa::kLanes / Isa::float_vectors(kIndex + 1)...}};
+                {kPanelRows / Isa::kLanes / Isa::float_vectors(kIndex + 1)...},
+                streams_of<Source>()};
     }
 
     template <Layout kLayout>
@@ -148,7 +150,7 @@ private:
         constexpr int kPasses = kPanelRows / Isa::kLanes;
         BlockKernels blocks{Order::kLayout, kQuantizedChunkSteps / Order::kSteps * Order::kBytes};
         if constexpr (Order::kLayout.codes != Codes::kGrid && Isa::kDirectTileTokens > 0) {
-            blocks.reader = {1, {1, {Blocks::multiply}, {kPasses}}, Blocks::stage};
+            blocks.reader = {1, {1, {Blocks::multiply}, {kPasses}, streams_of<Blocks>()}, Blocks::stage};
         }
         if constexpr (Order::kPacks) blocks.pack = Blocks::pack;
         blocks.reader.stage_passes = kPasses;

@@ -118,11 +118,14 @@ inline constexpr uint32_t kIntegerOriginBits = 0x4b400000;
 // Into level 2: the lines are wanted a chunk later, and level 1 is full.
 MOEBLAS_INLINE void prefetch_line(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
 
+template <int kCount = 1>
 MOEBLAS_INLINE void prefetch_step(Prefetch& prefetch) {
 #pragma GCC unroll 1
     for (const std::byte* end = prefetch.next + prefetch.step_bytes; prefetch.next != end;
          prefetch.next += prefetch.advance) {
-        prefetch_line(prefetch.next);
+        MOEBLAS_UNROLL for (int stream = 0; stream < kCount; ++stream) {
+            prefetch_line(prefetch.next + stream * prefetch.stream_stride);
+        }
     }
 }
 
