@@ -164,7 +164,7 @@ typedef struct moeblas_threads {
     int32_t count; /* how many tasks can run at once */
     void* pool;
     /* Calls task(data, i) once for each i in [0, tasks), in any order and on any threads, and returns when all have.
-     * Tasks never wait for one another, so running them one after the other is correct too. */
+     * No task waits for one that has not started, so running them one after the other is correct too. */
     void (*parallel_for)(void* pool, int32_t tasks, void (*task)(void* data, int32_t index), void* data);
 } moeblas_threads;
 

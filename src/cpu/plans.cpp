@@ -1,5 +1,5 @@
 // Each operation as passes over a workspace. A call makes one parallel-for to prepare its inputs, unless they are few,
-// and one for each pass.
+// and one for its passes.
 #include "cpu/plans.hpp"
 
 #include <algorithm>
@@ -221,9 +221,9 @@ public:
 
     Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const int64_t pairs = tokens * problem_.top_k;
-        Parts parts{allocator.take<Scheduler::Run>(problem_.experts), allocator.take<int32_t>(problem_.experts + 1),
-                    allocator.take<int32_t>(pairs), allocator.take<uint8_t>(pairs),
-                    Combiner(isa, tokens, problem_.top_k, problem_.hidden, allocator)};
+        Parts parts{allocator.take<Scheduler::Run>(2 * int64_t{problem_.experts}),
+                    allocator.take<int32_t>(problem_.experts + 1), allocator.take<int32_t>(pairs),
+                    allocator.take<uint8_t>(pairs), Combiner(isa, tokens, problem_.top_k, problem_.hidden, allocator)};
         up_.lay_out(parts.up, problem_.reordered ? pairs : tokens, problem_.hidden, allocator);
         down_.lay_out(parts.down, pairs, problem_.width, allocator);
         return parts;
@@ -263,8 +263,7 @@ public:
             }
             parts.combiner.start(token);
         });
-        run_pass(isa, up, team, parts.runs);
-        run_pass(isa, down, team, parts.runs);
+        run_passes(isa, up, down, team, parts.runs);
     }
 
 private:

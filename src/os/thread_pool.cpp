@@ -212,6 +212,12 @@ void run_on_threads(int threads, void (*task)(void*, int32_t), void* data) {
     inside_task = false;
 }
 
+void Spinner::pause() {
+    constexpr int kPauses = 1024, kYields = 4096;
+    if (turns_ == kPauses + kYields) return std::this_thread::sleep_for(50us);
+    ++turns_ <= kPauses ? pause_briefly() : std::this_thread::yield();
+}
+
 bool is_inside_task() { return inside_task; }
 
 }  // namespace moeblas::impl

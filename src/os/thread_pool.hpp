@@ -23,4 +23,14 @@ void run_on_threads(int threads, void (*task)(void* data, int32_t thread), void*
 // Whether this thread is running such a task beside others.
 bool is_inside_task();
 
+// For a thread that waits until another, which is running, ends a short job. If that takes long, the other has probably
+// lost its core, so this one offers its own, and in the end sleeps.
+class Spinner {
+public:
+    void pause();
+
+private:
+    int turns_ = 0;
+};
+
 }  // namespace moeblas::impl

@@ -82,7 +82,7 @@ private:
                                                                            Precision::kAuto});
 };
 
-TEST(Threads, AnyTeamGivesTheSameBitsInThreeParallelFors) {
+TEST(Threads, AnyTeamGivesTheSameBitsInTwoParallelFors) {
     const Layer layer;
     for (const int64_t tokens : {1, 7, 70}) {
         Pool alone(1);
@@ -90,7 +90,7 @@ TEST(Threads, AnyTeamGivesTheSameBitsInThreeParallelFors) {
         for (const int32_t count : {2, 3, 16, 192}) {
             Pool pool(count, count == 3);
             EXPECT_EQ(layer.run(tokens, pool), expected) << tokens << " tokens on " << count << " threads";
-            EXPECT_LE(pool.parallel_fors, 3);
+            EXPECT_LE(pool.parallel_fors, 2);
         }
     }
 }
@@ -98,7 +98,7 @@ TEST(Threads, AnyTeamGivesTheSameBitsInThreeParallelFors) {
 TEST(Threads, OneTokenOccupies64) {
     Pool pool(64);
     Layer().run(1, pool);
-    EXPECT_EQ(pool.parallel_fors, 2);
+    EXPECT_EQ(pool.parallel_fors, 1);
     EXPECT_EQ(pool.fewest_tasks, 64);
 }
 

@@ -3,11 +3,80 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 #include "cpu/gemm/macro_kernel.hpp"
+#include "os/thread_pool.hpp"
 
 namespace moeblas::impl::cpu {
 namespace {
+
+PanelRef at(const Operand& operand, int32_t expert, int64_t panel) {
+    return {static_cast<const CpuWeights*>(operand.projection.weights), expert, panel};
+}
+
+PanelRef read_first(const Pass& pass, int32_t expert, int64_t panel) {
+    return at(pass.gate.pipeline != nullptr ? pass.gate : pass.main, expert, panel);
+}
+
+// A line of its own: every thread writes this, and reads its neighbours on the stack.
+struct alignas(kCacheLine) Counter {
+    std::atomic<int64_t> value = 0;
+};
+
+// A pass's share of the queue.
+struct Phase {
+    Phase(const Pass& of, const Team& team, Scheduler::Run* room, int64_t first_index)
+        : pass(of),
+          scheduler(of.pairs.offsets, of.pairs.experts, ceil_div(of.rows, kPanelRows), of.combiner != nullptr,
+                    team.size(), room),
+          first(first_index),
+          end(first + scheduler.size()) {}
+
+    // What a tile of this phase or of the next reads first.
+    PanelRef start_of(int64_t index) const {
+        if (index >= end) return next != nullptr ? next->start_of(index) : PanelRef{};
+        const WorkTile tile = scheduler[index - first];
+        return tile.panels > 0 ? read_first(pass, tile.expert, tile.first_panel) : PanelRef{};
+    }
+
+    const Pass& pass;
+    Scheduler scheduler;
+    int64_t first, end;
+    const Phase* next = nullptr;
+};
+
+// One thread's place in the queue. It may take its next tile early, in order to prefetch across the two.
+class Ticket {
+public:
+    explicit Ticket(Counter& queue) : queue_(queue), index_(take()) {}
+
+    int64_t index() const { return index_; }
+    void advance() { index_ = ahead_ >= 0 ? std::exchange(ahead_, -1) : take(); }
+    // Near the end it could sit on work while others idle. But a tile that waits for memory is short, and loses more by
+    // starting cold, once each thread has had the time to take one.
+    PanelRef look_ahead(const Phase& phase, const WorkTile& tile, bool has_worked) {
+        if (!phase.scheduler.may_look_ahead(index_ - phase.first) &&
+            !(has_worked && tile.pairs <= Scheduler::kFewPairs))
+            return {};
+        return phase.start_of(ahead_ = take());
+    }
+
+private:
+    int64_t take() { return queue_.value.fetch_add(1, std::memory_order_relaxed); }
+
+    Counter& queue_;
+    int64_t index_, ahead_ = -1;
+};
+
+// For a panel that no kernel has prefetched. Of a long one, the start is enough.
+void fetch_panel(const PanelRef& at) {
+    constexpr int64_t kMostChunks = 4;
+    for (int64_t chunk = 0; chunk < std::min(at.weights->chunks(), kMostChunks); ++chunk) {
+        const Span span = at.weights->memory(at.expert, at.panel, chunk);
+        for (int64_t byte = 0; byte < span.bytes; byte += kCacheLine) __builtin_prefetch(span.data + byte, 0, 2);
+    }
+}
 
 // What one thread needs for its items. It lives on that thread's stack, so that no workspace depends on the threads,
 // and with the MacroKernel below it, it must fit the 128 KiB that musl gives a thread. Borrowed weights, grids and a
@@ -15,12 +84,14 @@ namespace {
 template <bool kGateHasOwnSums>
 class Worker {
 public:
-    Worker(const Kernels& kernels, const Pass& pass) : kernels_(kernels), pass_(pass) {}
+    Worker(const Kernels& kernels, const Phase& phase) : kernels_(kernels), phase_(phase), pass_(phase.pass) {}
 
-    void run(const WorkTile& item, const WorkTile& next) {
+    void run(Ticket& ticket) {
+        const WorkTile item = phase_.scheduler[ticket.index() - phase_.first];
         if (item.panels == 0) return;
         const bool gated = pass_.gate.pipeline != nullptr;
-        const Operand& leading = gated ? pass_.gate : pass_.main;
+        if (!has_worked_ && item.pairs <= Scheduler::kFewPairs)
+            fetch_panel(read_first(pass_, item.expert, item.first_panel));
         int32_t rows[kBatchTokens];
         for (int pair = 0; pair < item.pairs; ++pair) {
             const int32_t sorted = item.first_pair + pair;
@@ -41,13 +112,13 @@ public:
         for (int64_t panel = item.first_panel; panel < end; panel += batch_panels) {
             const auto panels = static_cast<int>(std::min<int64_t>(batch_panels, end - panel));
             const PanelRef main = at(pass_.main, item.expert, panel);
-            const PanelRef after = panel + panels < end ? at(leading, item.expert, panel + panels)
-                                   : next.panels > 0    ? at(leading, next.expert, next.first_panel)
-                                                        : PanelRef{};
             if (gated) {
                 const PanelRef gate = at(pass_.gate, item.expert, panel);
                 multiply({*pass_.gate.pipeline, gate, panels, gate_batch_, main}, gate_sums_);
             }
+            const PanelRef after = panel + panels < end ? read_first(pass_, item.expert, panel + panels)
+                                                        : ticket.look_ahead(phase_, item, gated || has_worked_);
+            has_worked_ = true;
             for (int pair = 0; pair < item.pairs; ++pair) outputs_[pair] = output(item, pair, panel);
             multiply({*pass_.main.pipeline, main, panels, batch_, after, outputs_, output_panel_bytes()}, sums_);
             for (int pair = 0; pair < item.pairs; ++pair) finish(item, pair, panel, panels);
@@ -60,10 +131,6 @@ public:
 
 private:
     static constexpr int kSums = kBatchTokens * kSumsStride;
-
-    static PanelRef at(const Operand& operand, int32_t expert, int64_t panel) {
-        return {static_cast<const CpuWeights*>(operand.projection.weights), expert, panel};
-    }
 
     std::byte* output(const WorkTile& item, int pair, int64_t panel) const {
         if (pass_.next_inputs != nullptr) return pass_.next_inputs->at(item.first_pair + pair, panel * kPanelRows);
@@ -112,7 +179,9 @@ private:
     }
 
     const Kernels& kernels_;
+    const Phase& phase_;
     const Pass& pass_;
+    bool has_worked_ = phase_.first > 0;
     int32_t positions_[kBatchTokens];
     TokenBatch batch_, gate_batch_;
     std::byte* outputs_[kBatchTokens];
@@ -120,22 +189,13 @@ private:
     alignas(kCacheLine) float sums_[kGateHasOwnSums ? 2 * kSums : kSums];
 };
 
-// A line of its own: every thread writes this, and reads its neighbours on the stack.
-struct alignas(kCacheLine) Counter {
-    std::atomic<int64_t> next = 0;
-    int64_t take() { return next.fetch_add(1, std::memory_order_relaxed); }
-};
-
-// Out of line, so that only one kind of Worker is on the stack.
+// Out of line, so that only one Worker is on the stack. Returns how many tiles it ran.
 template <bool kGateHasOwnSums>
-[[gnu::noinline]] void take_tiles(const Kernels& kernels, const Pass& pass, const Scheduler& scheduler,
-                                  Counter& counter) {
-    Worker<kGateHasOwnSums> worker(kernels, pass);
-    for (int64_t index = counter.take(); index < scheduler.size();) {
-        const int64_t next = scheduler.may_look_ahead(index) ? counter.take() : -1;
-        worker.run(scheduler[index], next >= 0 ? scheduler[next] : WorkTile{});
-        index = next >= 0 ? next : counter.take();
-    }
+[[gnu::noinline]] int64_t run_tiles(const Kernels& kernels, const Phase& phase, Ticket& ticket) {
+    Worker<kGateHasOwnSums> worker(kernels, phase);
+    int64_t count = 0;
+    for (; ticket.index() < phase.end; ticket.advance(), ++count) worker.run(ticket);
+    return count;
 }
 
 bool spares_stack(const Operand& operand) {
@@ -144,14 +204,38 @@ bool spares_stack(const Operand& operand) {
            operand.pipeline->staged.unit.enter == nullptr;
 }
 
+int64_t run_phase(const Kernels& kernels, const Phase& phase, Ticket& ticket) {
+    const bool spares = spares_stack(phase.pass.main) && spares_stack(phase.pass.gate);
+    return (spares ? run_tiles<true> : run_tiles<false>)(kernels, phase, ticket);
+}
+
 }  // namespace
 
 void run_pass(const Kernels& kernels, const Pass& pass, const Team& team, Scheduler::Run* room) {
-    const Scheduler scheduler(pass.pairs.offsets, pass.pairs.experts, ceil_div(pass.rows, kPanelRows),
-                              pass.combiner != nullptr, team.size(), room);
-    const auto work = spares_stack(pass.main) && spares_stack(pass.gate) ? take_tiles<true> : take_tiles<false>;
-    Counter counter;
-    team.run(scheduler.size(), [&] { work(kernels, pass, scheduler, counter); });
+    const Phase only(pass, team, room, 0);
+    Counter queue;
+    team.run(only.end, [&] {
+        Ticket ticket(queue);
+        run_phase(kernels, only, ticket);
+    });
+}
+
+void run_passes(const Kernels& kernels, const Pass& first, const Pass& second, const Team& team, Scheduler::Run* room) {
+    Phase early(first, team, room, 0);
+    const Phase late(second, team, room + first.pairs.experts, early.end);
+    early.next = &late;
+    Counter queue, finished;
+    team.run(std::max(early.scheduler.size(), late.scheduler.size()), [&] {
+        Ticket ticket(queue);
+        finished.value.fetch_add(run_phase(kernels, early, ticket), std::memory_order_release);
+        if (ticket.index() >= late.end) return;
+        const auto is_ready = [&] { return finished.value.load(std::memory_order_acquire) == early.end; };
+        const WorkTile tile = late.scheduler[ticket.index() - late.first];
+        for (int panel = 0; panel < tile.panels && !is_ready(); ++panel)
+            fetch_panel(read_first(second, tile.expert, tile.first_panel + panel));
+        for (Spinner spinner; !is_ready();) spinner.pause();
+        run_phase(kernels, late, ticket);
+    });
 }
 
 }  // namespace moeblas::impl::cpu

@@ -1,5 +1,5 @@
-// A grouped GEMM: one product for every sorted pair, with its epilogue, in one parallel-for. gemm is a pass with one
-// expert, and the layer is two passes.
+// A grouped GEMM: one product for every sorted pair, with its epilogue. gemm is a pass with one expert, and the layer
+// is two passes.
 #pragma once
 
 #include "backend/calls.hpp"
@@ -42,7 +42,11 @@ struct Pass {
     const Combiner* combiner = nullptr;
 };
 
-// `room` is as for Schedule.
+// `room` is as for Scheduler.
 void run_pass(const Kernels& kernels, const Pass& pass, const Team& team, Scheduler::Run* room);
+// The second reads the first's results, and `room` is twice as large. They share a parallel-for and a queue of tiles,
+// so that threads fetch the second's weights while the first ends. A thread waits only for tiles that running threads
+// hold, so the team's tasks need not run at the same time.
+void run_passes(const Kernels& kernels, const Pass& first, const Pass& second, const Team& team, Scheduler::Run* room);
 
 }  // namespace moeblas::impl::cpu

@@ -46,8 +46,10 @@ public:
     // end it may not, or it would sit on work while others idle.
     bool may_look_ahead(int64_t index) const { return index + 4 * int64_t{threads_} < size(); }
 
-    // The time of one panel, in tokens: a few tokens take as long as its weights take to arrive.
-    static int64_t panel_cost(int64_t pairs) { return 1 + (pairs > 5 ? pairs : 5); }
+    // So many tokens take as long as their weights take to arrive.
+    static constexpr int64_t kFewPairs = 5;
+    // The time of one panel, in tokens.
+    static int64_t panel_cost(int64_t pairs) { return 1 + (pairs > kFewPairs ? pairs : kFewPairs); }
 
 private:
     Run *runs_, *runs_end_;

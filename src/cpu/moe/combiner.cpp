@@ -45,9 +45,11 @@ void Combiner::finish(int64_t token, int64_t band) const {
     const int64_t column = band * kBandColumns;
     const auto count = static_cast<int>(std::min(kBandColumns, columns_ - column));
     // The earlier results have left this core's caches, and come back much sooner if all are asked for at once.
-    const float* results = partial(token * top_k_, band * kBandPanels);
-    for (int64_t at = 0; at < top_k_ * band_columns_; at += kCacheLine / sizeof(float))
-        __builtin_prefetch(results + at);
+    for (int64_t position = token * top_k_; position < (token + 1) * top_k_; ++position) {
+        const float* results = partial(position, band * kBandPanels);
+        for (int64_t at = 0; present[position] != 0 && at < band_columns_; at += kCacheLine / sizeof(float))
+            __builtin_prefetch(results + at);
+    }
     alignas(kCacheLine) float sums[kBandColumns] = {};
     for (int64_t slot = 0; slot < top_k_; ++slot) {
         const int64_t position = token * top_k_ + slot;
