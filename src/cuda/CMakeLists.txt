@@ -39,8 +39,8 @@ if(architectures MATCHES ";")
 endif()
 
 set(kernels kernels/dequant/dequantize.cu kernels/moe/route.cu kernels/moe/router_gemm.cu kernels/moe/rows.cu
-            kernels/moe/sort.cu kernels/sm80/int8_gemm.cu kernels/sm80/quantize_int8.cu kernels/sm80/split_tf32_gemm.cu
-            compat/q8_1_gemm.cu compat/strided_gemm.cu compat/tables.cu offload/exchange.cu pack/pack.cu
+            kernels/moe/sort.cu kernels/sm80/int8_gemm.cu kernels/sm80/quantize_int8.cu kernels/sm80/relay_gemm.cu
+            kernels/sm80/split_tf32_gemm.cu compat/q8_1_gemm.cu compat/strided_gemm.cu compat/tables.cu offload/exchange.cu pack/pack.cu
             kernels/backward/activation.cu kernels/backward/transposed_f32.cu)
 set(mma_kernels kernels/sm80/bf16_gemm.cu kernels/sm80/int8_small_m_gemm.cu kernels/sm80/transposed_gemm.cu)
 set_source_files_properties(${kernels} ${mma_kernels} PROPERTIES COMPILE_OPTIONS "${targets}")

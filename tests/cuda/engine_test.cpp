@@ -43,6 +43,22 @@ std::vector<float> multiply_on(const Device& device, const Tensor& matrix, const
     return out.read<float>();
 }
 
+// Few tokens take the relay, whose rings these rows go round several times. The last stage of most types is half empty.
+TEST_F(Engine, ANarrowAndDeepGemmHasTheBitsOfALargeBatch) {
+    constexpr int64_t kRows = 70, kTokens = 100;
+    for (const moeblas_type_info& type : weight_types()) {
+        const int64_t columns = 39936 + type.columns_multiple * (type.columns_multiple < 8 ? 8 : 1);
+        const Tensor matrix = Tensor(type.type, 1, kRows, columns).randomize(random);
+        const std::vector<float> x = gaussian(random, kTokens * columns);
+        const std::vector<float> all = multiply_on(card, matrix, x, MOEBLAS_PRECISION_BF16);
+        for (const int64_t tokens : {1, 13}) {
+            EXPECT_EQ(multiply_on(card, matrix, {x.begin(), x.begin() + tokens * columns}, MOEBLAS_PRECISION_BF16),
+                      std::vector(all.begin(), all.begin() + tokens * kRows))
+                << type.name << ", " << tokens << " tokens";
+        }
+    }
+}
+
 // Only the order of the f32 sums differs, and the results are about unit Gaussians.
 TEST_F(Engine, ABatchDependentDeviceDiffersOnlyInTheLastBits) {
     const Device splitting("cuda", {.batch_dependent = 1});

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <span>
 
 namespace moeblas::impl::cuda {
 namespace {
@@ -97,6 +98,17 @@ constexpr int kFlightBytes = 110 << 10;
 constexpr int kLookaheadBytes = 64 << 10;
 constexpr double kLeastDealtRounds = 0.75, kMostDealtRounds = 3;
 
+// It takes twice the pipelined GEMM's instructions for a weight, and more for each token. So it needs SMs to spare,
+// unless it saves launches.
+bool relay_is_faster(const DeviceContext& device, size_t gemms, int strips, int tokens) {
+    constexpr int kMostTiles = 4;
+    const int sms = device.sm_count, tiles = ceil_div(tokens, kFewTokens);
+    if (gemms > 1) return tiles == 1 && strips <= 2 * sms;
+    if (device.splits_k && strips <= sms) return false;
+    if (2 * strips <= sms) return tiles <= kMostTiles && strips * tiles <= sms;
+    return tokens <= 2 && 4 * strips <= 5 * sms;
+}
+
 }  // namespace
 
 int choose_block_m(const KernelSet& kernels, Precision precision, const MoeShape& shape) {
@@ -159,6 +171,34 @@ void configure_pipeline(const DeviceContext& device, Precision precision, const 
     // Over half of the shared memory, or blocks that start early would pile up on the first idle SMs.
     launch.grid = {dim3(grid), 128 + best * 128 / costs.fragments,
                    std::max(params.stages * params.stage_bytes + book_bytes, device.shared_bytes / 2)};
+}
+
+std::optional<Grid> configure_relay(const DeviceContext& device, size_t count, Relay& relay) {
+    const std::span gemms(relay.gemms, count);
+    const GemmParams& first = gemms[0].params;
+    int strips = 0;
+    for (const RelayGemm& gemm : gemms) strips += gemm.params.strips;
+    if (first.size_k % 8 != 0 || !relay_is_faster(device, count, strips, first.work.pairs)) return {};
+    // The next kernel's blocks can then stream their weights meanwhile.
+    const int room = device.shared_bytes / 2 - kSharedStorageBytes;
+    const int tiles = ceil_div(first.work.pairs, kFewTokens), turns = ceil_div(first.size_k, kStageK * kRelayWarps);
+    relay.token_bytes = std::min(first.work.pairs, kFewTokens) * relay_token_pitch(first.in_form);
+    // Where there are SMs enough, blocks that start early must not pile up on the first idle ones.
+    int shared_bytes = 2 * strips * tiles <= device.sm_count ? device.shared_bytes / 2 : 0;
+    for (RelayGemm& gemm : gemms) {
+        const Layout& layout = kLayouts[gemm.params.layout];
+        const Geometry geometry(layout);
+        gemm.codebook_bytes = shared_codebook_bytes(layout, true);
+        const int other_bytes = gemm.codebook_bytes + kRelayWarps * relay.token_bytes;
+        const int turn_bytes = kRelayWarps * geometry.stage_bytes();
+        gemm.params.stages = std::min({(room - other_bytes) / turn_bytes, turns, kMaxStages});
+        if (gemm.params.stages <= 0) return {};
+        gemm.params.stage_bytes = geometry.stage_bytes();
+        gemm.overlap_bytes = geometry.header_leads(false) ? 0 : geometry.header_bytes();
+        gemm.half_stage_bytes = geometry.header_scales ? geometry.stage_bytes() : geometry.chunk_bytes();
+        shared_bytes = std::max(shared_bytes, gemm.params.stages * turn_bytes + other_bytes);
+    }
+    return Grid{dim3(strips, tiles), 32 * kRelayWarps, shared_bytes};
 }
 
 void split_k(const DeviceContext& device, int sms, Launch& launch) {

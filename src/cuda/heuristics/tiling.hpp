@@ -5,6 +5,8 @@
 // give or take a deviation, and takes the least.
 #pragma once
 
+#include <optional>
+
 #include "cuda/runtime/context.hpp"
 #include "gpu/steps.hpp"
 
@@ -24,6 +26,10 @@ struct Launch {
 // Fills in the grid, and the GEMM's schedule and stages.
 void configure_pipeline(const DeviceContext& device, Precision precision, const Layout& layout, const MoeShape& shape,
                         Launch& launch);
+
+// For dense GEMMs in bf16 whose `params` are filled in. Empty where the pipelined GEMM is the better, or the only one
+// that can run them.
+std::optional<Grid> configure_relay(const DeviceContext& device, size_t count, Relay& relay);
 
 // Cuts a configured dense GEMM in bf16 along K, if it would leave most of `sms` SMs idle. Only this changes a result's
 // bits.

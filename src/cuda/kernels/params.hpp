@@ -220,6 +220,23 @@ Kernel<GemmParams> int8_kernel(const Layout& layout);  // these two for a layout
 Kernel<GemmParams> int8_small_m_kernel(const Layout& layout);
 Kernel<GemmParams> split_tf32_kernel();
 
+// See sm80/relay_gemm.cu.
+struct RelayGemm {
+    GemmParams params;         // `stages` are each warp's, and `stage_bytes` one strip's
+    int32_t overlap_bytes;     // of an even stage with the next
+    int32_t half_stage_bytes;  // of a last stage with one chunk
+    int32_t codebook_bytes;
+};
+struct Relay {
+    static constexpr size_t kMostGemms = 3;
+    RelayGemm gemms[kMostGemms];
+    int32_t token_bytes;  // of each warp
+};
+// A sixteenth more than a stage, so that the tokens lie in different banks.
+constexpr int relay_token_pitch(InputForm form) { return (form == InputForm::kF32 ? 4 : 2) * (kStageK + kStageK / 16); }
+inline constexpr int kRelayWarps = 8;
+Kernel<Relay> relay_kernel();
+
 inline constexpr int kDequantizeThreads = 256;
 
 struct Dequantize {

@@ -18,10 +18,6 @@ bool is_aligned(const View& view, int64_t bytes) {
 
 MoeShape shape_of(const Work& work) { return {work.pairs / work.top_k.value(), work.top_k.value(), work.experts}; }
 
-Input as_input(const View& view) {
-    return {view.address.pointer(), view.stride * element_bytes(view.element), nullptr};
-}
-
 const uint8_t* packed(const Projection& projection) {
     return projection.weights != nullptr ? static_cast<const PackedWeights*>(projection.weights)->data() : nullptr;
 }
@@ -219,9 +215,7 @@ Input GemmLauncher::prepare_tokens(const Queue& queue, const View& x, const Inpu
     constexpr int64_t kLongestStride = UINT32_MAX / sizeof(float) / kFewTokens;
     if (!serves_few(tokens) || !is_readable(x, Element::kF32) || x.stride > kLongestStride || size_k_ % 4 != 0)
         return prepare_input(queue, x, spare, tokens);
-    Input in = as_input(x);
-    in.form = InputForm::kF32;
-    return in;
+    return as_input(x, InputForm::kF32);
 }
 
 Work GemmLauncher::spread(Work work, int n_tiles) const {
@@ -259,8 +253,7 @@ Launch GemmLauncher::start(const Queue& queue, const Work& work, Operands operan
     return prepare(main_, work, operands);
 }
 
-Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands& operands) const {
-    const MoeShape shape = shape_of(work);
+GemmParams GemmLauncher::fill_in(const Pass& pass, const Work& work, const Operands& operands) const {
     GemmParams params{
         .weights = packed(operands.projection),
         .gate = packed(operands.gate),
@@ -276,7 +269,7 @@ Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands&
         .in_scales = operands.in.scales,
         .top_scales = {top_scale(operands.gate.weights != nullptr ? operands.gate : operands.projection),
                        top_scale(operands.projection)},
-        .pairs_per_input_row = operands.input_per_pair ? 1 : shape.top_k,
+        .pairs_per_input_row = operands.input_per_pair ? 1 : work.top_k,
         .work = work,
         .epilogue = operands.epilogue,
         .places = static_cast<const PackedWeights*>(operands.projection.weights)->places(),
@@ -288,6 +281,12 @@ Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands&
     params.epilogue.scales = operands.projection.scales.row<const float>(0);
     params.epilogue.gate_scales = operands.gate.scales.row<const float>(0);
     params.epilogue.common = is_common(params.epilogue, params.gate != nullptr, size_n_);
+    return params;
+}
+
+Launch GemmLauncher::prepare(const Pass& pass, const Work& work, const Operands& operands) const {
+    const MoeShape shape = shape_of(work);
+    GemmParams params = fill_in(pass, work, operands);
     if (precision_ == Precision::kF32) {
         const int quarters = 4 * params.total_n_tiles();
         const int64_t blocks = std::min(shape.most_tiles(kTf32BlockM) * quarters, int64_t{2} * device_.sm_count);

@@ -76,6 +76,9 @@ struct Input {
     float* scales;  // of E4M3 rows
     InputForm form;
 };
+inline Input as_input(const View& view, InputForm form = InputForm::kReady) {
+    return {view.address.pointer(), view.stride * element_bytes(view.element), nullptr, form};
+}
 
 // One projection, or gate and up with their activation: in one pass if they share a layout and an input, and otherwise
 // in two.
@@ -128,6 +131,10 @@ public:
     };
     // Launches the gate's own pass, if it has one, and returns the last pass for the caller to launch.
     Launch start(const Queue& queue, const Work& work, Operands operands) const;
+    // With no schedule.
+    GemmParams describe_dense(int64_t tokens, const Operands& operands) const {
+        return fill_in(main_, make_work({tokens}, {}, kFewTokens), operands);
+    }
 
 private:
     struct Pass {
@@ -137,6 +144,7 @@ private:
         Kernel<GemmParams> kernel, small_m_kernel;
     };
     Pass make_pass(const Layout& layout) const;
+    GemmParams fill_in(const Pass& pass, const Work& work, const Operands& operands) const;
     Launch prepare(const Pass& pass, const Work& work, const Operands& operands) const;
 
     const DeviceContext& device_;

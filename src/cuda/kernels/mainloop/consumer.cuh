@@ -10,20 +10,25 @@
 
 namespace moeblas::impl::cuda {
 
-// Copies a grid's codebook behind the stages, while the first weights are on their way.
+// To shared memory, by the block's threads from `first_thread` on.
 template <Layout L, bool Wide>
-MOEBLAS_DEVICE const uint8_t* fetch_codebook(const GemmParams& params) {
+MOEBLAS_DEVICE void copy_codebook(const uint8_t* codebook, uint32_t to, int first_thread) {
     constexpr int kBytes = shared_codebook_bytes(L, Wide), kCopies = Wide ? WideCodebook(L).copies : 1;
-    if constexpr (kBytes == 0) return nullptr;
-    const uint32_t to = uniform(shared_address(stage_memory) + params.stages * params.stage_bytes);
-    const int threads = blockDim.x - 128;
-    const auto* from = reinterpret_cast<const uint4*>(params.codebook + (Wide ? codebook_bytes(L) : 0));
+    const auto* from = reinterpret_cast<const uint4*>(codebook + (Wide ? codebook_bytes(L) : 0));
 #pragma unroll 4
-    for (int at = threadIdx.x - 128; at < kBytes / kCopies / 16; at += threads) {
+    for (int at = threadIdx.x - first_thread; at < kBytes / kCopies / 16; at += blockDim.x - first_thread) {
         const uint4 entry = __ldg(from + at);  // once, since all SMs ask L2 for the same few lines
         unroll<kCopies>([&](int copy) { store_shared(to + 16 * (at * kCopies + (at + copy) % kCopies), entry); });
     }
-    asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
+
+// Puts a grid's codebook behind the stages, while the first weights are on their way.
+template <Layout L, bool Wide>
+MOEBLAS_DEVICE const uint8_t* fetch_codebook(const GemmParams& params) {
+    if constexpr (L.codes != Codes::kGrid) return nullptr;
+    const uint32_t to = uniform(shared_address(stage_memory) + params.stages * params.stage_bytes);
+    copy_codebook<L, Wide>(params.codebook, to, 128);
+    asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x - 128) : "memory");
     return shared_pointer(to);
 }
 

@@ -149,74 +149,92 @@ MOEBLAS_DEVICE void produce_tokens(const GemmParams& params, const TileScheduler
     }
 }
 
-// Eight columns of each of a tile's rows, as bf16. Only the first `count` columns exist.
-MOEBLAS_DEVICE void load_f32_rows(const std::byte* column, const uint32_t (&offsets)[kFewTokens], int rows, int count,
-                                  uint4 (&to)[kFewTokens]) {
+// For an input that must pass through registers, a thread takes eight columns of each row in a run of four stages. A
+// load takes longer than a run does, so for a lone row it takes several runs at once.
+inline constexpr int kRunStages = 8 * kTokenThreads / kStageK, kRunK = kRunStages * kStageK;
+
+template <int Count>
+struct Loads {
+    const std::byte* from[Count];
+    int columns[Count];  // that exist from there on; none for a row that does not
+};
+
+// As bf16.
+template <int Count>
+MOEBLAS_DEVICE void load_f32(const Loads<Count>& loads, int rows, uint4 (&to)[Count]) {
     constexpr int kTogether = 4;
-    unroll<kFewTokens / kTogether>([&](int group) {
-        if (group * kTogether >= rows) return;
+    unroll<Count / kTogether>([&](int group) {
+        const int first = group * kTogether;
+        if (first >= rows) return;
         float4 wide[kTogether][2];
         unroll<2 * kTogether>([&](int i) {
-            const auto* from = reinterpret_cast<const float4*>(column + offsets[group * kTogether + i / 2]) + i % 2;
-            wide[i / 2][i % 2] = group * kTogether + i / 2 < rows && i % 2 * 4 < count ? *from : float4{};
+            const auto* from = reinterpret_cast<const float4*>(loads.from[first + i / 2]) + i % 2;
+            wide[i / 2][i % 2] = i % 2 * 4 < loads.columns[first + i / 2] ? *from : float4{};
         });
         unroll<kTogether>([&](int i) {
-            const auto pair = [](float first, float second) { return narrow_pair(Element::kBf16, first, second); };
+            const auto pair = [](float left, float right) { return narrow_pair(Element::kBf16, left, right); };
             const auto& [low, high] = wide[i];
-            const int row = group * kTogether + i;
-            to[row] = {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
-            prefetch_if(row < rows && count > 8 * kTokenThreads, column + offsets[row] + 32 * kTokenThreads);
+            to[first + i] = {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
         });
     });
 }
 
-MOEBLAS_DEVICE void load_pending_rows(const std::byte* column, const uint32_t (&offsets)[kFewTokens], int rows,
-                                      int count, uint4 (&to)[kFewTokens]) {
-    for (bool pending = count > 0; pending;) {
-        unroll<kFewTokens>([&](int row) {
-            if (row < rows) to[row] = load_from_l2(column + offsets[row]);
+template <int Count>
+MOEBLAS_DEVICE void load_pending(const Loads<Count>& loads, uint4 (&to)[Count]) {
+    for (bool pending = true; pending;) {
+        unroll<Count>([&](int i) {
+            if (loads.columns[i] > 0) to[i] = load_from_l2(loads.from[i]);
         });
         uint32_t most = 0;
-        unroll<kFewTokens>([&](int row) {
-            most = __vmaxu2(__vmaxu2(most, __vmaxu2(to[row].x, to[row].y)), __vmaxu2(to[row].z, to[row].w));
-        });
+        unroll<Count>(
+            [&](int i) { most = __vmaxu2(__vmaxu2(most, __vmaxu2(to[i].x, to[i].y)), __vmaxu2(to[i].z, to[i].w)); });
         pending = has_pending_bf16(most);
     }
     __syncwarp();
 }
 
-// In the place of produce_tokens, for an input that must pass through registers. A thread takes eight columns of every
-// row in one of four stages.
-MOEBLAS_DEVICE void load_tokens(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline) {
-    constexpr int kStages = 8 * kTokenThreads / kStageK;
+// One tile of up to `Rows` rows. Lane i gives the offset of row i.
+template <int Rows>
+MOEBLAS_DEVICE void load_tile(const GemmParams& params, uint32_t offset, int rows, Pipeline& pipeline) {
+    constexpr int kRuns = Rows == 1 ? 4 : 1, kCount = Rows * kRuns;
     const int thread = threadIdx.x % kTokenThreads, piece = thread % 8, chunk = thread / 8 % kStageChunks;
-    const int size_k = depth(params);
-    for (int round = 0; round < scheduler.rounds(); ++round) {
-        const MTile tile = scheduler.item(round).tile;
-        const int rows = uniform(tile.m),
-                  position = position_of(scheduler.positions(), tile.first + min(piece, rows - 1));
-        const uint32_t offset = params.pairs_per_input_row.quotient(position) * params.in_row_bytes;
-        uint32_t offsets[kFewTokens];
-        unroll<kFewTokens>([&](int row) { offsets[row] = __shfl_sync(kAllLanes, offset, row); });
+    const int size_k = depth(params), bytes = params.in_form == InputForm::kF32 ? 4 : 2;
 #pragma unroll 1
-        for (int k = 0; k < size_k; k += kStages * kStageK) {
-            const int column = first_k(params) + k + 8 * thread, count = size_k - k - 8 * thread;
-            uint4 values[kFewTokens] = {};
-            if (params.in_form == InputForm::kF32) {
-                load_f32_rows(params.in + 4 * column, offsets, rows, count, values);
-            } else {
-                load_pending_rows(params.in + 2 * column, offsets, rows, count, values);
-            }
+    for (int k = 0; k < size_k;) {
+        Loads<kCount> loads;
+        unroll<kCount>([&](int i) {
+            const int column = k + i / Rows * kRunK + 8 * thread;
+            loads.from[i] = params.in + (first_k(params) + column) * bytes +
+                            (Rows == 1 ? offset : __shfl_sync(kAllLanes, offset, i));
+            loads.columns[i] = i % Rows < rows ? size_k - column : 0;
+        });
+        uint4 values[kCount] = {};
+        params.in_form == InputForm::kF32 ? load_f32(loads, rows, values) : load_pending(loads, values);
 #pragma unroll 1
-            for (int stage = 0; stage < kStages && k + stage * kStageK < size_k; ++stage, pipeline.advance()) {
+        for (int run = 0; run < kRuns; ++run) {
+#pragma unroll 1
+            for (int stage = 0; stage < kRunStages && k < size_k; ++stage, k += kStageK, pipeline.advance()) {
                 pipeline.wait_empty();
-                unroll<kFewTokens>([&](int row) {
+                unroll<Rows>([&](int row) {
                     const uint32_t to = pipeline.tokens() + chunk * kSwizzleBytes + row * 128 + (piece ^ row) * 16;
-                    if (stage == thread / 16 && row < rows) store_shared(to, values[row]);
+                    if (stage == thread / 16) store_shared(to, values[row]);
                 });
                 barrier_arrive(pipeline.full());
             }
+            unroll<kRuns - 1>([&](int i) { values[i] = values[i + 1]; });  // registers cannot be indexed
         }
+    }
+}
+
+// In the place of produce_tokens.
+MOEBLAS_DEVICE void load_tokens(const GemmParams& params, const TileScheduler& scheduler, Pipeline pipeline) {
+    for (int round = 0; round < scheduler.rounds(); ++round) {
+        const MTile tile = scheduler.item(round).tile;
+        const int rows = uniform(tile.m), row = min(static_cast<int>(threadIdx.x % 8), rows - 1);
+        const int position = position_of(scheduler.positions(), tile.first + row);
+        const uint32_t offset = params.pairs_per_input_row.quotient(position) * params.in_row_bytes;
+        rows == 1 ? load_tile<1>(params, offset, rows, pipeline)
+                  : load_tile<kFewTokens>(params, offset, rows, pipeline);
     }
 }
 

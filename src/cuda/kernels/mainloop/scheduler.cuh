@@ -271,12 +271,4 @@ MOEBLAS_DEVICE int64_t place_of(const GemmParams& params, int expert) {
 }
 
 // An N tile's strip in global memory, or null past the matrix's edge.
-MOEBLAS_DEVICE const uint8_t* find_strip(const GemmParams& params, int expert, int n_tile, int which) {
-    const bool gated = params.gate != nullptr;
-    const int strip = gated ? n_tile : 2 * n_tile + which;
-    if (strip >= params.strips) return nullptr;
-    const uint8_t* matrix = gated && which == 0 ? params.gate : params.weights;
-    return matrix + place_of(params, expert) + strip * params.strip_bytes;
-}
-
 }  // namespace moeblas::impl::cuda

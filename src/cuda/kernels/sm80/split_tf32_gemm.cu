@@ -13,6 +13,14 @@ namespace {
 
 constexpr int kWarps = kTf32Threads / 32, kGroups = kTf32BlockM / 8;
 
+MOEBLAS_DEVICE const uint8_t* find_strip(const GemmParams& params, int expert, int n_tile, int which) {
+    const bool gated = params.gate != nullptr;
+    const int strip = gated ? n_tile : 2 * n_tile + which;
+    if (strip >= params.strips) return nullptr;
+    const uint8_t* matrix = gated && which == 0 ? params.gate : params.weights;
+    return matrix + place_of(params, expert) + strip * params.strip_bytes;
+}
+
 __global__ __launch_bounds__(kTf32Threads, 2) void split_tf32_gemm(const __grid_constant__ GemmParams params) {
     static_assert(kFewPairs <= kTf32Threads);
     __shared__ FewList few;
