@@ -87,6 +87,9 @@ struct MoeCall {
     Projection gate, up, down;
     ExpertIds ids;
     View x, routing_weights, addend, y;
+    // The step in front touches none of these, nor the workspace, and lets this start only once all before it have
+    // ended.
+    bool may_overlap = false;
 };
 
 }  // namespace moeblas::impl

@@ -14,7 +14,7 @@ struct Mailbox {
 
     alignas(128) uint32_t reply;  // the request that it answers
     int32_t changes;
-    int32_t has_sum;
+    int32_t sums;    // rows of Channel::sum
     int32_t closed;  // no more replies will come, so wait for none
 };
 
@@ -30,7 +30,7 @@ struct Progress {
     uint32_t requests, blocks_done;
     int32_t is_waiting;
     uint32_t polled, answered;  // the last request that a block has begun to wait for, and has seen the reply to
-    int32_t has_sum;
+    int32_t sums;
 };
 
 // What all calls have in common.
@@ -42,6 +42,7 @@ struct Channel {
     int32_t* ids;             // [T * R]: a layer's expert, or -1
     float* routing_weights;   // [T * R]
     View x, sum;
+    int32_t* summed_tokens;  // if the request streams, each row of `sum` names its token here
     // On the card.
     Progress* progress;
     uint32_t* uses;
@@ -55,8 +56,8 @@ struct Exchange {
     int32_t tokens, top_k, hidden;
     bool streams;
     ExpertIds ids;
-    View x, routing_weights, addend, y;
-    int32_t* resolved_ids;  // [T * R], on the card
+    View x, routing_weights, y;
+    int32_t* resolved_ids;  // [T * R], on the card; optional
 };
 
 }  // namespace moeblas::impl

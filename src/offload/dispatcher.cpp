@@ -16,8 +16,11 @@ using Seconds = std::chrono::duration<double>;
 
 // While decoding, uploads only improve later tokens, and they take memory bandwidth from this one.
 constexpr int64_t kMostPromotions = 32;
-// The card cannot wake a thread, so one that has been idle for this long naps, for longer as time goes on.
-constexpr Clock::duration kAwake = 20ms, kLongestNap = 20ms;
+// The card cannot wake a thread, so one that has been idle for this long naps, for longer as time goes on. While
+// it polls, a program's own team with a thread for each processor lacks one.
+constexpr Clock::duration kAwake = 2ms, kLongestNap = 20ms;
+// Less would leave the link idle. More would upload experts that the host could have taken meanwhile.
+constexpr double kPrefetchedGaps = 1.3;
 
 int64_t most_of(std::span<const HostExperts> layers, const auto& measure) {
     int64_t most = 0;
@@ -53,6 +56,8 @@ Dispatcher::Dispatcher(Link& link, const Channel& channel, std::span<const HostE
       slots_(slots),
       residency_(count_entries(layers), slots.count),
       own_ids_(max_tokens * most_of(layers, [](const HostExperts& layer) { return layer.top_k; })),
+      own_weights_(own_ids_.size()),
+      own_x_(max_tokens * channel.x.stride * element_bytes(channel.x.element)),
       workspace_(WorkspaceAllocator::kAlignment +
                  most_of(layers, [&](const HostExperts& layer) { return layer.on_host->workspace_bytes(max_tokens); })),
       threads_(own_threads(threads)),
@@ -78,7 +83,7 @@ Rates Dispatcher::measure_rates(int64_t max_tokens) {
             rows_.assign(layer.count(), 0);
             for (int64_t pair = 0; pair < tokens * layer.top_k; ++pair)
                 ++rows_[channel_.ids[pair] = static_cast<int32_t>((run * experts + pair % experts) % layer.count())];
-            channel_.mailbox->has_sum = 0;
+            is_taken_.assign(layer.count(), false);
             compute(layer, tokens, chosen(layer, State::kAbsent));
         });
     };
@@ -87,18 +92,21 @@ Rates Dispatcher::measure_rates(int64_t max_tokens) {
     host_pairs_ = 0;
 
     const auto uploadable = std::ranges::find_if(layers_, &HostExperts::can_upload);
-    const int32_t batch = uploadable == layers_.end() ? 0 : std::min({uploadable->count(), slots_.count, 16});
-    const double uploading = least_seconds([&](int run) {
-        for (int32_t slot = 0; slot < batch; ++slot) {
-            admitted_.push_back({&*uploadable, (run * batch + slot) % uploadable->count(),
-                                 Address{slots_.first.base, slots_.first.offset + slot * slots_.bytes}, true});
-        }
-        start_uploads();
-        for (int64_t ended = 0; ended < batch;) ended += std::ssize(uploader_.take_ended(Clock::now() + 1s));
-    });
+    const int32_t batch = uploadable == layers_.end() ? 0 : std::min({uploadable->count(), slots_.count, 32});
+    const auto upload = [&](int32_t count) {
+        return least_seconds([&](int run) {
+            for (int32_t slot = 0; slot < count; ++slot) {
+                admitted_.push_back({&*uploadable, (run * count + slot) % uploadable->count(),
+                                     Address{slots_.first.base, slots_.first.offset + slot * slots_.bytes}, true});
+            }
+            start_uploads();
+            for (int64_t ended = 0; ended < count;) ended += std::ssize(uploader_.take_ended(Clock::now() + 1s));
+        });
+    };
+    const double an_upload = batch > 0 ? upload(batch) / batch : 0;
     const double further_rows = static_cast<double>(std::max<int64_t>(many - 1, 1) * experts);
-    return {batch > 0 ? uploading / (batch * uploadable->bytes()) : 0, for_one / (experts * layer.bytes()),
-            std::max(for_many - for_one, 0.0) / (further_rows * layer.weights())};
+    return {batch > 0 ? an_upload / uploadable->bytes() : 0, batch > 0 ? std::max(upload(1) - an_upload, 0.0) : 0,
+            for_one / (experts * layer.bytes()), std::max(for_many - for_one, 0.0) / (further_rows * layer.weights())};
 }
 
 void Dispatcher::serve() {
@@ -122,7 +130,7 @@ void Dispatcher::answer(uint32_t request) {
     const int64_t tokens = mailbox.tokens;
     const bool streams = mailbox.streams != 0;
     const bool is_new_pass = std::exchange(last_layer_, mailbox.layer) >= static_cast<size_t>(mailbox.layer);
-    mailbox.has_sum = 0;
+    mailbox.sums = 0;
     const auto attempt = [&](const auto& work) {
         try {
             work();
@@ -136,20 +144,20 @@ void Dispatcher::answer(uint32_t request) {
     const bool succeeded = attempt([&] {
         residency_.start_round();
         rows_.assign(layer.count(), 0);
+        is_taken_.assign(layer.count(), false);
         for (const int32_t expert : std::span(channel_.ids, tokens * layer.top_k)) {
             if (expert < 0) continue;
             if (rows_[expert]++ == 0) residency_.hold(layer.first_entry + expert);
         }
-        for (const State state : {State::kAbsent, State::kArriving}) {
-            for (const int32_t expert : chosen(layer, state)) missed_pairs_ += rows_[expert];
-        }
+        for (const int32_t expert : missing(layer)) missed_pairs_ += rows_[expert];
         streams ? stream(layer, tokens) : overlap(layer, tokens);
     });
     if (!succeeded) {
         // These bits are NaN in either type.
         std::memset(channel_.sum.address.pointer(), 0xff,
                     tokens * channel_.sum.stride * element_bytes(channel_.sum.element));
-        mailbox.has_sum = 1;
+        std::iota(channel_.summed_tokens, channel_.summed_tokens + tokens, 0);
+        mailbox.sums = mailbox.tokens;
     }
     mailbox.changes = 0;
     residency_.take_changes([&](int32_t entry) {
@@ -175,12 +183,11 @@ void Dispatcher::answer(uint32_t request) {
 
 // The card is already multiplying the experts that were resident when it asked, so the host takes all the others.
 void Dispatcher::overlap(const HostExperts& layer, int64_t tokens) {
-    std::vector<int32_t> missed = chosen(layer, State::kAbsent);
-    const std::vector<int32_t> on_their_way = chosen(layer, State::kArriving);
+    const std::vector<int32_t> missed = missing(layer);
     for (const int32_t expert : missed) {
-        if (arriving_ < kMostPromotions) admit(layer, expert, false);
+        if (residency_[layer.first_entry + expert].state == State::kAbsent && arriving_ < kMostPromotions)
+            admit(layer, expert, false);
     }
-    missed.insert(missed.end(), on_their_way.begin(), on_their_way.end());
     compute(layer, tokens, missed);
     note_arrivals(layer);
 }
@@ -193,7 +200,7 @@ void Dispatcher::stream(const HostExperts& layer, int64_t tokens) {
     learn(layer);
     for (int32_t expert = 0; next != nullptr && expert < next->count(); ++expert)
         residency_.hold(next->first_entry + expert);
-    residency_.rank_victims(slots_.count);
+    residency_.rank_victims(layer.count() + (next != nullptr ? next->count() : 0));
 
     std::vector<int32_t> absent = chosen(layer, State::kAbsent);
     std::ranges::stable_sort(absent, std::greater(), [&](int32_t expert) { return rows_[expert]; });
@@ -206,19 +213,19 @@ void Dispatcher::stream(const HostExperts& layer, int64_t tokens) {
     const double for_uploads = arriving_bytes_ * rates_.upload_a_byte;
     const Clock::time_point start = Clock::now();
     const auto deadline = start + std::chrono::duration_cast<Clock::duration>(4 * Seconds(for_uploads) + 50ms);
-    // The link would be idle while the card runs this layer and the steps up to the next. Too many does no harm, since
-    // the next layer would upload its busiest anyway.
-    if (next != nullptr && &layer != layers_.data()) prefetch(*next, 2 * between_requests);
+    // The link would be idle while the card runs this layer and the steps up to the next.
+    if (next != nullptr && &layer != layers_.data()) prefetch(*next, kPrefetchedGaps * between_requests);
     start_uploads();
 
     compute(layer, tokens, std::span(absent).subspan(started));
     rates_.correct_host(Seconds(Clock::now() - start).count(), rates_.compute(layer, std::span(rows).subspan(started)));
     note_arrivals(layer);
     while (!chosen(layer, State::kArriving).empty() && note_arrivals(layer, deadline)) continue;
-    if (started > 0 && last_arrival_ > start)
-        rates_.correct_uploads(Seconds(last_arrival_ - start).count(), for_uploads);
+    // A few uploads say more about waking a thread than about the link.
+    if (started > 0 && for_uploads > 8 * rates_.upload_latency && last_arrival_ > start)
+        rates_.correct_uploads(Seconds(last_arrival_ - start).count(), for_uploads + rates_.upload_latency);
     // Those that are late, or that failed.
-    for (const State state : {State::kArriving, State::kAbsent}) compute(layer, tokens, chosen(layer, state));
+    compute(layer, tokens, missing(layer));
 }
 
 void Dispatcher::prefetch(const HostExperts& layer, double seconds) {
@@ -276,21 +283,55 @@ std::vector<int32_t> Dispatcher::chosen(const HostExperts& layer, State state) c
     return experts;
 }
 
+std::vector<int32_t> Dispatcher::missing(const HostExperts& layer) const {
+    std::vector<int32_t> experts;
+    for (int32_t expert = 0; expert < layer.count(); ++expert) {
+        if (rows_[expert] > 0 && residency_[layer.first_entry + expert].state != State::kResident)
+            experts.push_back(expert);
+    }
+    return experts;
+}
+
+// A second call in one request, which only a late upload brings about, multiplies the first's experts again.
 void Dispatcher::compute(const HostExperts& layer, int64_t tokens, std::span<const int32_t> experts) {
     if (experts.empty()) return;
-    constexpr int32_t kTaken = -1;
-    for (const int32_t expert : experts) host_pairs_ += std::exchange(rows_[expert], kTaken);
-    std::transform(channel_.ids, channel_.ids + tokens * layer.top_k, own_ids_.begin(),
-                   [&](int32_t expert) { return expert >= 0 && rows_[expert] == kTaken ? expert : -1; });
-    for (const int32_t expert : experts) rows_[expert] = 0;
-    const bool adds = std::exchange(channel_.mailbox->has_sum, 1) != 0;
-    layer.on_host->run({.tokens = tokens,
-                        .ids = {View{{own_ids_.data()}, layer.top_k, Element::kI32}},
-                        .x = channel_.x,
-                        .routing_weights = {{channel_.routing_weights}, layer.top_k},
-                        .addend = adds ? channel_.sum : View{},
+    for (const int32_t expert : experts) {
+        host_pairs_ += std::exchange(rows_[expert], 0);
+        is_taken_[expert] = true;
+    }
+    // Most of a prompt's tokens have no pair here, and are left out.
+    const bool gathers = channel_.mailbox->streams != 0;
+    const int64_t top_k = layer.top_k;
+    int32_t rows = 0;
+    for (int32_t token = 0; token < tokens; ++token) {
+        const std::span ids(&own_ids_[rows * top_k], top_k);
+        std::transform(channel_.ids + token * top_k, channel_.ids + (token + 1) * top_k, ids.begin(),
+                       [&](int32_t expert) { return expert >= 0 && is_taken_[expert] ? expert : -1; });
+        if (gathers && std::ranges::max(ids) < 0) continue;
+        std::copy_n(channel_.routing_weights + token * top_k, top_k, &own_weights_[rows * top_k]);
+        channel_.summed_tokens[rows++] = token;
+    }
+    channel_.mailbox->sums = rows;
+    layer.on_host->run({.tokens = rows,
+                        .ids = {View{{own_ids_.data()}, top_k, Element::kI32}},
+                        .x = rows < tokens ? gather_x(rows) : channel_.x,
+                        .routing_weights = {{own_weights_.data()}, top_k},
                         .y = channel_.sum},
                        {workspace_.data()}, &threads_);
+}
+
+View Dispatcher::gather_x(int32_t rows) {
+    const int64_t row_bytes = channel_.x.stride * element_bytes(channel_.x.element);
+    std::atomic<int32_t> next = 0;
+    auto gather = [&] {
+        for (int32_t row = 0; (row = next++) < rows;) {
+            std::memcpy(own_x_.data() + row * row_bytes,
+                        channel_.x.address.pointer() + channel_.summed_tokens[row] * row_bytes, row_bytes);
+        }
+    };
+    run_on_threads(
+        threads_.count, [](void* data, int32_t /*thread*/) { (*static_cast<decltype(gather)*>(data))(); }, &gather);
+    return {{own_x_.data()}, channel_.x.stride, channel_.x.element};
 }
 
 void Dispatcher::await_reply() const {

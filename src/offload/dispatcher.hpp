@@ -55,17 +55,21 @@ private:
     bool note_arrivals(const HostExperts& current, Clock::time_point deadline = {});
     // The layer's experts that are in this state, and that have rows in this request.
     std::vector<int32_t> chosen(const HostExperts& layer, Residency::State state) const;
+    std::vector<int32_t> missing(const HostExperts& layer) const;  // absent or arriving
     // Adds these experts' pairs to the reply's sum, and takes their rows out of the request.
     void compute(const HostExperts& layer, int64_t tokens, std::span<const int32_t> experts);
+    View gather_x(int32_t rows);
 
     Channel channel_;
     std::span<const HostExperts> layers_;
     Slots slots_;
     Residency residency_;
-    std::vector<int32_t> rows_;  // by expert, in this request
-    std::vector<int32_t> own_ids_;
+    std::vector<int32_t> rows_;      // by expert, in this request
+    std::vector<uint8_t> is_taken_;  // likewise: whether the host multiplies it
     std::vector<uint32_t> uses_;
-    Pages workspace_;
+    std::vector<int32_t> own_ids_;
+    std::vector<float> own_weights_;
+    Pages own_x_, workspace_;
     moeblas_threads threads_;
     std::vector<Upload> admitted_;
     Uploader uploader_;

@@ -21,12 +21,11 @@ public:
     std::string kernels() const override { return on_card_->kernels() + "; on the host, " + host_kernels_; }
 
     struct Parts {
-        View ids, from_host;
+        View ids;
         Address scratch;
     };
     Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         return {allocator.take_rows(tokens, exchange_.top_k, Element::kI32),
-                allocator.take_rows(tokens, exchange_.hidden, Element::kF32, 8),
                 allocator.take(on_card_->workspace_bytes(tokens))};
     }
 
@@ -39,20 +38,20 @@ public:
         exchange.ids = call.ids;
         exchange.x = call.x;
         exchange.routing_weights = call.routing_weights;
-        exchange.addend = streams ? call.addend : call.y;
-        exchange.y = streams ? parts.from_host : call.y;
-        exchange.resolved_ids = parts.ids.row<int32_t>(0);
+        // The table of present experts takes the place of the caller's map, so ids that have one are resolved first.
+        const bool is_mapped = static_cast<bool>(call.ids.map);
+        exchange.resolved_ids = is_mapped ? parts.ids.row<int32_t>(0) : nullptr;
         const View present{{exchange.channel.present + exchange.first_entry}, exchange.experts, Element::kI32};
-        call.ids = {parts.ids, present, exchange.experts};
+        call.ids = {is_mapped ? parts.ids : call.ids.ids, present, exchange.experts};
+        call.may_overlap = !streams && !is_mapped && call.x.address.pointer() != call.y.address.pointer();
 
         link_.post(exchange, stream);
         if (streams) {
             card_.wait(stream);
             dispatcher_.await_reply();
             link_.collect(exchange, stream);
-            call.addend = parts.from_host;
-            return on_card_->run(call, parts.scratch, stream);
         }
+        exchange.y = call.y;
         // Without its `collect`, a request would lose its reply's changes, and the next would overwrite it.
         try {
             on_card_->run(call, parts.scratch, stream);
@@ -110,6 +109,7 @@ void ExpertCache::open_channel(const CacheOptions& options) {
         channel_.reported_uses = shared.take<uint32_t>(entries);
         channel_.ids = shared.take<int32_t>(pairs);
         channel_.routing_weights = shared.take<float>(pairs);
+        channel_.summed_tokens = shared.take<int32_t>(options.max_tokens);
         channel_.x = shared.take_rows(options.max_tokens, hidden, options.element, 8);
         channel_.sum = shared.take_rows(options.max_tokens, hidden, options.element, 8);
         return shared.used();

@@ -5,7 +5,7 @@
 //                              \                        /
 //                   host        multiply the misses ---
 //
-//     many tokens   card    post                                     collect -> multiply all that is resident by now
+//     many tokens   card    post                                     multiply what is resident -> add the sum
 //                              \                                    /
 //                   link        upload the experts with many rows --+-- and the next layer's busiest
 //                   host        multiply those with few -----------
@@ -14,7 +14,8 @@
 // that waits for uploads can block them, since streams share a few queues in hardware, and since the caller's next call
 // to the driver may hold its lock until the card is idle. Many tokens that are being captured go the way of few.
 //
-// `post` makes no request when nothing is missing, and `collect` then waits for nothing.
+// `post` makes no request when nothing is missing, and `collect` then waits for nothing. For few tokens, the hits'
+// GEMMs start beside `post`.
 //
 // One rule keeps a slot from being read while it is replaced: the card's tables change only with a reply. While a
 // request is open, every earlier call has ended and no later one has begun. So a slot that this call does not use can

@@ -13,6 +13,7 @@ namespace moeblas::impl::offload {
 // In seconds.
 struct Rates {
     double upload_a_byte;
+    double upload_latency;     // beyond that, until the last of many has been packed and noticed
     double read_a_byte;        // by the host's threads, for an expert with one row
     double multiply_a_weight;  // by them, for each further row
 
@@ -40,6 +41,7 @@ struct Rates {
     // sides end soonest. `rows` falls, and the link is busy for `backlog` first.
     size_t experts_to_upload(const HostExperts& layer, std::span<const int32_t> rows, double backlog) const {
         double on_host = compute(layer, rows);
+        backlog += upload_latency;
         size_t taken = 0;
         for (; taken < rows.size() && (backlog += upload(layer)) < on_host; ++taken)
             on_host -= compute(layer, rows[taken]);

@@ -30,14 +30,14 @@ void Residency::learn(int32_t first, std::span<const uint32_t> uses, int32_t top
 void Residency::rank_victims(size_t count) {
     victims_.clear();
     for (int32_t slot = 0; const int32_t entry : occupants_) {
-        if (entry < 0 || entries_[entry].state == State::kResident)
+        if (entry < 0 || (entries_[entry].state == State::kResident && entries_[entry].held_in != round_))
             victims_.emplace_back(entry < 0 ? -1 : entries_[entry].rate, slot);
         ++slot;
     }
     count = std::min(count, victims_.size());
-    std::ranges::partial_sort(victims_, victims_.begin() + static_cast<ptrdiff_t>(count));
+    std::ranges::nth_element(victims_, victims_.begin() + static_cast<ptrdiff_t>(count));
     victims_.resize(count);
-    std::ranges::reverse(victims_);
+    std::ranges::sort(victims_, std::greater());
 }
 
 std::optional<int32_t> Residency::admit(int32_t entry, bool needed) {

@@ -1,5 +1,6 @@
 #include "offload/uploader.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace moeblas::impl::offload {
@@ -13,6 +14,17 @@ bool succeeds(const auto& work) {
     } catch (const std::exception&) {
         return false;
     }
+}
+
+std::vector<Link::Transfer> transfers_of(std::span<const Upload> uploads) {
+    std::vector<Link::Transfer> transfers;
+    for (const Upload& upload : uploads) {
+        for (size_t part = 0; const HostTensor& tensor : upload.layer->tensors) {
+            transfers.push_back(
+                {&tensor, upload.expert, {upload.slot.base, upload.slot.offset + upload.layer->offsets[part++]}});
+        }
+    }
+    return transfers;
 }
 
 }  // namespace
@@ -40,29 +52,38 @@ std::vector<Upload> Uploader::take_ended(Clock::time_point deadline) {
     return std::exchange(done_, {});
 }
 
+// They end together, so those of a later layer stay behind.
+std::vector<Upload> Uploader::take_for_lane() {
+    const HostExperts* layer = waiting_.front().layer;
+    const size_t most = std::clamp<size_t>(static_cast<size_t>(Link::kLaneBytes / layer->bytes()), 1,
+                                           Link::kLaneTransfers / layer->tensors.size());
+    std::vector<Upload> taken;
+    for (; taken.size() < most && !waiting_.empty() && waiting_.front().layer == layer; waiting_.pop_front())
+        taken.push_back(waiting_.front());
+    return taken;
+}
+
 void Uploader::run() {
-    std::array<Upload, Link::kLanes> lanes{};
+    std::array<std::vector<Upload>, Link::kLanes> lanes;
+    std::array<bool, Link::kLanes> has_started{};
     for (uint64_t started = 0, finished = 0;;) {
         std::unique_lock lock(mutex_);
         added_.wait(lock, [&] { return is_stopping_ || !waiting_.empty() || started > finished; });
         if (!waiting_.empty() && started - finished < lanes.size()) {
             const auto lane = static_cast<int>(started++ % lanes.size());
-            Upload& upload = lanes[lane] = waiting_.front();
-            waiting_.pop_front();
+            lanes[lane] = take_for_lane();
             lock.unlock();
-            upload.succeeded = succeeds([&] {
-                for (size_t part = 0; const HostTensor& tensor : upload.layer->tensors) {
-                    link_.upload(lane, tensor, upload.expert,
-                                 {upload.slot.base, upload.slot.offset + upload.layer->offsets[part++]});
-                }
-            });
+            has_started[lane] = succeeds([&] { link_.upload(lane, transfers_of(lanes[lane])); });
         } else if (started > finished) {
             const auto lane = static_cast<int>(finished++ % lanes.size());
             lock.unlock();
-            lanes[lane].succeeded = succeeds([&] { link_.finish(lane, lanes[lane].urgent); }) && lanes[lane].succeeded;
-            lanes[lane].end = Clock::now();
+            const bool succeeded = succeeds([&] { link_.finish(lane, lanes[lane][0].urgent); }) && has_started[lane];
             lock.lock();
-            done_.push_back(lanes[lane]);
+            for (Upload& upload : lanes[lane]) {
+                upload.succeeded = succeeded;
+                upload.end = Clock::now();
+                done_.push_back(upload);
+            }
             ended_.notify_one();
         } else {
             return;

@@ -39,6 +39,7 @@ public:
 
 private:
     void run();
+    std::vector<Upload> take_for_lane();
 
     Link& link_;
     std::mutex mutex_;

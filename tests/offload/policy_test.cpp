@@ -56,7 +56,7 @@ TEST(Rates, NoOtherDivisionEndsSooner) {
     const std::vector rows = {200, 90, 40, 12, 5, 2, 1, 1};
     for (const double upload : {0.1, 3.0, 20.0, 100.0, 1000.0}) {
         for (const double backlog : {0.0, 50.0}) {
-            const Rates rates{upload, 4, 1};
+            const Rates rates{upload, 0, 4, 1};
             const auto end_with = [&](size_t uploads) {
                 double on_host = 0;
                 for (size_t at = uploads; at < rows.size(); ++at) on_host += rates.compute(layer, rows[at]);

@@ -60,10 +60,10 @@ float load_value(const View& view, int64_t row, int64_t column) {
                                          : bf16_to_float(view.row<uint16_t>(row)[column]);
 }
 
-void write_sum(const Exchange& exchange, const View& first, const View& second, const View& to) {
-    for (int64_t at = 0; at < int64_t{exchange.tokens} * exchange.hidden; ++at) {
-        const int64_t row = at / exchange.hidden, column = at % exchange.hidden;
-        const float sum = load_value(first, row, column) + load_value(second, row, column);
+void write_sum(const Exchange& exchange, const View& first, int64_t first_row, const View& second, const View& to,
+               int64_t row) {
+    for (int64_t column = 0; column < exchange.hidden; ++column) {
+        const float sum = load_value(first, first_row, column) + load_value(second, row, column);
         if (to.element == Element::kF32) to.row<float>(row)[column] = sum;
         if (to.element != Element::kF32) to.row<uint16_t>(row)[column] = float_to_bf16(sum);
     }
@@ -75,7 +75,7 @@ void post_request(const Exchange& exchange) {
     bool missed = false;
     for (int32_t pair = 0; pair < pairs; ++pair) {
         const int32_t expert = exchange.ids.expert(pair / top_k, pair % top_k, exchange.experts);
-        exchange.resolved_ids[pair] = expert;
+        if (exchange.resolved_ids != nullptr) exchange.resolved_ids[pair] = expert;
         if (expert < 0) continue;
         const int32_t entry = exchange.first_entry + expert;
         std::atomic_ref(channel.reported_uses[entry]).store(++channel.uses[entry], std::memory_order_relaxed);
@@ -84,11 +84,12 @@ void post_request(const Exchange& exchange) {
     channel.progress->is_waiting = missed ? 1 : 0;
     if (!missed) return;
     for (int32_t pair = 0; pair < pairs; ++pair) {
-        channel.ids[pair] = exchange.resolved_ids[pair];
+        channel.ids[pair] = exchange.ids.expert(pair / top_k, pair % top_k, exchange.experts);
         channel.routing_weights[pair] =
             exchange.routing_weights ? load_value(exchange.routing_weights, pair / top_k, pair % top_k) : 1;
     }
-    write_sum(exchange, exchange.x, {}, channel.x);
+    for (int32_t token = 0; token < exchange.tokens; ++token)
+        write_sum(exchange, exchange.x, token, {}, channel.x, token);
     channel.mailbox->layer = exchange.layer;
     channel.mailbox->tokens = exchange.tokens;
     channel.mailbox->streams = exchange.streams ? 1 : 0;
@@ -97,17 +98,16 @@ void post_request(const Exchange& exchange) {
 
 void collect_reply(const Exchange& exchange) {
     const Channel& channel = exchange.channel;
-    View sum;
-    if (channel.progress->is_waiting != 0) {
-        while (std::atomic_ref(channel.mailbox->reply).load(std::memory_order_acquire) != channel.progress->requests)
-            std::this_thread::sleep_for(std::chrono::microseconds(20));
-        for (const Change& change : std::span(channel.changes, channel.mailbox->changes)) {
-            channel.present[change.entry] = change.expert;
-            channel.places[change.entry] = change.place;
-        }
-        if (channel.mailbox->has_sum != 0) sum = channel.sum;
+    if (channel.progress->is_waiting == 0) return;
+    while (std::atomic_ref(channel.mailbox->reply).load(std::memory_order_acquire) != channel.progress->requests)
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
+    for (const Change& change : std::span(channel.changes, channel.mailbox->changes)) {
+        channel.present[change.entry] = change.expert;
+        channel.places[change.entry] = change.place;
     }
-    write_sum(exchange, exchange.addend, sum, exchange.y);
+    for (int32_t row = 0; exchange.y && row < channel.mailbox->sums; ++row)
+        write_sum(exchange, channel.sum, row, exchange.y, exchange.y,
+                  exchange.streams ? channel.summed_tokens[row] : row);
 }
 
 // In a slot, an expert's rows are as its file has them.
@@ -140,7 +140,11 @@ public:
         return std::make_unique<Scattered>(tensor, first, places);
     }
 
-    void upload(int lane, const HostTensor& tensor, int64_t expert, Address to) override {
+    void upload(int lane, std::span<const Transfer> transfers) override {
+        if (transfers.size() > kLaneTransfers) std::abort();
+        for (const Transfer& transfer : transfers) upload_one(lane, *transfer.tensor, transfer.expert, transfer.to);
+    }
+    void upload_one(int lane, const HostTensor& tensor, int64_t expert, Address to) {
         std::memset(to.pointer(), 0x7e, expert_bytes(tensor));
         lanes_.at(lane).emplace_back([=] {
             const int64_t row_bytes = tensor.codec.bytes(tensor.shape.columns);

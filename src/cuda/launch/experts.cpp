@@ -31,7 +31,7 @@ Work ExpertsLauncher::list(const Queue& queue, const MoeCall& call, const Parts&
     const bool dense = !call.ids.ids && !call.ids.map;
     Work work = up_.schedule(shape_of(call.tokens), dense ? TileList{} : parts.list);
     work.ids = call.ids;
-    if (!dense && work.pairs <= kFewPairs) work.source = Work::kFew;
+    if (!dense && work.pairs <= kFewPairs) work.source = Work::kFew, work.settled = call.may_overlap;
     if (work.source == Work::kListed) Sorter::list(work, call.ids, parts.positions, queue);
     return work;
 }
@@ -67,6 +67,8 @@ ExpertsLauncher::Gemms ExpertsLauncher::start(const Queue& queue, const MoeCall&
                                   .activation = problem_.activation,
                                   .alpha = 1};
     Launch up = up_.start(queue, work, {call.up, call.gate, in, problem_.reordered, activate, gate_in});
+    up.params.input_settled =
+        call.may_overlap && work.settled && in.rows == call.x.address.pointer() && up_.has_one_pass();
     work.settled = true;
     const Input activated = down_.input_for(parts.activated, parts.spare);
     Launch down = down_.start(queue, down_.may_split_k() ? work : down_.spread(work, down_.n_tiles()),

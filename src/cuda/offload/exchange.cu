@@ -18,11 +18,11 @@ MOEBLAS_DEVICE volatile T& fresh(T& value) {
     return value;
 }
 
-// Calls body(token, column, values left in the row).
+// Calls body(row, column, values left in the row).
 template <class Body>
-MOEBLAS_DEVICE void for_vectors(const Exchange& exchange, const Body& body) {
+MOEBLAS_DEVICE void for_vectors(const Exchange& exchange, int rows, const Body& body) {
     const int per_row = ceil_div(exchange.hidden, 8);
-    for (int64_t at = blockIdx.x * kExchangeThreads + threadIdx.x; at < int64_t{exchange.tokens} * per_row;
+    for (int64_t at = blockIdx.x * kExchangeThreads + threadIdx.x; at < int64_t{rows} * per_row;
          at += gridDim.x * kExchangeThreads) {
         const int column = at % per_row * 8;
         body(at / per_row, column, exchange.hidden - column);
@@ -33,6 +33,7 @@ __global__ __launch_bounds__(kExchangeThreads) void post_request(const __grid_co
     wait_for_previous_kernel();
     let_next_kernel_start();
     const Channel& channel = exchange.channel;
+    const uint32_t request = fresh(channel.progress->requests) + 1;
     const int pairs = exchange.tokens * exchange.top_k;
     const auto expert_of = [&](int pair) {
         return exchange.ids.expert(pair / exchange.top_k, pair % exchange.top_k, exchange.experts);
@@ -46,7 +47,8 @@ __global__ __launch_bounds__(kExchangeThreads) void post_request(const __grid_co
     missed = __syncthreads_or(missed);
 
     for (int pair = blockIdx.x * kExchangeThreads + threadIdx.x; pair < pairs; pair += gridDim.x * kExchangeThreads) {
-        const int expert = exchange.resolved_ids[pair] = expert_of(pair);
+        const int expert = expert_of(pair);
+        if (exchange.resolved_ids != nullptr) exchange.resolved_ids[pair] = expert;
         if (expert >= 0) atomicAdd(channel.uses + exchange.first_entry + expert, 1U);
         if (!missed) continue;
         const View& weights = exchange.routing_weights;
@@ -55,7 +57,7 @@ __global__ __launch_bounds__(kExchangeThreads) void post_request(const __grid_co
             weights ? weights.row<const float>(pair / exchange.top_k)[pair % exchange.top_k] : 1;
     }
     if (missed) {
-        for_vectors(exchange, [&](int64_t token, int column, int count) {
+        for_vectors(exchange, exchange.tokens, [&](int64_t token, int column, int count) {
             store_vec8(channel.x, token, column, count, load_vec8(exchange.x, token, column, count));
         });
     }
@@ -68,80 +70,81 @@ __global__ __launch_bounds__(kExchangeThreads) void post_request(const __grid_co
         __threadfence();
     }
 
-    for (int entry = exchange.first_entry + threadIdx.x; entry < exchange.first_entry + exchange.experts;
-         entry += kExchangeThreads) {
-        channel.reported_uses[entry] = fresh(channel.uses[entry]);
-    }
+    const auto report_uses = [&] {
+        for (int entry = exchange.first_entry + threadIdx.x; entry < exchange.first_entry + exchange.experts;
+             entry += kExchangeThreads) {
+            channel.reported_uses[entry] = fresh(channel.uses[entry]);
+        }
+    };
+    // A prompt's own counts decide what its uploads evict. A token's can wait.
+    if (exchange.streams) report_uses(), __syncthreads();
     if (threadIdx.x == 0) channel.progress->is_waiting = missed;
-    if (!missed) return;
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == 0 && missed) {
         channel.mailbox->layer = exchange.layer;
         channel.mailbox->tokens = exchange.tokens;
         channel.mailbox->streams = exchange.streams;
+        asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(&channel.mailbox->request), "r"(request) : "memory");
+        channel.progress->requests = request;
     }
-    __threadfence_system();
-    __syncthreads();
-    if (threadIdx.x == 0) fresh(channel.mailbox->request) = ++channel.progress->requests;
+    if (!exchange.streams) report_uses();
 }
 
 struct Reply {
     uint32_t request;
-    int32_t changes, has_sum, closed;
+    int32_t changes, sums, closed;
 };
 static_assert(offsetof(Mailbox, closed) - offsetof(Mailbox, reply) == offsetof(Reply, closed));
 
 // One load takes the whole reply, which lies in one cache line, across the link.
 MOEBLAS_DEVICE Reply await_reply(const Mailbox& mailbox, uint32_t request) {
     for (Reply reply{};;) {
-        asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(reply.request), "=r"(reply.changes), "=r"(reply.has_sum), "=r"(reply.closed)
+        asm volatile("ld.acquire.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(reply.request), "=r"(reply.changes), "=r"(reply.sums), "=r"(reply.closed)
                      : "l"(&mailbox.reply)
                      : "memory");
-        if (reply.request == request) return __threadfence_system(), reply;
+        if (reply.request == request) return reply;
         if (reply.closed != 0) return {};
     }
 }
 
-// It never lets the next kernel start early: that one would fill the SMs that uploads are packed on.
 __global__ __launch_bounds__(kExchangeThreads) void collect_reply(const __grid_constant__ Exchange exchange) {
+    let_next_kernel_start();
     wait_for_previous_kernel();
     const Channel& channel = exchange.channel;
-    __shared__ bool has_sum;
-    __shared__ int changes;
+    Progress& progress = *channel.progress;
+    const uint32_t request = fresh(progress.requests);
+    if (fresh(progress.is_waiting) == 0) return;
+    __shared__ Reply shared;
     if (threadIdx.x == 0) {
-        Progress& progress = *channel.progress;
-        const uint32_t request = fresh(progress.requests);
-        Reply reply{};
-        if (fresh(progress.is_waiting) == 0) {
-            // There was no request.
-        } else if (gridDim.x == 1 || atomicExch(&progress.polled, request) != request) {
-            reply = await_reply(*channel.mailbox, request);
-            fresh(progress.has_sum) = reply.has_sum;
+        if (gridDim.x == 1 || atomicExch(&progress.polled, request) != request) {
+            shared = await_reply(*channel.mailbox, request);
+            fresh(progress.sums) = shared.sums;
             if (gridDim.x > 1) __threadfence();
             fresh(progress.answered) = request;
         } else {
-            while (fresh(progress.answered) != request) __nanosleep(200);
+            while (fresh(progress.answered) != request) __nanosleep(100);
             __threadfence_system();
-            reply.has_sum = fresh(progress.has_sum);
+            shared = {.sums = fresh(progress.sums)};
         }
-        has_sum = reply.has_sum != 0;
-        changes = reply.changes;
     }
     __syncthreads();
+    const Reply reply = shared;
 
-    for (int at = threadIdx.x; at < changes; at += kExchangeThreads) {
-        const Change change = channel.changes[at];
+    // Asked for now, so that it crosses the link together with the sums.
+    Change change = threadIdx.x < reply.changes ? channel.changes[threadIdx.x] : Change{};
+    for_vectors(exchange, exchange.y ? reply.sums : 0, [&](int64_t row, int column, int count) {
+        const int64_t token = exchange.streams ? channel.summed_tokens[row] : row;
+        Vec8 sum = load_vec8(channel.sum, row, column, count);
+        const Vec8 own = load_vec8(exchange.y, token, column, count);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum.values[i] += own.values[i];
+        store_vec8(exchange.y, token, column, count, sum);
+    });
+    for (int at = threadIdx.x; at < reply.changes; at += kExchangeThreads) {
+        if (at != threadIdx.x) change = channel.changes[at];
         channel.present[change.entry] = change.expert;
         channel.places[change.entry] = change.place;
     }
-    if (!has_sum && exchange.addend.address.pointer() == exchange.y.address.pointer()) return;
-    for_vectors(exchange, [&](int64_t token, int column, int count) {
-        Vec8 sum = has_sum ? load_vec8(channel.sum, token, column, count) : Vec8{};
-        const Vec8 addend = exchange.addend ? load_vec8(exchange.addend, token, column, count) : Vec8{};
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sum.values[i] += addend.values[i];
-        store_vec8(exchange.y, token, column, count, sum);
-    });
 }
 
 }  // namespace

@@ -11,18 +11,57 @@
 namespace moeblas::impl::cuda {
 namespace {
 
-// Waiting for it sleeps, since the host's cores are busy multiplying.
-Owned<cudaEvent_t> make_event(const DeviceContext& device) {
+Owned<cudaStream_t> make_stream(const DeviceContext& device) {
+    int lowest = 0, highest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "creating a stream");
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "creating a stream");
+    return device.own(stream, cudaStreamDestroy);
+}
+
+Owned<cudaEvent_t> make_event(const DeviceContext& device, unsigned flags) {
     cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming), "creating an event");
+    check(cudaEventCreateWithFlags(&event, flags | cudaEventDisableTiming), "creating an event");
     return device.own(event, cudaEventDestroy);
 }
 
-// A lane copies one matrix as the file has it, and then packs it. Meanwhile the other lanes keep the link busy.
+// One stream copies all lanes' matrices as the file has them, so they arrive in order. A lane then packs its own in one
+// launch, since each launch may have to wait until one of the caller's kernels has left the SMs.
 struct Lane {
     Owned<cudaStream_t> stream;
-    Owned<cudaEvent_t> done;
+    Owned<cudaEvent_t> copied;
+    Owned<cudaEvent_t> done;  // waiting for it sleeps, since the host's cores are busy multiplying
     Memory rows;
+};
+
+// The link rests for 3 microseconds between two copies, unless they come as a batch. CUDA 13 has settled how.
+class Copies {
+public:
+    void add(void* to, const void* from, size_t bytes) {
+        to_.push_back(to);
+        from_.push_back(from);
+        bytes_.push_back(bytes);
+    }
+
+    void start(cudaStream_t stream) const {
+        if (to_.empty()) return;
+#if CUDART_VERSION >= 13000
+        cudaMemcpyAttributes attributes{.srcAccessOrder = cudaMemcpySrcAccessOrderStream,
+                                        .flags = cudaMemcpyFlagPreferOverlapWithCompute};
+        size_t first = 0;
+        check(cudaMemcpyBatchAsync(to_.data(), from_.data(), bytes_.data(), to_.size(), &attributes, &first, 1, stream),
+              "uploading an expert");
+#else
+        for (size_t at = 0; at < to_.size(); ++at)
+            check(cudaMemcpyAsync(to_[at], from_[at], bytes_[at], cudaMemcpyHostToDevice, stream),
+                  "uploading an expert");
+#endif
+    }
+
+private:
+    std::vector<void*> to_;
+    std::vector<const void*> from_;
+    std::vector<size_t> bytes_;
 };
 
 class CudaLink final : public Link {
@@ -33,14 +72,9 @@ public:
         device.load(post_kernel());
         device.load(collect_kernel());
         device.load(pack_kernel());
-        int lowest = 0, highest = 0;
-        check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "creating a stream");
-        for (Lane& lane : lanes_) {
-            cudaStream_t stream = nullptr;
-            check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "creating a stream");
-            lane.stream = device.own(stream, cudaStreamDestroy);
-            lane.done = make_event(device);
-        }
+        copy_stream_ = make_stream(device);
+        for (Lane& lane : lanes_)
+            lane = {make_stream(device), make_event(device, 0), make_event(device, cudaEventBlockingSync)};
     }
 
     std::byte* allocate_shared(int64_t bytes) override {
@@ -81,7 +115,12 @@ public:
     }
 
     bool prepare(const HostTensor& tensor) override {
-        const int64_t bytes = round_up(tensor.shape.rows, kStripN) * tensor.codec.bytes(tensor.shape.columns);
+        constexpr int64_t kMostMatrices = 3;  // of an expert
+        const int64_t row_bytes = tensor.codec.bytes(tensor.shape.columns);
+        const int64_t matrix_bytes = tensor.shape.rows * row_bytes;
+        const int64_t bytes =
+            std::clamp<int64_t>(kLaneBytes, kMostMatrices * matrix_bytes, kLaneTransfers * matrix_bytes) +
+            kStripN * row_bytes;
         if (bytes > lane_bytes_) {
             for (Lane& lane : lanes_) lane.rows = device_.allocate(bytes);
             lane_bytes_ = bytes;
@@ -94,28 +133,25 @@ public:
         return std::make_unique<PackedWeights>(device_, tensor, first, places);
     }
 
-    // The last strip's rows past the matrix's edge hold anything, and their results are never stored.
-    void upload(int index, const HostTensor& tensor, int64_t expert, Address to) override {
+    // The last strip's rows past a matrix's edge hold anything, and their results are never stored.
+    void upload(int index, std::span<const Transfer> transfers) override {
+        static_assert(kLaneTransfers <= Packing::kMostMatrices);
         const DeviceGuard current(device_.index);
         const Lane& lane = lanes_[index];
-        const auto row_bytes = static_cast<size_t>(tensor.codec.bytes(tensor.shape.columns));
-        const auto rows = static_cast<size_t>(tensor.shape.rows), stride = static_cast<size_t>(tensor.row_stride);
-        const std::byte* from = tensor.row(expert, 0);
-        if (stride != row_bytes) {
-            check(cudaMemcpy2DAsync(lane.rows.get(), row_bytes, from, stride, row_bytes, rows, cudaMemcpyHostToDevice,
-                                    lane.stream.get()),
-                  "uploading an expert");
+        std::vector<PackStrips> matrices;
+        uint8_t* rows = lane.rows.get();
+        Copies copies;
+        for (const auto& [tensor, expert, to] : transfers) {
+            add_copies(*tensor, expert, rows, copies);
+            matrices.push_back(describe_strips(*tensor, wirings_.at(tensor->codec.split), rows,
+                                               ceil_div(tensor->shape.rows, kStripN),
+                                               reinterpret_cast<uint8_t*>(to.pointer())));
+            rows += tensor->shape.rows * tensor->codec.bytes(tensor->shape.columns);
         }
-        for (size_t done = 0; stride == row_bytes && done < rows * row_bytes;) {
-            const auto edge = edges_.upper_bound(from + done);
-            const size_t end = std::min<size_t>(rows * row_bytes, edge != edges_.end() ? *edge - from : SIZE_MAX);
-            check(cudaMemcpyAsync(lane.rows.get() + done, from + done, end - done, cudaMemcpyHostToDevice,
-                                  lane.stream.get()),
-                  "uploading an expert");
-            done = end;
-        }
-        launch_pack(device_, tensor, wirings_.at(tensor.codec.split), lane.rows.get(),
-                    ceil_div(tensor.shape.rows, kStripN), reinterpret_cast<uint8_t*>(to.pointer()), lane.stream.get());
+        copies.start(copy_stream_.get());
+        check(cudaEventRecord(lane.copied.get(), copy_stream_.get()), "uploading an expert");
+        check(cudaStreamWaitEvent(lane.stream.get(), lane.copied.get()), "uploading an expert");
+        launch_pack(device_, matrices, lane.stream.get());
     }
 
     void finish(int index, bool urgent) override {
@@ -137,6 +173,23 @@ public:
     }
 
 private:
+    void add_copies(const HostTensor& tensor, int64_t expert, uint8_t* to, Copies& copies) const {
+        const auto row_bytes = static_cast<size_t>(tensor.codec.bytes(tensor.shape.columns));
+        const auto rows = static_cast<size_t>(tensor.shape.rows), stride = static_cast<size_t>(tensor.row_stride);
+        const std::byte* from = tensor.row(expert, 0);
+        if (stride != row_bytes) {
+            return check(cudaMemcpy2DAsync(to, row_bytes, from, stride, row_bytes, rows, cudaMemcpyHostToDevice,
+                                           copy_stream_.get()),
+                         "uploading an expert");
+        }
+        for (size_t done = 0; done < rows * row_bytes;) {
+            const auto edge = edges_.upper_bound(from + done);
+            const size_t end = std::min<size_t>(rows * row_bytes, edge != edges_.end() ? *edge - from : SIZE_MAX);
+            copies.add(to + done, from + done, end - done);
+            done = end;
+        }
+    }
+
     void launch(Kernel<Exchange> kernel, const Exchange& exchange, Stream stream) const {
         const DeviceGuard current(device_.index);
         const int64_t blocks = ceil_div(int64_t{exchange.tokens} * exchange.hidden, 8 * kExchangeThreads);
@@ -148,6 +201,7 @@ private:
     Packer& packer_;
     std::vector<Owned<void*>> pinned_;
     std::set<const std::byte*> edges_;  // of the tensors' pinned ranges
+    Owned<cudaStream_t> copy_stream_;
     std::array<Lane, kLanes> lanes_;
     int64_t lane_bytes_ = 0;
     std::map<decltype(RowCodec::split), WiringTable> wirings_;

@@ -10,7 +10,9 @@
 namespace moeblas::impl::cuda {
 namespace {
 
-__global__ __launch_bounds__(kPackThreads) void pack_strips(const __grid_constant__ PackStrips params) {
+__global__ __launch_bounds__(kPackThreads) void pack_strips(const __grid_constant__ Packing packing) {
+    const PackStrips& params = packing.matrices[blockIdx.z];
+    if (blockIdx.x >= params.strips) return;
     wait_for_previous_kernel();
     const uint8_t* rows = params.rows + blockIdx.x * kStripN * params.row_bytes;
     uint32_t* strip = params.packed + int64_t{blockIdx.x} * params.strip_words;
@@ -22,6 +24,6 @@ __global__ __launch_bounds__(kPackThreads) void pack_strips(const __grid_constan
 
 }  // namespace
 
-Kernel<PackStrips> pack_kernel() { return {pack_strips}; }
+Kernel<Packing> pack_kernel() { return {pack_strips}; }
 
 }  // namespace moeblas::impl::cuda

@@ -7,14 +7,23 @@
 
 namespace moeblas::impl::cuda {
 
-void launch_pack(const DeviceContext& device, const HostTensor& tensor, const WiringTable& wiring, const uint8_t* rows,
-                 int64_t strips, uint8_t* to, cudaStream_t stream) {
-    const auto words = static_cast<int32_t>(Geometry(tensor.layout).strip_bytes(tensor.shape.columns) / 4);
-    const dim3 blocks(static_cast<unsigned>(strips), std::min(ceil_div(words, kPackThreads), 64));
-    device.launch(
-        pack_kernel(), {blocks, kPackThreads},
-        PackStrips{wiring, rows, tensor.codec.bytes(tensor.shape.columns), reinterpret_cast<uint32_t*>(to), words},
-        stream);
+PackStrips describe_strips(const HostTensor& tensor, const WiringTable& wiring, const uint8_t* rows, int64_t strips,
+                           uint8_t* to) {
+    return {wiring,
+            rows,
+            tensor.codec.bytes(tensor.shape.columns),
+            reinterpret_cast<uint32_t*>(to),
+            static_cast<int32_t>(strips),
+            static_cast<int32_t>(Geometry(tensor.layout).strip_bytes(tensor.shape.columns) / 4)};
+}
+
+void launch_pack(const DeviceContext& device, std::span<const PackStrips> matrices, cudaStream_t stream) {
+    Packing packing{};
+    std::ranges::copy(matrices, packing.matrices);
+    const int32_t strips = std::ranges::max(matrices, {}, &PackStrips::strips).strips;
+    const int32_t words = std::ranges::max(matrices, {}, &PackStrips::strip_words).strip_words;
+    const dim3 blocks(strips, std::min(ceil_div(words, kPackThreads), 64), matrices.size());
+    device.launch(pack_kernel(), {blocks, kPackThreads}, packing, stream);
 }
 
 WiringTable Packer::wiring_for(const HostTensor& tensor) {
@@ -65,7 +74,9 @@ bool Packer::pack(const HostTensor& tensor, uint8_t* to, const std::function<voi
         // From pinned memory, this returns once the copy is done. The kernel then runs while the next batch is staged.
         check(cudaMemcpy(uploaded_.get(), pinned_.get(), count * rows_bytes, cudaMemcpyHostToDevice),
               "uploading weights");
-        launch_pack(device_, tensor, wiring, uploaded_.get(), count, to + first * strip_bytes, nullptr);
+        launch_pack(device_,
+                    std::array{describe_strips(tensor, wiring, uploaded_.get(), count, to + first * strip_bytes)},
+                    nullptr);
     }
     return true;
 }

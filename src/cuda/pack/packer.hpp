@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <span>
 
 #include "cuda/pack/params.hpp"
 #include "cuda/runtime/context.hpp"
@@ -25,9 +26,10 @@ struct StripRows {
 
 inline constexpr int64_t kBatchBytes = 32 << 20;
 
-// Packs `strips` strips of the tensor's format and width, whose rows are on the device.
-void launch_pack(const DeviceContext& device, const HostTensor& tensor, const WiringTable& wiring, const uint8_t* rows,
-                 int64_t strips, uint8_t* to, cudaStream_t stream);
+// For `strips` strips of the tensor's format and width, whose rows are on the device.
+PackStrips describe_strips(const HostTensor& tensor, const WiringTable& wiring, const uint8_t* rows, int64_t strips,
+                           uint8_t* to);
+void launch_pack(const DeviceContext& device, std::span<const PackStrips> matrices, cudaStream_t stream);
 
 // One for a device. It keeps a batch's memory on each side of the link, and callers take turns.
 class Packer {

@@ -11,9 +11,14 @@ struct PackStrips {
     const uint8_t* rows;  // kStripN for each strip
     int64_t row_bytes;
     uint32_t* packed;
-    int32_t strip_words;
+    int32_t strips, strip_words;
+};
+// Each is a layer of blocks along z.
+struct Packing {
+    static constexpr size_t kMostMatrices = 12;
+    PackStrips matrices[kMostMatrices];
 };
 inline constexpr int kPackThreads = 256;
-Kernel<PackStrips> pack_kernel();
+Kernel<Packing> pack_kernel();
 
 }  // namespace moeblas::impl::cuda
