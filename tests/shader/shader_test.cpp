@@ -279,6 +279,11 @@ TEST_P(OnDevice, ErrorsLeaveItUsable) {
                   GemmPlan(device, {0, MOEBLAS_F32, MOEBLAS_PRECISION_F32, 32, 128});
               }),
               MOEBLAS_INVALID_ARGUMENT);
+    setenv("MOEBLAS_GPU_TILES", "32x16/16x16/4", 1);
+    EXPECT_EQ(status_of([&] {
+                  MoePlan(device, {0, 4, 2, 128, 64, MOEBLAS_Q8_0, MOEBLAS_Q8_0, MOEBLAS_Q8_0});
+              }),
+              MOEBLAS_INVALID_ARGUMENT);
     unsetenv("MOEBLAS_GPU_TILES");
     std::vector<int32_t> copy(1);
     Buffer(device, std::vector<int32_t>{42}).read(copy);

@@ -188,6 +188,8 @@ Tiling fit(const Capabilities& device, Arithmetic arithmetic, const Layout& layo
                                     ? fit_small_m(device, shape)
                                     : fit_tile(device, shape, fragment_of(device, arithmetic), {arithmetic, layout});
     const uint32_t channels = small_m ? shape.n : constants[kWarpsN] * constants[kFragmentsN] * constants[kFragmentN];
+    require(channels >= matrices * kStripChannels,
+            "MOEBLAS_GPU_TILES must give tiles of {} channels or more to a gate and up", matrices * kStripChannels);
     return {shape.m, channels / matrices,
             gemm_program(small_m ? "small_m" : "gemm", arithmetic, constants, layout, matrices)};
 }
