@@ -10,6 +10,7 @@ import numpy as np
 
 HEAD_DIM = 64
 LATENT_RANK = 256
+NORM_EPS = 1e-6
 SQRT_SOFTPLUS = 4
 
 
@@ -260,6 +261,7 @@ def build_nemotron_h_moe(m: Model, blocks: list[str]) -> None:
     m.gated = False
     w.add_feed_forward_length([s.ff * (index % 2) for index in range(s.layers)])
     w.add_head_count_kv([s.heads * (index % 4 == 2) for index in range(s.layers)])
+    w.add_layer_norm_eps(NORM_EPS)
     w.add_expert_shared_feed_forward_length(s.ff)
     add_state_space_sizes(m)
     for block in blocks[0::4]:
