@@ -106,7 +106,7 @@ bool relay_is_faster(const DeviceContext& device, size_t gemms, int strips, int 
     if (gemms > 1) return tiles == 1 && strips <= 2 * sms;
     if (device.splits_k && strips <= sms) return false;
     if (2 * strips <= sms) return tiles <= kMostTiles && strips * tiles <= sms;
-    return tokens <= 2 && 4 * strips <= 5 * sms;
+    return tokens == 1 ? 4 * strips <= 5 * sms : tokens == 2 && strips <= sms;
 }
 
 }  // namespace
