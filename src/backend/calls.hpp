@@ -87,8 +87,8 @@ struct MoeCall {
     Projection gate, up, down;
     ExpertIds ids;
     View x, routing_weights, addend, y;
-    // The step in front touches none of these, nor the workspace, and lets this start only once all before it have
-    // ended.
+    // This call need not wait for the step in front. That one writes nothing that this uses, reads nothing that this
+    // writes, and lets it start only once all earlier steps have ended.
     bool may_overlap = false;
 };
 

@@ -14,7 +14,7 @@ public:
         int64_t expert;
         Address to;
     };
-    // The link goes on to the next lane while the card unpacks one, or is too busy to. A lane takes one expert of any
+    // The link goes on to the next lane while the card packs one, or is too busy to. A lane takes one expert of any
     // size, or several within these limits.
     static constexpr int kLanes = 6;
     static constexpr size_t kLaneTransfers = 12;

@@ -118,12 +118,12 @@ public:
         constexpr int64_t kMostMatrices = 3;  // of an expert
         const int64_t row_bytes = tensor.codec.bytes(tensor.shape.columns);
         const int64_t matrix_bytes = tensor.shape.rows * row_bytes;
-        const int64_t bytes =
-            std::clamp<int64_t>(kLaneBytes, kMostMatrices * matrix_bytes, kLaneTransfers * matrix_bytes) +
-            kStripN * row_bytes;
-        if (bytes > lane_bytes_) {
-            for (Lane& lane : lanes_) lane.rows = device_.allocate(bytes);
-            lane_bytes_ = bytes;
+        const int64_t before = matrices_bytes_ + slack_bytes_;
+        matrices_bytes_ = std::max(matrices_bytes_, std::clamp<int64_t>(kLaneBytes, kMostMatrices * matrix_bytes,
+                                                                        kLaneTransfers * matrix_bytes));
+        slack_bytes_ = std::max(slack_bytes_, kStripN * row_bytes);
+        if (matrices_bytes_ + slack_bytes_ > before) {
+            for (Lane& lane : lanes_) lane.rows = device_.allocate(matrices_bytes_ + slack_bytes_);
         }
         const WiringTable wiring = wirings_[tensor.codec.split] = packer_.wiring_for(tensor);
         return wiring.wires != nullptr;
@@ -203,7 +203,7 @@ private:
     std::set<const std::byte*> edges_;  // of the tensors' pinned ranges
     Owned<cudaStream_t> copy_stream_;
     std::array<Lane, kLanes> lanes_;
-    int64_t lane_bytes_ = 0;
+    int64_t matrices_bytes_ = 0, slack_bytes_ = 0;  // of each lane; the second is for a last strip to run over
     std::map<decltype(RowCodec::split), WiringTable> wirings_;
 };
 
