@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backend/workspace.hpp"
+#include "os/parallel.hpp"
 #include "os/processors.hpp"
 #include "os/thread_pool.hpp"
 
@@ -322,15 +323,10 @@ void Dispatcher::compute(const HostExperts& layer, int64_t tokens, std::span<con
 
 View Dispatcher::gather_x(int32_t rows) {
     const int64_t row_bytes = channel_.x.stride * element_bytes(channel_.x.element);
-    std::atomic<int32_t> next = 0;
-    auto gather = [&] {
-        for (int32_t row = 0; (row = next++) < rows;) {
-            std::memcpy(own_x_.data() + row * row_bytes,
-                        channel_.x.address.pointer() + channel_.summed_tokens[row] * row_bytes, row_bytes);
-        }
-    };
-    run_on_threads(
-        threads_.count, [](void* data, int32_t /*thread*/) { (*static_cast<decltype(gather)*>(data))(); }, &gather);
+    for_each_index(rows, threads_.count, [&](int64_t row) {
+        std::memcpy(own_x_.data() + row * row_bytes,
+                    channel_.x.address.pointer() + channel_.summed_tokens[row] * row_bytes, row_bytes);
+    });
     return {{own_x_.data()}, channel_.x.stride, channel_.x.element};
 }
 

@@ -270,5 +270,4 @@ MOEBLAS_DEVICE int64_t place_of(const GemmParams& params, int expert) {
     return params.places != nullptr ? params.places[expert] : int64_t{expert} * params.strips * params.strip_bytes;
 }
 
-// An N tile's strip in global memory, or null past the matrix's edge.
 }  // namespace moeblas::impl::cuda

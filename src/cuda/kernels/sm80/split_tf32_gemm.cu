@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kWarps = kTf32Threads / 32, kGroups = kTf32BlockM / 8;
 
+// An N tile's strip in global memory, or null past the matrix's edge.
 MOEBLAS_DEVICE const uint8_t* find_strip(const GemmParams& params, int expert, int n_tile, int which) {
     const bool gated = params.gate != nullptr;
     const int strip = gated ? n_tile : 2 * n_tile + which;
