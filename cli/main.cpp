@@ -48,7 +48,7 @@ struct CommandLine {
         CLI::App& command = add_command(name, description);
         command.add_flag("--borrow", on.borrow, "CPU only: use weights where they lie, unpacked")->group("Device");
         command
-            .add_flag("--batch-dependent", on.batch_dependent, "Let a token's last bits depend on its batch, for speed")
+            .add_flag("--batch-dependent", on.batch_dependent, "Let a token's rounding depend on its batch, for speed")
             ->group("Device");
         return command;
     }

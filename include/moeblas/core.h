@@ -117,9 +117,9 @@ typedef struct moeblas_device_options {
     /* The kernels to use, named as in moeblas_device_info. NULL or "" takes those that the back end's environment
      * variable names, or else the best that the device has. */
     const char* kernels;
-    /* Nonzero lets the last bits of a token's result depend on the size of its batch, where that is faster. From sm_90
-     * on, CUDA then splits narrow dense GEMMs along K. The error bars hold, and the same call still gives the same
-     * bits. */
+    /* Nonzero lets the rounding of a token's result depend on its batch, where that is faster. From sm_90 on, CUDA
+     * then splits narrow dense GEMMs along K. With AMX, `auto` is bf16 for each expert that has many tokens. The error
+     * bars hold, and the same call still gives the same bits. */
     int64_t batch_dependent;
 } moeblas_device_options;
 
@@ -235,8 +235,8 @@ MOEBLAS_API void moeblas_weights_destroy(moeblas_weights* weights);
 MOEBLAS_API int64_t moeblas_weights_bytes(const moeblas_weights* weights);
 /* Writes the tensor's original bytes, with no gaps, to host memory. `bytes` must be their size. */
 MOEBLAS_API moeblas_status moeblas_weights_unpack(const moeblas_weights* weights, void* to, int64_t bytes);
-/* A hot call, for products that the library does not have, such as a backward pass: decodes `count` experts from
- * `first` on into `to`, which is [count * rows][columns] of f32, f16 or bf16. */
+/* A hot call, for products that the library does not have: decodes `count` experts from `first` on into `to`, which
+ * is [count * rows][columns] of f32, f16 or bf16. */
 MOEBLAS_API moeblas_status moeblas_weights_expand(const moeblas_weights* weights, int64_t first, int64_t count,
                                                   moeblas_view to, moeblas_stream stream);
 

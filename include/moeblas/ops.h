@@ -5,8 +5,8 @@
  *
  * A plan depends on shapes and types, never on pointers, and is immutable: threads may share one, each with its own
  * workspace. Hot calls neither allocate nor wait for the device. A token's result has the same bits whatever else is
- * in the batch. Inputs, outputs and addends are f32, f16 or bf16; every other view has the type noted beside it.
- * Outputs must not overlap inputs, except where noted.
+ * in the batch, unless the device is `batch_dependent`. Inputs, outputs and addends are f32, f16 or bf16; every other
+ * view has the type noted beside it. Outputs must not overlap inputs, except where noted.
  *
  * T * R must fit in an int32_t, and a `max_tokens` of 0 allows that many. With no tokens, views may be left out. */
 #ifndef MOEBLAS_OPS_H
@@ -25,7 +25,7 @@ enum {
     MOEBLAS_PRECISION_FP8 = 2,
     /* int8 with a scale for each 32, for weights with integer codes. It is `auto` on all but some CUDA cards */
     MOEBLAS_PRECISION_INT8 = 3,
-    MOEBLAS_PRECISION_BF16 = 4 /* `auto` on those other CUDA cards. CUDA only */
+    MOEBLAS_PRECISION_BF16 = 4 /* `auto` on those other CUDA cards. Only there, and on a CPU with AMX */
 };
 
 /* With gate g, up u and limit L. Without a gate, the function is applied to the one product and has no u factor. */

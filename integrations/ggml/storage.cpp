@@ -183,7 +183,8 @@ BufferType* own_type = nullptr;
 
 const moeblas::Device& cpu() {
     // Never destroyed: the host may free its model from a static destructor.
-    static const auto& device = *new moeblas::Device("cpu");
+    // ggml's own results depend on the batch too.
+    static const auto& device = *new moeblas::Device("cpu", {.batch_dependent = 1});
     return device;
 }
 

@@ -1,6 +1,7 @@
 moeblas_add_layer(cpu plans.cpp
                   compat/compat.cpp compat/loaders.cpp compat/strided_gemm.cpp
-                  gemm/inputs.cpp gemm/macro_kernel.cpp gemm/pass.cpp gemm/scheduler.cpp gemm/transposed.cpp
+                  gemm/inputs.cpp gemm/macro_kernel.cpp gemm/operands.cpp gemm/pass.cpp gemm/scheduler.cpp
+                  gemm/transposed.cpp
                   moe/combiner.cpp moe/routing.cpp
                   pack/fast_paths.cpp pack/grid_tables.cpp pack/packing.cpp pack/transposition.cpp pack/weights.cpp
                   runtime/device.cpp runtime/instruction_sets.cpp runtime/threads.cpp)

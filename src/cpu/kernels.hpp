@@ -29,12 +29,13 @@ struct CodeForm {
     constexpr int groups() const { return kStep / group; }
 };
 
-// How a row of activations is prepared: as TokenSteps, or with `group` 0 as floats.
+// How a row of activations is prepared: as TokenSteps, or with `group` 0 as elements.
 struct InputForm {
     int group = 0, bias = 0;
     bool has_minimum = false;
     uint32_t origin = 0;  // what a dot product of zero is to read as
     bool masked = false;
+    Element element = Element::kF32;
 
     constexpr bool operator==(const InputForm&) const = default;
 };
@@ -64,7 +65,8 @@ struct QuantizedSteps {
 constexpr int step_records(const auto& form) { return form.masked ? 2 : 1; }
 
 constexpr int step_bytes(const InputForm& form) {
-    return static_cast<int>(form.group != 0 ? step_records(form) * sizeof(TokenStep) : kStep * sizeof(float));
+    return static_cast<int>(form.group != 0 ? step_records(form) * sizeof(TokenStep)
+                                            : kStep * element_bytes(form.element));
 }
 
 // Weights that will be wanted soon. A kernel asks for a few lines at every step, so that memory is busy all along.
@@ -110,29 +112,13 @@ struct Tile {
     Prefetch prefetch;
 };
 
-inline constexpr int kMaxTileTokens = 16;
-
-// The shapes of a matrix unit's registers, in the form that AMX loads and stores.
-struct alignas(kCacheLine) TileConfig {
-    uint8_t palette, start_row, reserved[14];
-    uint16_t row_bytes[16];
-    uint8_t rows[16];
-};
-static_assert(sizeof(TileConfig) == 64);
-
-// Kernels for `least_tokens` or more need a matrix unit, and may run only between these two calls.
-struct MatrixUnit {
-    int least_tokens = INT_MAX;
-    void (*enter)(TileConfig& saved) = nullptr;
-    void (*leave)(const TileConfig& saved) = nullptr;
-};
+inline constexpr int kMaxTileTokens = 8;
 
 struct TileKernels {
     int tokens = 0;                                   // the most that one call takes
     std::array<void (*)(Tile&), kMaxTileTokens> run;  // for 1, 2, ... tokens
     std::array<int, kMaxTileTokens> passes;           // how often each walks the steps
     int streams = 1;                                  // that they prefetch
-    MatrixUnit unit;
 };
 
 inline constexpr int kStageBytes = 24 << 10;
@@ -143,6 +129,34 @@ struct Staging {
     int first, count;
     std::byte* stage;
     Prefetch prefetch;
+};
+
+// The shapes of a matrix unit's registers, in the form that AMX loads and stores.
+struct alignas(kCacheLine) TileConfig {
+    uint8_t palette, start_row, reserved[14];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+};
+static_assert(sizeof(TileConfig) == 64);
+
+inline constexpr int kUnitTokens = 16;  // the most in one register
+
+// sums[token][0..32) += a batch of tokens times a chunk. The unit also reads the inputs, and spoils the sums, of
+// further tokens, up to a multiple of kUnitTokens.
+struct MatrixTile {
+    Chunk weights;
+    const std::byte* inputs;
+    int64_t input_stride;
+    int tokens;
+    float* sums;
+    Prefetch prefetch;  // of kStreams streams, for a pass over the steps for every two registers of tokens
+};
+
+// `multiply` may run only between the other two.
+struct MatrixUnit {
+    void (*enter)(int tokens, TileConfig& saved);
+    void (*multiply)(MatrixTile& tile);
+    void (*leave)(const TileConfig& saved);
 };
 
 // Makes a chunk from a file's rows, and prefetches for one pass over its steps.
@@ -164,6 +178,7 @@ struct Pipeline {
     ChunkReader packed;
     int stage_steps;
     TileKernels staged;
+    MatrixUnit unit{};  // if it has functions, in the place of the three above
 };
 
 // For one order of a file's blocks, which they read in place.
@@ -211,6 +226,7 @@ struct Runs {
 
 struct Kernels {
     std::array<std::array<Pipeline, 2>, kLayouts.size()> pipelines;  // by layout and Precision
+    const Pipeline* bf16_pipelines = nullptr;                        // by layout, if there is a matrix unit
     std::array<BlockKernels, kBlockOrders> blocks;
     bool prefetches_to_level_1 = false;
     void (*transpose)(TranspositionJob& job);

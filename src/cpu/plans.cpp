@@ -5,80 +5,11 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "cpu/gemm/pass.hpp"
+#include "cpu/gemm/operands.hpp"
 #include "cpu/moe/routing.hpp"
 
 namespace moeblas::impl::cpu {
 namespace {
-
-// Weights of one layout, and the kernels that multiply by them.
-struct Choice {
-    Choice(const Context& context, const Layout& layout, Precision precision) {
-        if (layout_index(layout) >= kLayouts.size()) {
-            fail(MOEBLAS_UNSUPPORTED, "the CPU has no kernel for {}", describe(layout));
-        }
-        if (precision == Precision::kFp8 || precision == Precision::kBf16) {
-            fail(MOEBLAS_UNSUPPORTED, "the CPU has no {} activations: use auto or f32",
-                 precision == Precision::kFp8 ? "fp8" : "bf16");
-        }
-        if (precision == Precision::kInt8) precision = Precision::kAuto;
-        pipeline = &context.set.kernels->pipelines[layout_index(layout)][static_cast<size_t>(precision)];
-        text =
-            fmt::format("{} {} x {}", context.set.name, pipeline->input.group != 0 ? "int8" : "f32", describe(layout));
-    }
-    const Pipeline* pipeline;
-    std::string text;
-};
-
-// A main product and perhaps a gate, which read the same x.
-class GatedChoice {
-public:
-    GatedChoice(const Context& context, const Layout& main, const std::optional<Layout>& gate, Precision precision,
-                bool reordered = false)
-        : main_(context, main, precision), reordered_(reordered) {
-        if (gate) gate_.emplace(context, *gate, precision);
-    }
-
-    std::string text() const {
-        return gate_ && gate_->text != main_.text ? fmt::format("{}, gate: {}", main_.text, gate_->text) : main_.text;
-    }
-
-    void lay_out(Pass& pass, int64_t rows, int64_t columns, WorkspaceAllocator& allocator) const {
-        pass.main = {main_.pipeline, {}, Inputs(main_.pipeline->input, rows, columns, allocator)};
-        if (!gate_) return;
-        pass.gate = {gate_->pipeline, {}, pass.main.inputs};
-        if (has_two_inputs() || reordered_) pass.gate.inputs = Inputs(gate_->pipeline->input, rows, columns, allocator);
-    }
-
-    void prepare(const Kernels& kernels, const Pass& pass, const View& x, int64_t row) const {
-        pass.main.inputs.prepare(kernels, x, row);
-        if (has_two_inputs()) pass.gate.inputs.prepare(kernels, x, row);
-    }
-
-    // For a pass whose projections are known. One gather serves both where their order is the same.
-    void share_inputs(Pass& pass) const {
-        if (!has_two_inputs() && pass.main.projection.shares_order(pass.gate.projection))
-            pass.gate.inputs = pass.main.inputs;
-    }
-
-    // A row for one pair, in its expert's order of columns.
-    void gather(const Kernels& kernels, const Pass& pass, const View& x, int64_t position, int32_t expert) const {
-        const auto gather_for = [&](const Operand& operand) {
-            const View& order = operand.projection.order;
-            operand.inputs.gather(kernels, x, position / pass.pairs.top_k,
-                                  order ? order.row<const int32_t>(expert) : nullptr, position);
-        };
-        gather_for(pass.main);
-        if (gate_ && pass.gate.inputs.row(0) != pass.main.inputs.row(0)) gather_for(pass.gate);
-    }
-
-private:
-    bool has_two_inputs() const { return gate_ && gate_->pipeline->input != main_.pipeline->input; }
-
-    Choice main_;
-    std::optional<Choice> gate_;
-    bool reordered_;
-};
 
 // Which pairs take part. The tables may be the caller's, so nothing in them is trusted.
 void mark_present(const Pairs& pairs, int64_t count, uint8_t* present) {
@@ -97,10 +28,6 @@ void mark_present(const Pairs& pairs, int64_t count, uint8_t* present) {
     }
 }
 
-bool any_present(const uint8_t* present, int64_t token, int32_t top_k) {
-    return std::any_of(present + token * top_k, present + (token + 1) * top_k, [](uint8_t flag) { return flag != 0; });
-}
-
 template <class Derived, class Call>
 class PassPlan : public WorkspacePlan<Derived, Call> {
 public:
@@ -116,32 +43,29 @@ public:
     GemmPlan(const Context& context, const GemmProblem& problem)
         : PassPlan(context), problem_(problem), choice_(context, problem.layout, {}, problem.precision) {}
 
-    std::string kernels() const override { return choice_.text(); }
+    std::string kernels() const override { return choice_.text; }
 
-    Pass lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
-        Pass pass{.rows = problem_.n};
-        choice_.lay_out(pass, tokens, problem_.k, allocator);
-        return pass;
+    Operands lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
+        return {choice_, {.tokens = tokens, .top_k = 1, .columns = problem_.k}, allocator};
     }
 
-    void launch(const GemmCall& call, Pass pass, Stream stream) const {
+    void launch(const GemmCall& call, Operands operands, Stream stream) const {
         const Team team(stream, threads);
         if (call.alpha == 0) return scale_output(isa, call, problem_.n, team);
         const int32_t offsets[] = {0, static_cast<int32_t>(call.tokens)};
-        pass.pairs = {1, 1, offsets, nullptr};
-        pass.main.projection = call.projection;
+        Pass& pass = operands.bind({1, 1, offsets, nullptr}, problem_.n, call.projection, {});
         pass.alpha = call.alpha;
         pass.y = call.y;
         pass.beta = call.beta;
         team.for_each(call.tokens, tokens_per_task(problem_.k),
-                      [&](int64_t token) { choice_.prepare(isa, pass, call.x, token); });
+                      [&](int64_t token) { operands.prepare(isa, call.x, token); });
         Scheduler::Run room{};
         run_pass(isa, pass, team, &room);
     }
 
 private:
     GemmProblem problem_;
-    GatedChoice choice_;
+    Choice choice_;
 };
 
 class MoeGemmPlan final : public PassPlan<MoeGemmPlan, MoeGemmCall> {
@@ -149,19 +73,23 @@ public:
     MoeGemmPlan(const Context& context, const MoeGemmProblem& problem)
         : PassPlan(context), problem_(problem), choice_(context, problem.layout, problem.gate, problem.precision) {}
 
-    std::string kernels() const override { return choice_.text(); }
+    std::string kernels() const override { return choice_.text; }
 
     struct Parts {
         Scheduler::Run* runs;
         uint8_t* present;
-        Pass pass;
+        Operands operands;
         Combiner combiner;
     };
 
     Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const int64_t pairs = tokens * problem_.top_k;
-        Parts parts{allocator.take<Scheduler::Run>(problem_.experts), allocator.take<uint8_t>(pairs)};
-        choice_.lay_out(parts.pass, problem_.input_per_pair ? pairs : tokens, problem_.k, allocator);
+        Parts parts{
+            allocator.take<Scheduler::Run>(problem_.experts),
+            allocator.take<uint8_t>(pairs),
+            {choice_,
+             {tokens, problem_.top_k, problem_.k, problem_.input_per_pair ? Operands::kPairs : Operands::kTokens},
+             allocator}};
         if (problem_.combine) parts.combiner = Combiner(isa, tokens, problem_.top_k, problem_.n, allocator);
         return parts;
     }
@@ -169,28 +97,18 @@ public:
     void launch(const MoeGemmCall& call, Parts parts, Stream stream) const {
         const Team team(stream, threads);
         const int32_t top_k = problem_.top_k;
-        Pass& pass = parts.pass;
-        pass.pairs = {problem_.experts, top_k, call.offsets.row<const int32_t>(0),
-                      call.positions.row<const int32_t>(0)};
-        pass.rows = problem_.n;
-        pass.main.projection = call.projection;
-        pass.gate.projection = call.gate;
-        pass.input_row = problem_.input_per_pair ? Pass::kPosition : Pass::kToken;
+        const Pairs pairs{problem_.experts, top_k, call.offsets.row<const int32_t>(0),
+                          call.positions.row<const int32_t>(0)};
+        mark_present(pairs, call.tokens * top_k, parts.present);
+        Pass& pass = parts.operands.bind(pairs, problem_.n, call.projection, call.gate);
         pass.activation = problem_.activation;
         pass.y = call.y;
         if (problem_.combine) pass.combiner = &parts.combiner;
         parts.combiner.bind({parts.present, call.routing_weights, call.addend, call.y});
 
-        mark_present(pass.pairs, call.tokens * top_k, parts.present);
         const int64_t grain = tokens_per_task(problem_.k * (problem_.input_per_pair ? top_k : 1));
         team.for_each(call.tokens, grain, [&](int64_t token) {
-            if (problem_.input_per_pair) {
-                for (int64_t position = token * top_k; position < (token + 1) * top_k; ++position) {
-                    if (parts.present[position] != 0) choice_.prepare(isa, pass, call.x, position);
-                }
-            } else if (any_present(parts.present, token, top_k)) {
-                choice_.prepare(isa, pass, call.x, token);
-            }
+            parts.operands.prepare(isa, call.x, token, parts.present);
             if (problem_.combine) parts.combiner.start(token);
         });
         run_pass(isa, pass, team, parts.runs);
@@ -198,7 +116,7 @@ public:
 
 private:
     MoeGemmProblem problem_;
-    GatedChoice choice_;
+    Choice choice_;
 };
 
 class MoePlan final : public PassPlan<MoePlan, MoeCall> {
@@ -206,61 +124,49 @@ public:
     MoePlan(const Context& context, const MoeProblem& problem)
         : PassPlan(context),
           problem_(problem),
-          up_(context, problem.up, problem.gate, problem.precision, problem.reordered),
+          up_(context, problem.up, problem.gate, problem.precision),
           down_(context, problem.down, {}, problem.precision) {}
 
-    std::string kernels() const override { return fmt::format("up: {}; down: {}", up_.text(), down_.text()); }
+    std::string kernels() const override { return fmt::format("up: {}; down: {}", up_.text, down_.text); }
 
     struct Parts {
         Scheduler::Run* runs;
         int32_t *offsets, *positions;
         uint8_t* present;
         Combiner combiner;
-        Pass up, down;
+        Operands up, down;
     };
 
     Parts lay_out(WorkspaceAllocator& allocator, int64_t tokens) const {
         const int64_t pairs = tokens * problem_.top_k;
-        Parts parts{allocator.take<Scheduler::Run>(2 * int64_t{problem_.experts}),
-                    allocator.take<int32_t>(problem_.experts + 1), allocator.take<int32_t>(pairs),
-                    allocator.take<uint8_t>(pairs), Combiner(isa, tokens, problem_.top_k, problem_.hidden, allocator)};
-        up_.lay_out(parts.up, problem_.reordered ? pairs : tokens, problem_.hidden, allocator);
-        down_.lay_out(parts.down, pairs, problem_.width, allocator);
-        return parts;
+        const auto source = problem_.reordered ? Operands::kReorderedTokens : Operands::kTokens;
+        return {allocator.take<Scheduler::Run>(2 * int64_t{problem_.experts}),
+                allocator.take<int32_t>(problem_.experts + 1),
+                allocator.take<int32_t>(pairs),
+                allocator.take<uint8_t>(pairs),
+                Combiner(isa, tokens, problem_.top_k, problem_.hidden, allocator),
+                {up_, {tokens, problem_.top_k, problem_.hidden, source}, allocator},
+                {down_, {tokens, problem_.top_k, problem_.width, Operands::kEarlierPass}, allocator}};
     }
 
     void launch(const MoeCall& call, Parts parts, Stream stream) const {
         const Team team(stream, threads);
-        Pass& up = parts.up;
-        Pass& down = parts.down;
-        up.pairs = down.pairs = {problem_.experts, problem_.top_k, parts.offsets, parts.positions};
-        up.rows = problem_.width;
-        up.main.projection = call.up;
-        up.gate.projection = call.gate;
-        up.input_row = problem_.reordered ? Pass::kPosition : Pass::kToken;
-        up_.share_inputs(up);
+        const Pairs pairs{problem_.experts, problem_.top_k, parts.offsets, parts.positions};
+        sort_pairs(call.ids, call.tokens, {problem_.experts, problem_.top_k}, parts.offsets, parts.positions);
+        mark_present(pairs, call.tokens * problem_.top_k, parts.present);
+
+        Pass& up = parts.up.bind(pairs, problem_.width, call.up, call.gate);
+        Pass& down = parts.down.bind(pairs, problem_.hidden, call.down, {});
         up.input_weights = problem_.weight_on_input ? call.routing_weights : View{};
         up.activation = problem_.activation;
-        up.next_inputs = &down.main.inputs;
-        down.rows = problem_.hidden;
-        down.main.projection = call.down;
-        down.input_row = Pass::kSorted;
+        up.next = &down;
         down.combiner = &parts.combiner;
         parts.combiner.bind(
             {parts.present, problem_.weight_on_input ? View{} : call.routing_weights, call.addend, call.y});
 
-        sort_pairs(call.ids, call.tokens, {problem_.experts, problem_.top_k}, parts.offsets, parts.positions);
-        mark_present(up.pairs, call.tokens * problem_.top_k, parts.present);
         const int64_t grain = tokens_per_task(problem_.hidden * (problem_.reordered ? problem_.top_k : 1));
         team.for_each(call.tokens, grain, [&](int64_t token) {
-            if (problem_.reordered) {
-                for (int32_t slot = 0; slot < problem_.top_k; ++slot) {
-                    const int32_t expert = call.ids.expert(token, slot, problem_.experts);
-                    if (expert >= 0) up_.gather(isa, up, call.x, token * problem_.top_k + slot, expert);
-                }
-            } else if (any_present(parts.present, token, problem_.top_k)) {
-                up_.prepare(isa, up, call.x, token);
-            }
+            parts.up.prepare(isa, call.x, token, parts.present, call.ids);
             parts.combiner.start(token);
         });
         run_passes(isa, up, down, team, parts.runs);
@@ -268,7 +174,7 @@ public:
 
 private:
     MoeProblem problem_;
-    GatedChoice up_, down_;
+    Choice up_, down_;
 };
 
 class RoutePlan final : public Plan<RouteCall> {

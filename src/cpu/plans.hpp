@@ -11,6 +11,7 @@ namespace moeblas::impl::cpu {
 struct Context {
     InstructionSet set;
     int threads;  // for calls that bring no pool
+    bool batch_dependent = false;
 };
 
 // About five microseconds of preparing: less is not worth another thread.

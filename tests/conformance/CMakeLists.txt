@@ -8,7 +8,7 @@ if(NOT CMAKE_UNITY_BUILD)
     set_source_files_properties(main.cpp ${cases} PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 
-foreach(target cpu_portable cpu_avx2 cpu_avxvnni cpu_avx512 cpu_neon cpu_neoni8mm cuda_wgmma cuda_mma)
+foreach(target cpu_portable cpu_avx2 cpu_avxvnni cpu_avx512 cpu_amx cpu_neon cpu_neoni8mm cuda_wgmma cuda_mma cuda_imma)
     add_test(NAME conformance_${target} COMMAND moeblas_conformance --gtest_filter=*/${target}:*/${target}_*)
     # Spinning workers would starve the tests that run beside this one.
     set_tests_properties(conformance_${target} PROPERTIES SKIP_RETURN_CODE 77)

@@ -57,7 +57,7 @@ void PrintTo(const Parameter& parameter, std::ostream* out) {
     std::string kernels = parameter.target.kernels;
     std::erase(kernels, '-');
     *out << parameter.target.device << '_' << kernels;
-    if (parameter.precision) *out << std::array{"_auto", "_f32", "_fp8", "_int8"}.at(*parameter.precision);
+    if (parameter.precision) *out << std::array{"_auto", "_f32", "_fp8", "_int8", "_bf16"}.at(*parameter.precision);
     if (parameter.type) *out << '_' << describe_type(*parameter.type).name;
 }
 
@@ -65,7 +65,10 @@ std::vector<Parameter> parameters(Across across) {
     std::vector<Parameter> all;
     for (const Target& target : kTargets) {
         if (across == Across::kTargets) all.push_back({target});
-        for (const moeblas_precision precision : {MOEBLAS_PRECISION_AUTO, MOEBLAS_PRECISION_F32}) {
+        // Their f32 kernels are those of avx512.
+        const bool has_bf16 = std::string_view(target.kernels) == "amx";
+        for (const moeblas_precision precision :
+             {MOEBLAS_PRECISION_AUTO, has_bf16 ? MOEBLAS_PRECISION_BF16 : MOEBLAS_PRECISION_F32}) {
             // These differ from the mma kernels in `auto` alone.
             if (precision == MOEBLAS_PRECISION_F32 && std::string_view(target.kernels) == "imma") continue;
             if (across == Across::kPrecisions) all.push_back({target, precision});

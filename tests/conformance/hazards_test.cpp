@@ -17,7 +17,8 @@ moeblas_precision test_precision() { return Conformance::GetParam().precision.va
 void expect_repeats(const std::vector<float>& y, const std::vector<double>& pattern) {
     const bool floats_in_int8 =
         test_precision() == MOEBLAS_PRECISION_INT8 && Conformance::GetParam().type == MOEBLAS_BF16;
-    const bool bf16_operands = !on_cpu() && (test_precision() == MOEBLAS_PRECISION_AUTO || floats_in_int8);
+    const bool bf16_operands = test_precision() == MOEBLAS_PRECISION_BF16 ||
+                               (!on_cpu() && (test_precision() == MOEBLAS_PRECISION_AUTO || floats_in_int8));
     const double tolerance = bf16_operands ? 8e-3 : 1e-3;
     ASSERT_FALSE(y.empty());
     for (size_t i = 0; i < y.size(); ++i) {

@@ -20,7 +20,9 @@ protected:
     }
 
     // The CPU never rounds a gradient.
-    static double bar() { return gemm_bar(on_cpu() ? MOEBLAS_PRECISION_F32 : precision()); }
+    static double bar() {
+        return gemm_bar(on_cpu() && precision() == MOEBLAS_PRECISION_AUTO ? MOEBLAS_PRECISION_F32 : precision());
+    }
 };
 
 std::vector<double> times_expert(const Tensor& tensor, int64_t expert, std::span<const float> x) {

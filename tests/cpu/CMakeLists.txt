@@ -1,9 +1,9 @@
 add_executable(moeblas_cpu_tests balance_test.cpp example_format.cpp kernels_test.cpp matrix_kernel_test.cpp
-                                 stack_test.cpp thread_pool_test.cpp threads_test.cpp)
+                                 plain_tiles.cpp stack_test.cpp thread_pool_test.cpp threads_test.cpp)
 target_link_libraries(moeblas_cpu_tests PRIVATE moeblas_cpu moeblas_formats moeblas_layout GTest::gtest_main)
 target_compile_options(moeblas_cpu_tests PRIVATE -O1)
-# matrix_kernel_test.cpp compiles a kernel as an instruction set's unit does, on vectors wider than any register.
-target_compile_options(moeblas_cpu_tests PRIVATE -ffp-contract=off -Wno-psabi)
+# plain_tiles.cpp compiles a kernel as an instruction set's unit does.
+target_compile_options(moeblas_cpu_tests PRIVATE -ffp-contract=off)
 target_compile_definitions(moeblas_cpu_tests PRIVATE $<$<BOOL:${MOEBLAS_SANITIZE}>:MOEBLAS_SANITIZE>)
 add_test(NAME cpu_internals COMMAND moeblas_cpu_tests --gtest_brief=1)
 

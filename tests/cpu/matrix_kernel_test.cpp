@@ -1,162 +1,158 @@
-// AMX's loop on any processor: plain C++ stands in for its instructions, beside the kernels of a set that runs here.
-#include "cpu/simd/matrix_kernel.hpp"
-
+// The bf16 kernels, on AMX and on its stand-in, and which experts take them.
 #include <gtest/gtest.h>
 
 #include "fixtures.hpp"
+#include "plain_tiles.hpp"
 
 namespace moeblas::impl::cpu {
 namespace {
 
-// Follows Intel's manual, and throws where the processor would fault.
-struct PlainTiles {
-    static inline TileConfig config{};
-    static inline std::byte tiles[8][16][64];
-    static inline int64_t products = 0;
+std::vector<float> gemm(const Context& context, const Matrices& matrix, std::span<const float> x, Precision precision,
+                        bool borrow = false) {
+    const auto weights = matrix.pack(context.set, {.borrow = borrow});
+    const auto [experts, rows, columns] = matrix.tensor().shape;
+    const int64_t tokens = std::ssize(x) / columns;
+    const auto plan = make_plan(context, GemmProblem{weights->layout(), rows, columns, precision});
+    std::vector<float> y(tokens * rows);
+    plan->run({tokens, {weights.get()}, view(x.data(), columns), view(y.data(), rows), 1, 0},
+              Workspace(plan->workspace_bytes(tokens)).address(), nullptr);
+    return y;
+}
 
-    static void load_config(const TileConfig& from) {
-        config = from;
-        std::memset(tiles, 0, sizeof(tiles));
-    }
-    static void store_config(TileConfig& to) { to = config; }
-
-    template <int kTile>
-    static void zero() {
-        require_shape(kTile);
-        std::memset(tiles[kTile], 0, sizeof(tiles[kTile]));
-    }
-    template <int kTile>
-    [[gnu::noinline]] static void load(const void* from, int64_t stride) {
-        zero<kTile>();
-        for (int row = 0; row < config.rows[kTile]; ++row) {
-            std::memcpy(tiles[kTile][row], static_cast<const std::byte*>(from) + row * stride, config.row_bytes[kTile]);
-        }
-    }
-    template <int kTile>
-    [[gnu::noinline]] static void store(void* to, int64_t stride) {
-        require_shape(kTile);
-        for (int row = 0; row < config.rows[kTile]; ++row) {
-            std::memcpy(static_cast<std::byte*>(to) + row * stride, tiles[kTile][row], config.row_bytes[kTile]);
-        }
-    }
-    template <int kSums, int kLeft, int kRight, bool kRightIsSigned>
-    static void add_products() {
-        static_assert(kSums != kLeft && kSums != kRight && kLeft != kRight);
-        multiply(kSums, kLeft, kRight, kRightIsSigned);
-    }
-
-private:
-    static void require_shape(int tile) {
-        const int rows = config.rows[tile], bytes = config.row_bytes[tile];
-        if (config.palette != 1 || rows < 1 || rows > 16 || bytes < 4 || bytes > 64 || bytes % 4 != 0)
-            throw std::logic_error("a tile has no valid shape");
-    }
-
-    static void multiply(int sums, int left, int right, bool right_is_signed) {
-        for (const int tile : {sums, left, right}) require_shape(tile);
-        if (config.rows[sums] != config.rows[left] || config.row_bytes[sums] != config.row_bytes[right] ||
-            config.row_bytes[left] != 4 * config.rows[right])
-            throw std::logic_error("the tiles' shapes do not fit together");
-        ++products;
-        for (int m = 0; m < config.rows[sums]; ++m) {
-            for (int n = 0; n < config.row_bytes[sums]; n += 4) {
-                auto sum = cpu::load<int32_t>(&tiles[sums][m][n]);
-                for (int k = 0; k < config.row_bytes[left]; ++k) {
-                    const std::byte code = tiles[right][k / 4][n + k % 4];
-                    sum += static_cast<int8_t>(tiles[left][m][k]) *
-                           (right_is_signed ? static_cast<int8_t>(code) : static_cast<int>(code));
-                }
-                cpu::store(&tiles[sums][m][n], sum);
-            }
-        }
-    }
-};
-
-// AVX-512's width, with 8-bit codes as this processor's kernels stage them.
-struct WideVectors {
-    using F = VectorOf<float, 64>::Type;
-    using U = VectorOf<uint32_t, 64>::Type;
-    using I = VectorOf<int32_t, 64>::Type;
-
-    static constexpr int kLanes = 16;
-    static constexpr bool kFusedMultiplyAdd = true;
-#ifdef __x86_64__
-    static constexpr bool kUnsignedBytes = true;
-#else
-    static constexpr bool kUnsignedBytes = false;
-#endif
-    static constexpr int code_limit(int /*largest*/) { return kUnsignedBytes ? 255 : 127; }
-
-    [[gnu::noinline]] static F fma(F a, F b, F c) {
-        for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
-        return c;
-    }
-};
-
-class MatrixKernelTest : public testing::TestWithParam<Format> {
+// The stand-in, and the real unit where there is one.
+class MatrixKernelTest : public testing::TestWithParam<std::tuple<bool, Format>> {
 protected:
     void SetUp() override {
-        for (const InstructionSet& set : instruction_sets()) {
-            const std::string_view name = set.name;
-            if (set.available && (name == "avx2" || name == "neon")) vectors_ = set;
-        }
-        if (vectors_.kernels == nullptr) GTEST_SKIP() << "this processor and build have neither avx2 nor neon";
-        kernels_ = *vectors_.kernels;
-        // The unit cannot share masked inputs with AVX2's kernels, so it then takes every batch.
-        Pipeline& pipeline = kernels_.pipelines[layout_index(GetParam().layout)][static_cast<size_t>(Precision::kAuto)];
-        takes_all_ = std::exchange(pipeline.input.masked, false);
-        if (takes_all_) pipeline.packed.direct_tokens = pipeline.staged.tokens = 0;
-        kernels_ = MatrixKernelTable<WideVectors, PlainTiles>::add_to(kernels_);
+        if (is_real_) set_ = choose_instruction_set();
+        if (set_.kernels->bf16_pipelines == nullptr) GTEST_SKIP() << "this processor has no matrix unit";
     }
 
-    InstructionSet vectors_{};
-    Kernels kernels_{};
-    bool takes_all_ = false;
+    const bool is_real_ = std::get<bool>(GetParam());
+    const Format& format_ = std::get<Format>(GetParam());
+    InstructionSet set_ = with_plain_tiles();
 };
 
-// 13 to 16 tokens are one tile, 17 and 22 are two smaller ones, and 71 are two batches.
-TEST_P(MatrixKernelTest, GivesTheBitsOfTheVectorKernels) {
-    const Format& format = GetParam();
+INSTANTIATE_TEST_SUITE_P(Cpu, MatrixKernelTest, testing::Combine(testing::Bool(), testing::ValuesIn(formats())),
+                         [](const auto& info) {
+                             return (std::get<bool>(info.param) ? "amx_" : "plain_") +
+                                    std::string(std::get<Format>(info.param).name);
+                         });
+
+// 17, 33 and 49 tokens take one more register each, and 71 are two batches.
+TEST_P(MatrixKernelTest, GivesATokenTheSameBitsInAnyBatch) {
     constexpr int64_t kRows = 37, kMostTokens = 71;
-    const int64_t columns = 512 + (format.block_values == kSuperblock ? 1 : 3) * format.block_values;
-    const Matrices matrix(format, {1, kRows, columns});
-    std::vector<float> x = gaussian(kMostTokens * columns);
-    for (size_t at = 0; at < x.size(); at += 1001) x[at] = 1000;
-    const auto gemm = [&](const InstructionSet& set, const CpuWeights& weights, int64_t tokens) {
-        const auto plan = make_plan({set, 1}, GemmProblem{format.layout, kRows, columns, Precision::kAuto});
-        std::vector<float> y(tokens * kRows);
-        plan->run({tokens, {&weights}, view(x.data(), columns), view(y.data(), kRows), 1, 0},
-                  Workspace(plan->workspace_bytes(tokens)).address(), nullptr);
-        return y;
-    };
-    const std::vector<float> all = gemm(vectors_, *matrix.pack(vectors_), kMostTokens);
+    const int64_t columns = 512 + (format_.block_values == kSuperblock ? 1 : 3) * format_.block_values;
+    const Matrices matrix(format_, {1, kRows, columns});
+    const std::vector<float> x = gaussian(kMostTokens * columns);
+    const std::vector<float> all = gemm({set_, 1}, matrix, x, Precision::kBf16);
+    EXPECT_LT(relative_error(all, matrix.product(x)), 3.5e-3);
 
     // As if another library had left its shapes behind.
     const TileConfig others{.palette = 1, .row_bytes = {8}, .rows = {3}};
-    for (const auto& [tokens, borrow] :
-         {std::pair{1, false}, {4, true}, {7, true}, {13, false}, {16, true}, {17, false}, {22, false}, {71, false}}) {
+    for (const auto& [tokens, borrow] : {std::pair{1, false}, {16, true}, {17, false}, {33, true}, {49, false}}) {
         SCOPED_TRACE(tokens);
         PlainTiles::config = others;
-        PlainTiles::products = 0;
         const std::vector<float> some =
-            gemm({"tiles", true, &kernels_}, *matrix.pack(vectors_, {.borrow = borrow}), tokens);
+            gemm({set_, 1}, matrix, std::span(x).first(tokens * columns), Precision::kBf16, borrow);
         EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin()));
-        EXPECT_EQ(PlainTiles::products > 0, takes_all_ || tokens > 4);
         EXPECT_EQ(std::memcmp(&PlainTiles::config, &others, sizeof(others)), 0);
     }
 }
 
-std::vector<Format> integer_formats() {
-    std::vector<Format> some;
-    std::ranges::copy_if(formats(), std::back_inserter(some),
-                         [](const Format& f) { return has_integer_codes(f.layout); });
-    return some;
+// Each token picks one column. A minimum is subtracted in f32, so it may leave a little of the row's largest weight.
+TEST_P(MatrixKernelTest, RoundsEachWeightToANeighbourWithoutBias) {
+    constexpr int64_t kSize = 256;
+    const Matrices matrix(format_, {1, kPanelRows, kSize});
+    std::vector<float> x(kSize * kSize);
+    for (int64_t token = 0; token < kSize; ++token) x[token * kSize + token] = 1;
+    const std::vector<float> rounded = gemm({set_, 1}, matrix, x, Precision::kBf16);
+    const std::vector<double> exact = matrix.product(x);
+    const double slack = format_.layout.has_minimum() ? 0x1p-14 * std::ranges::max(exact) : 0;
+    double along = 0, norm = 0;
+    for (size_t i = 0; i < exact.size(); ++i) {
+        const auto weight = static_cast<float>(exact[i]);
+        const bool fits = bf16_to_float(float_to_bf16(weight)) == weight;
+        ASSERT_NEAR(rounded[i], weight, (fits && slack == 0 ? 0 : std::abs(weight) * 0x1p-7) + slack) << i;
+        along += rounded[i] * exact[i];
+        norm += exact[i] * exact[i];
+    }
+    EXPECT_NEAR(along / norm, 1, 1e-3);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, MatrixKernelTest, testing::ValuesIn(integer_formats()),
-                         [](const auto& info) { return std::string(info.param.name); });
+TEST(MatrixUnit, TakesAutoOnlyWhereResultsMayDependOnTheBatch) {
+    const std::vector<float> x = gaussian(64 * 256);
+    const auto uses_unit = [&](const char* type, bool batch_dependent, Precision precision, int64_t tokens,
+                               bool borrow = false) {
+        PlainTiles::products = 0;
+        const Format& format = *std::ranges::find(formats(), std::string_view(type), &Format::name);
+        gemm({with_plain_tiles(), 1, batch_dependent}, {format, {1, 32, 256}}, std::span(x).first(tokens * 256),
+             precision, borrow);
+        return PlainTiles::products > 0;
+    };
+    EXPECT_TRUE(uses_unit("q4_k", true, Precision::kAuto, 64));
+    EXPECT_TRUE(uses_unit("q4_k", true, Precision::kAuto, 16));
+    EXPECT_TRUE(uses_unit("q4_k", true, Precision::kAuto, 64, true));
+    EXPECT_FALSE(uses_unit("q4_k", true, Precision::kAuto, 16, true));
+    EXPECT_FALSE(uses_unit("q4_k", true, Precision::kAuto, 1));
+    EXPECT_FALSE(uses_unit("q4_k", false, Precision::kAuto, 64));
+    EXPECT_FALSE(uses_unit("q4_k", true, Precision::kInt8, 64));
+    EXPECT_FALSE(uses_unit("q4_k", true, Precision::kF32, 64));
+    EXPECT_FALSE(uses_unit("f16", true, Precision::kAuto, 64));
+}
 
-TEST(MatrixUnit, IsNeverChosenUnlessNamed) { EXPECT_STRNE(choose_instruction_set().name, "amx"); }
+// Experts 0 and 2 are busy, 1 and 3 have a few pairs, and -1 is absent. Gate and up differ in their int8 inputs.
+TEST(MatrixUnit, IsChosenForEachExpertByItsPairs) {
+    constexpr int32_t kExperts = 4, kTopK = 2;
+    constexpr int64_t kTokens = 40, kSize = 256;
+    const auto stack = [](std::string_view type) {
+        return Matrices(*std::ranges::find(formats(), type, &Format::name), {kExperts, kSize, kSize})
+            .pack(with_plain_tiles());
+    };
+    const auto gate = stack("q4_k"), up = stack("q4_0"), down = stack("q6_k");
+    const std::vector<float> x = gaussian(kTokens * kSize);
+    std::vector<int32_t> ids{1, 3, 0, 1, 3, 2, -1, 1, 2, -1, -1, -1};
+    while (std::ssize(ids) < kTokens * kTopK) ids.insert(ids.end(), {2, 0});
+    std::vector<int32_t> orders(2 * kExperts * kSize);
+    for (int64_t i = 0; i < std::ssize(orders); ++i) orders[i] = static_cast<int32_t>((7 * i + i / kSize) % kSize);
+
+    for (const bool reordered : {false, true}) {
+        SCOPED_TRACE(reordered);
+        const auto order = [&](int64_t first) {
+            return reordered ? view(orders.data() + first * kSize, kSize) : View{};
+        };
+        const auto layer = [&](const std::vector<int32_t>& with, Precision precision) {
+            const auto plan = make_plan({with_plain_tiles(), 1, true}, MoeProblem{.experts = kExperts,
+                                                                                  .top_k = kTopK,
+                                                                                  .hidden = kSize,
+                                                                                  .width = kSize,
+                                                                                  .gate = gate->layout(),
+                                                                                  .up = up->layout(),
+                                                                                  .down = down->layout(),
+                                                                                  .activation = {Activation::kSilu},
+                                                                                  .precision = precision,
+                                                                                  .reordered = reordered});
+            std::vector<float> y(x.size());
+            plan->run({.tokens = kTokens,
+                       .gate = {.weights = gate.get(), .order = order(0)},
+                       .up = {.weights = up.get(), .order = order(kExperts)},
+                       .down = {down.get()},
+                       .ids = {view(with.data(), kTopK)},
+                       .x = view(x.data(), kSize),
+                       .y = view(y.data(), kSize)},
+                      Workspace(plan->workspace_bytes(kTokens)).address(), nullptr);
+            return y;
+        };
+        const auto only = [&](int32_t parity) {
+            std::vector<int32_t> some = ids;
+            std::ranges::replace_if(
+                some, [&](int32_t id) { return id % 2 != parity; }, -1);
+            return some;
+        };
+        std::vector<float> expected = layer(only(0), Precision::kBf16);
+        std::ranges::transform(expected, layer(only(1), Precision::kInt8), expected.begin(), std::plus());
+        EXPECT_EQ(layer(ids, Precision::kAuto), expected);
+    }
+}
 
 }  // namespace
 }  // namespace moeblas::impl::cpu

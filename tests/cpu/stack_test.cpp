@@ -7,6 +7,7 @@
 #include "cpu/gemm/transposed.hpp"
 #include "fixtures.hpp"
 #include "moeblas/ops.h"
+#include "plain_tiles.hpp"
 
 namespace moeblas::impl::cpu {
 namespace {
@@ -27,12 +28,18 @@ void on_a_small_stack(std::function<void()> work) {
     pthread_attr_destroy(&attributes);
 }
 
+std::vector<InstructionSet> sets_and_stand_in() {
+    std::vector<InstructionSet> sets = instruction_sets();
+    sets.push_back(with_plain_tiles());
+    return sets;
+}
+
 struct SmallStack : testing::TestWithParam<InstructionSet> {
     void SetUp() override {
         if (!GetParam().make_ready()) GTEST_SKIP() << "this processor lacks the instruction set";
     }
 };
-INSTANTIATE_TEST_SUITE_P(All, SmallStack, testing::ValuesIn(instruction_sets()),
+INSTANTIATE_TEST_SUITE_P(All, SmallStack, testing::ValuesIn(sets_and_stand_in()),
                          [](const auto& info) { return test_name(info.param); });
 
 TEST_P(SmallStack, HoldsALayerOfEveryType) {
@@ -41,7 +48,8 @@ TEST_P(SmallStack, HoldsALayerOfEveryType) {
         const Matrices matrices(format, {1, kSize, kSize});
         const std::array both = {matrices.pack(GetParam()), matrices.pack(GetParam(), {.borrow = true})};
         for (const auto& [tokens, precision] :
-             {std::pair{1, Precision::kAuto}, {13, Precision::kAuto}, {1, Precision::kF32}}) {
+             {std::pair{1, Precision::kAuto}, {13, Precision::kAuto}, {1, Precision::kF32}, {2, Precision::kBf16}}) {
+            if (precision == Precision::kBf16 && GetParam().kernels->bf16_pipelines == nullptr) continue;
             const MoeProblem problem{
                 1, 1, kSize, kSize, format.layout, format.layout, format.layout, {Activation::kSilu}, false, precision};
             const auto plan = make_plan({GetParam(), 1}, problem);

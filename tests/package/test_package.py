@@ -205,7 +205,7 @@ def test_precisions_by_name():
     recipe, x = make_recipe(), normal(3, HIDDEN)
     assert np.array_equal(moeblas.MoELayer(recipe, precision="int8")(x), moeblas.MoELayer(recipe)(x))
     with pytest.raises(ValueError, match="the CPU has no bf16 activations"):
-        moeblas.MoELayer(recipe, precision="bf16")
+        moeblas.MoELayer(recipe, precision="bf16", kernels="portable")
 
 
 def test_the_gil_is_released():

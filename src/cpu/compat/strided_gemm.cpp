@@ -82,8 +82,8 @@ private:
         sort_pairs({call.ids}, call.tokens, {problem_.experts, problem_.top_k}, parts.offsets, parts.positions);
         const Pass pass{.pairs = {problem_.experts, problem_.top_k, parts.offsets, parts.positions},
                         .rows = shape_.rows,
-                        .main = {&pipeline_, {&weights, call.bias}, parts.inputs},
-                        .gate = {gate != nullptr ? &pipeline_ : nullptr, {gate, call.gate_bias}, parts.inputs},
+                        .main = {{&weights, call.bias}, {{{&pipeline_, parts.inputs}}}},
+                        .gate = {{gate, call.gate_bias}, {{{&pipeline_, parts.inputs}}}},
                         .input_row = problem_.input_per_pair ? Pass::kPosition : Pass::kToken,
                         .alpha = call.alpha,
                         .activation = problem_.activation,

@@ -46,10 +46,7 @@ void Inputs::write(const Kernels& kernels, int64_t index, int64_t column, float*
     const int steps = ceil_div(count, kStep);
     std::fill(values + count, values + steps * kStep, 0.0F);
     std::byte* to = at(index, column);
-    if (form_.group == 0) {
-        std::memcpy(to, values, steps * kStep * sizeof(float));
-        return;
-    }
+    if (form_.group == 0) return kernels.store(values, steps * kStep, form_.element, to);
     kernels.quantize(values, steps, form_,
                      {reinterpret_cast<TokenStep*>(to), reinterpret_cast<TokenStep*>(residuals_ + (to - data_)),
                       flags_ + index * flags_stride_ + column / kStep, test});

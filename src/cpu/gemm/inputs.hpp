@@ -24,6 +24,7 @@ public:
     Inputs(const InputForm& form, int64_t rows, int64_t columns, WorkspaceAllocator& allocator);
 
     const InputForm& form() const { return form_; }
+    int64_t stride() const { return stride_; }
     std::byte* row(int64_t index) const { return data_ + index * stride_; }
     std::byte* at(int64_t index, int64_t column) const { return row(index) + column / kStep * step_bytes(form_); }
 

@@ -23,6 +23,9 @@ struct Tiling {
         passes = (count - large_count) * kernels.passes[small - 1];
         if (large_count > 0) passes += large_count * kernels.passes[small];
     }
+    // A matrix unit takes them all at once.
+    explicit Tiling(int tokens) : count(1), small(tokens), large_count(0), passes(ceil_div(tokens, 2 * kUnitTokens)) {}
+
     int count, small, large_count, passes;
 };
 
@@ -38,25 +41,17 @@ public:
         : params_(params),
           weights_(*params.first.weights),
           reader_(file_reader(params) != nullptr ? *file_reader(params) : params.pipeline.packed),
-          direct_(params.batch.tokens <= reader_.direct_tokens),
+          unit_(params.pipeline.unit.multiply != nullptr ? &params.pipeline.unit : nullptr),
+          direct_(unit_ != nullptr || params.batch.tokens <= reader_.direct_tokens),
           kernels_(direct_ ? reader_.direct : params.pipeline.staged),
-          streams_(weights_.prefetches_to_level_1() ? 1 : kernels_.streams),
-          tiling_(kernels_, params.batch.tokens),
+          streams_(unit_ != nullptr                   ? kStreams
+                   : weights_.prefetches_to_level_1() ? 1
+                                                      : kernels_.streams),
+          tiling_(unit_ != nullptr ? Tiling(params.batch.tokens) : Tiling(kernels_, params.batch.tokens)),
           sums_(sums),
           borrowed_(borrowed) {}
 
-    void run() { direct_ ? run_chunks() : run_with_stage(); }
-
-private:
-    // Out of line, so that direct kernels do not pay for this stack.
-    [[gnu::noinline]] void run_with_stage() {
-        alignas(kCacheLine) std::byte stage[kStageBytes];
-        stage_ = stage;
-        run_chunks();
-        stage_ = nullptr;
-    }
-
-    [[gnu::noinline]] void run_chunks() {
+    [[gnu::noinline]] void run() {
         const int64_t chunks = weights_.chunks();
         const int64_t input_bytes =
             weights_.first_step(chunks) * step_bytes(params_.pipeline.input) * params_.batch.tokens;
@@ -66,13 +61,13 @@ private:
         if (streams_ > 1 && !in_turns_ && !packs_chunks()) rounds_.emplace(weights_, params_.panels);
         const int64_t lead = rounds_ ? rounds_->lead() : weights_.borrowed() ? chunks : kLeadChunks;
         for (int64_t chunk = 0; chunk < lead; ++chunk) advance(ahead);
-        const bool uses_unit = tiling_.small + (tiling_.large_count > 0 ? 1 : 0) >= kernels_.unit.least_tokens;
         TileConfig saved;
-        if (uses_unit) kernels_.unit.enter(saved);
+        if (unit_ != nullptr) unit_->enter(params_.batch.tokens, saved);
         for (; !now.beyond; advance(now), advance(ahead)) run_chunk(now, ahead);
-        if (uses_unit) kernels_.unit.leave(saved);
+        if (unit_ != nullptr) unit_->leave(saved);
     }
 
+private:
     struct Cursor {
         PanelRef at;
         int64_t chunk = 0;
@@ -134,30 +129,42 @@ private:
     }
 
     void run_chunk(const Cursor& now, const Cursor& later) {
-        const Pipeline& pipeline = params_.pipeline;
         const PanelRef& next = later.at;
         Span ahead = next.weights != nullptr ? next.weights->memory(next.expert, next.panel, later.chunk) : Span{};
         // Made in place. A copy would wait for its stores, and so for the whole of the chunk before.
         Tile& tile = tile_;
         read_chunk(now, ahead, tile.weights);
-        const int steps = tile.weights.steps;
         const int64_t panel = now.at.panel - params_.first.panel;
-        const bool last_chunk = now.chunk + 1 == weights_.chunks();
-        tile.prefetch = plan_prefetch(ahead, later, steps);
+        tile.prefetch = plan_prefetch(ahead, later, tile.weights.steps);
+        if (unit_ != nullptr) return run_on_unit(tile, now.chunk, panel);
         if (reader_.pack != nullptr) {
             tile.weights.data = borrowed_;
             reader_.pack(tile.weights, borrowed_, tile.prefetch);
         }
-        if (!direct_) chunk_ = tile.weights;
+        direct_ ? run_tiles(tile, now.chunk, panel, nullptr) : run_with_stage(tile, now.chunk, panel);
+    }
+
+    // Out of line, so that neither direct kernels nor packers pay for this stack.
+    [[gnu::noinline]] void run_with_stage(Tile& tile, int64_t chunk, int64_t panel) {
+        alignas(kCacheLine) std::byte stage[kStageBytes];
+        chunk_ = tile.weights;
+        run_tiles(tile, chunk, panel, stage);
+        tile.weights.data = nullptr;
+    }
+
+    [[gnu::always_inline]] void run_tiles(Tile& tile, int64_t chunk, int64_t panel, std::byte* stage) const {
+        const Pipeline& pipeline = params_.pipeline;
+        const int steps = tile.weights.steps;
+        const bool last_chunk = chunk + 1 == weights_.chunks();
         for (int step = 0; step < steps; step += pipeline.stage_steps) {
-            if (!direct_) {
-                tile.weights.data = stage_;
+            if (stage != nullptr) {
+                tile.weights.data = stage;
                 tile.weights.steps = tile.weights.end = std::min(pipeline.stage_steps, steps - step);
-                Staging staging{chunk_, step, tile.weights.steps, stage_, tile.prefetch};
+                Staging staging{chunk_, step, tile.weights.steps, stage, tile.prefetch};
                 reader_.stage(staging);
                 tile.prefetch.next = staging.prefetch.next;
             }
-            tile.input_offset = (weights_.first_step(now.chunk) + step) * step_bytes(pipeline.input);
+            tile.input_offset = (weights_.first_step(chunk) + step) * step_bytes(pipeline.input);
             for (int index = 0, token = 0; index < tiling_.count; ++index) {
                 const int tokens = tiling_.small + (index < tiling_.large_count ? 1 : 0);
                 if (last_chunk && step == 0 && params_.outputs != nullptr) prefetch_outputs(token, tokens, panel);
@@ -167,7 +174,19 @@ private:
                 token += tokens;
             }
         }
-        if (params_.batch.with_outliers != 0) add_residuals(tile, weights_.first_step(now.chunk), panel);
+        if (params_.batch.with_outliers != 0) add_residuals(tile, weights_.first_step(chunk), panel);
+    }
+
+    void run_on_unit(const Tile& tile, int64_t chunk, int64_t panel) const {
+        const TokenBatch& batch = params_.batch;
+        if (chunk + 1 == weights_.chunks() && params_.outputs != nullptr) prefetch_outputs(0, batch.tokens, panel);
+        MatrixTile all{tile.weights,
+                       batch.inputs->at(batch.indices[0], weights_.first_step(chunk) * kStep),
+                       batch.inputs->stride(),
+                       batch.tokens,
+                       sums_ + panel * kPanelRows,
+                       tile.prefetch};
+        unit_->multiply(all);
     }
 
     // After a chunk's own steps, in their order: so a token's sum takes the same course in any batch. Quantized inputs
@@ -201,6 +220,7 @@ private:
     const GemmParams& params_;
     const CpuWeights& weights_;
     const ChunkReader& reader_;
+    const MatrixUnit* unit_;
     bool direct_, in_turns_ = false;
     const TileKernels& kernels_;
     int streams_;
@@ -213,7 +233,6 @@ private:
     Prefetch paced_;
     int64_t paced_bytes_ = 0;
     int paced_steps_ = 0;
-    std::byte* stage_ = nullptr;
 };
 
 // Out of line, so that packed weights do not pay for this stack.

@@ -6,6 +6,8 @@
 //         for each tile of a few tokens, run a micro-kernel
 //         for each step that has outliers, run one more
 //
+// A matrix unit takes all the tokens in one call, and has a stage of its own.
+//
 // Few tokens are bound by memory, so they read the packed bytes directly. Many are bound by the multipliers, and share
 // the decoding. In between, both take about as long, so every micro-kernel prefetches a little of a later chunk at each
 // step. When the tokens would not stay in L2, the two outer loops change places.
@@ -25,7 +27,7 @@ struct PanelRef {
     int64_t expert = 0, panel = 0;
 };
 
-// The prepared rows of the tokens that meet a panel at once.
+// The prepared rows of the tokens that meet a panel at once. For a matrix unit, they are neighbours.
 struct TokenBatch {
     void assign(const Inputs& from, std::span<const int32_t> of_rows);  // which must outlive its use
 

@@ -16,7 +16,7 @@ PanelRef at(const Operand& operand, int32_t expert, int64_t panel) {
 }
 
 PanelRef read_first(const Pass& pass, int32_t expert, int64_t panel) {
-    return at(pass.gate.pipeline != nullptr ? pass.gate : pass.main, expert, panel);
+    return at(pass.is_gated() ? pass.gate : pass.main, expert, panel);
 }
 
 // A line of its own: every thread writes this, and reads its neighbours on the stack.
@@ -89,20 +89,24 @@ public:
     void run(Ticket& ticket) {
         const WorkTile item = phase_.scheduler[ticket.index() - phase_.first];
         if (item.panels == 0) return;
-        const bool gated = pass_.gate.pipeline != nullptr;
+        const bool gated = pass_.is_gated();
+        const Units units = pass_.units_for(item.expert);
+        const Operand::Path &main_path = pass_.main.paths[units], &gate_path = pass_.gate.paths[units];
+        const Pass::InputRow input_row = units == kMatrixUnit ? Pass::kSorted : pass_.input_row;
+        if (pass_.next != nullptr) next_inputs_ = &pass_.next->main.paths[pass_.next->units_for(item.expert)].inputs;
         if (!has_worked_ && item.pairs <= Scheduler::kFewPairs)
             fetch_panel(read_first(pass_, item.expert, item.first_panel));
         int32_t rows[kBatchTokens];
         for (int pair = 0; pair < item.pairs; ++pair) {
             const int32_t sorted = item.first_pair + pair;
             const int32_t position = pass_.pairs.positions != nullptr ? pass_.pairs.positions[sorted] : sorted;
-            rows[pair] = pass_.input_row == Pass::kToken    ? position / pass_.pairs.top_k
-                         : pass_.input_row == Pass::kSorted ? sorted
-                                                            : position;
+            rows[pair] = input_row == Pass::kToken    ? position / pass_.pairs.top_k
+                         : input_row == Pass::kSorted ? sorted
+                                                      : position;
             positions_[pair] = position;
         }
-        batch_.assign(pass_.main.inputs, std::span(rows, item.pairs));
-        if (gated) gate_batch_.assign(pass_.gate.inputs, std::span(rows, item.pairs));
+        batch_.assign(main_path.inputs, std::span(rows, item.pairs));
+        if (gated) gate_batch_.assign(gate_path.inputs, std::span(rows, item.pairs));
 
         const bool few = item.pairs <= kBatchTokens / 2;
         const int batch_panels = kGateHasOwnSums || !gated || few ? kBatchPanels : kBatchPanels / 2;
@@ -114,13 +118,13 @@ public:
             const PanelRef main = at(pass_.main, item.expert, panel);
             if (gated) {
                 const PanelRef gate = at(pass_.gate, item.expert, panel);
-                multiply({*pass_.gate.pipeline, gate, panels, gate_batch_, main}, gate_sums_);
+                multiply({*gate_path.pipeline, gate, panels, gate_batch_, main}, gate_sums_);
             }
             const PanelRef after = panel + panels < end ? read_first(pass_, item.expert, panel + panels)
                                                         : ticket.look_ahead(phase_, item, gated || has_worked_);
             has_worked_ = true;
             for (int pair = 0; pair < item.pairs; ++pair) outputs_[pair] = output(item, pair, panel);
-            multiply({*pass_.main.pipeline, main, panels, batch_, after, outputs_, output_panel_bytes()}, sums_);
+            multiply({*main_path.pipeline, main, panels, batch_, after, outputs_, output_panel_bytes()}, sums_);
             for (int pair = 0; pair < item.pairs; ++pair) finish(item, pair, panel, panels);
         }
         if (pass_.combiner == nullptr) return;
@@ -133,14 +137,14 @@ private:
     static constexpr int kSums = kBatchTokens * kSumsStride;
 
     std::byte* output(const WorkTile& item, int pair, int64_t panel) const {
-        if (pass_.next_inputs != nullptr) return pass_.next_inputs->at(item.first_pair + pair, panel * kPanelRows);
+        if (next_inputs_ != nullptr) return next_inputs_->at(item.first_pair + pair, panel * kPanelRows);
         if (pass_.combiner != nullptr)
             return reinterpret_cast<std::byte*>(pass_.combiner->partial(positions_[pair], panel));
         return element_at(pass_.y, positions_[pair], panel * kPanelRows);
     }
 
     int output_panel_bytes() const {
-        if (pass_.next_inputs != nullptr) return step_bytes(pass_.next_inputs->form());
+        if (next_inputs_ != nullptr) return step_bytes(next_inputs_->form());
         return kPanelRows * element_bytes(pass_.combiner != nullptr ? Element::kF32 : pass_.y.element);
     }
 
@@ -162,14 +166,13 @@ private:
         };
 
         float* values = scale_and_bias(pass_.main, sums_ + pair * kSumsStride);
-        const float* gate =
-            pass_.gate.pipeline != nullptr ? scale_and_bias(pass_.gate, gate_sums_ + pair * kSumsStride) : nullptr;
+        const float* gate = pass_.is_gated() ? scale_and_bias(pass_.gate, gate_sums_ + pair * kSumsStride) : nullptr;
         if (gate != nullptr || pass_.activation.function != Activation::kIdentity) {
             kernels_.activate(pass_.activation, gate, count, values);
         }
 
-        if (pass_.next_inputs != nullptr) {
-            pass_.next_inputs->write(kernels_, item.first_pair + pair, column, values, count, kActivatedOutliers);
+        if (next_inputs_ != nullptr) {
+            next_inputs_->write(kernels_, item.first_pair + pair, column, values, count, kActivatedOutliers);
         } else if (pass_.combiner != nullptr) {
             kernels_.store(values, count, Element::kF32, outputs_[pair]);
         } else {
@@ -185,6 +188,7 @@ private:
     int32_t positions_[kBatchTokens];
     TokenBatch batch_, gate_batch_;
     std::byte* outputs_[kBatchTokens];
+    const Inputs* next_inputs_ = nullptr;
     float* gate_sums_;
     alignas(kCacheLine) float sums_[kGateHasOwnSums ? 2 * kSums : kSums];
 };
@@ -200,8 +204,8 @@ template <bool kGateHasOwnSums>
 
 bool spares_stack(const Operand& operand) {
     const auto* weights = static_cast<const CpuWeights*>(operand.projection.weights);
-    return operand.pipeline != nullptr && !weights->borrowed() && weights->layout().codes != Codes::kGrid &&
-           operand.pipeline->staged.unit.enter == nullptr;
+    return weights != nullptr && !weights->borrowed() && weights->layout().codes != Codes::kGrid &&
+           operand.paths[kMatrixUnit].pipeline == nullptr;
 }
 
 int64_t run_phase(const Kernels& kernels, const Phase& phase, Ticket& ticket) {

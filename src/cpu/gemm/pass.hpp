@@ -16,19 +16,32 @@ struct Pairs {
     const int32_t* positions;  // null: in order
 };
 
+// Which of a core's units multiply an expert's pairs.
+enum Units : uint8_t { kVectorUnits, kMatrixUnit };
+
 struct Operand {
-    const Pipeline* pipeline = nullptr;  // null for a gate that is not there
+    struct Path {
+        const Pipeline* pipeline = nullptr;  // null if no expert takes it
+        Inputs inputs;
+    };
+
     Projection projection;
-    Inputs inputs;
+    std::array<Path, 2> paths;  // by Units. The matrix unit's inputs are in sorted order
 };
 
 struct Pass {
     enum InputRow : uint8_t { kToken, kPosition, kSorted };
 
+    Units units_for(int32_t expert) const {
+        return pairs.offsets[expert + 1] - pairs.offsets[expert] >= least_matrix_pairs ? kMatrixUnit : kVectorUnits;
+    }
+    bool is_gated() const { return gate.projection.weights != nullptr; }
+
     Pairs pairs;
     int64_t rows;
     Operand main, gate;
-    InputRow input_row = kToken;
+    InputRow input_row = kToken;  // for the vector units
+    int32_t least_matrix_pairs = INT32_MAX;
 
     // Before the biases, both products are multiplied by alpha, or by the pair's entry in `input_weights`.
     float alpha = 1;
@@ -38,7 +51,7 @@ struct Pass {
     // The results go to one of these three.
     View y;  // by position, added to beta * y
     float beta = 0;
-    const Inputs* next_inputs = nullptr;  // in sorted order
+    const Pass* next = nullptr;  // to its inputs, in sorted order
     const Combiner* combiner = nullptr;
 };
 

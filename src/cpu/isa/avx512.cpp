@@ -162,7 +162,8 @@ private:
 };
 
 // Intel gathers 16 entries of a large book in less time than it permutes them.
-constexpr Kernels kIntel = GridReaders<IsaWithVbmi>::replace_in<9>(KernelTable<Isa>::make());
+constexpr int kIntelPermutedBits = 9;
+constexpr Kernels kIntel = GridReaders<IsaWithVbmi>::replace_in<kIntelPermutedBits>(KernelTable<Isa>::make());
 
 // AMD's gathers are microcode. It decodes on other ports than it multiplies on, so nibbles need no stage, and its level
 // 1 can wait for as many lines as its level 2.
@@ -182,6 +183,7 @@ constexpr Kernels kAmd = []() consteval {
 extern constinit const Kernels kKernels = KernelTable<Isa>::make();
 extern constinit const Kernels kKernelsForIntel = kIntel;
 extern constinit const Kernels kKernelsForAmd = kAmd;
-extern constinit const Kernels kKernelsWithAmx = MatrixKernelTable<Isa, Amx<Isa>>::add_to(kIntel);
+extern constinit const Kernels kKernelsWithAmx =
+    MatrixKernelTable<Isa, Amx<Isa>, IsaWithVbmi, kIntelPermutedBits>::add_to(kIntel);
 
 }  // namespace moeblas::impl::cpu::avx512

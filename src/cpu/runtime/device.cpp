@@ -42,7 +42,7 @@ double best_seconds_of(double budget, Work work) {
 class CpuDevice final : public Device {
 public:
     explicit CpuDevice(const DeviceOptions& options)
-        : context_{choose_instruction_set(options.kernels), options.threads} {}
+        : context_{choose_instruction_set(options.kernels), options.threads, options.batch_dependent} {}
 
     DeviceInfo info() const override {
         return {"cpu",

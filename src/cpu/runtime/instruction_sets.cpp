@@ -32,20 +32,19 @@ std::vector<InstructionSet> instruction_sets() {
     [[maybe_unused]] const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                                              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
     [[maybe_unused]] const bool has_vbmi = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni");
-    constexpr unsigned kAmxTileAndInt8 = 3U << 24;
-    [[maybe_unused]] const bool has_amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (~d & kAmxTileAndInt8) == 0;
+    constexpr unsigned kAmxTileAndBf16 = 5U << 22;
+    [[maybe_unused]] const bool has_amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (~d & kAmxTileAndBf16) == 0;
 #elif defined(__aarch64__)
     [[maybe_unused]] const bool has_dot = has_arm_dot_products();
     [[maybe_unused]] const bool has_i8mm = has_arm_i8mm();
 #endif
     return {
 #ifdef MOEBLAS_WITH_AVX512
+        {"amx", has_avx2 && has_avx512 && has_vbmi && has_amx, &avx512::kKernelsWithAmx, request_tile_registers},
         {"avx512", has_avx2 && has_avx512,
          !has_vbmi                 ? &avx512::kKernels
          : __builtin_cpu_is("amd") ? &avx512::kKernelsForAmd
                                    : &avx512::kKernelsForIntel},
-        // Only by name, since it is no faster than avx512.
-        {"amx", has_avx2 && has_avx512 && has_vbmi && has_amx, &avx512::kKernelsWithAmx, request_tile_registers},
 #endif
 #ifdef MOEBLAS_WITH_AVX_VNNI
         {"avx-vnni", has_avx2 && has_avx_vnni, &avx_vnni::kKernels},
@@ -65,9 +64,12 @@ std::vector<InstructionSet> instruction_sets() {
 
 InstructionSet choose_instruction_set(const KernelChoice& wanted) {
     std::vector<std::string_view> available;
+    bool is_reached = wanted.name.empty();
     for (const InstructionSet& set : instruction_sets()) {
         if (!set.available) continue;
-        if (wanted.name.empty() || wanted.name == set.name) return set.make_ready() ? set : choose_instruction_set();
+        // If the system refuses what a set needs, the next best runs, under its own name.
+        is_reached |= wanted.name == set.name;
+        if (is_reached && set.make_ready()) return set;
         available.emplace_back(set.name);
     }
     fail(MOEBLAS_UNSUPPORTED, "{} is {:?}, but this processor and build have only {}", wanted.source, wanted.name,

@@ -9,7 +9,7 @@
 //     permuted again       | code    | code    | code    | code    |      by the table that heeds this quad's flag
 #pragma once
 
-#include "cpu/simd/cells.hpp"
+#include "cpu/simd/decoders.hpp"
 
 namespace moeblas::impl::cpu {
 
@@ -189,5 +189,13 @@ private:
     const GridTables& tables_;
     U prepared_[kPrepares ? kQuantizedChunkSteps : 1][kVectors][kOrder.indices / 2];  // indices, or halves of entries
 };
+
+// What reads a packed chunk of any layout.
+template <class Isa, Layout kLayout>
+using Decoder =
+    std::conditional_t<kLayout.codes == Codes::kGrid, PackedGrid<Isa, kLayout>,
+                       std::conditional_t<has_integer_codes(kLayout), PackedCodes<Isa, kLayout>,
+                                          std::conditional_t<kLayout.is_float(), PackedFloats<Isa, kLayout.codes>,
+                                                             PackedE4m3<Isa, kLayout>>>>;
 
 }  // namespace moeblas::impl::cpu

@@ -1,186 +1,198 @@
-// The micro-kernel for a matrix unit such as AMX, which multiplies tile registers: up to 16 tokens by a vector of rows.
+// The micro-kernel for a matrix unit such as AMX, in bf16. Its tile is 32 tokens by a panel, in eight tile registers:
 //
-//         activations               codes                          dots
-//     token 0  | 32 bytes |     quad 0 | row 0 | row 1 | ...     token 0  | row 0 | row 1 | ...
-//     ...                    x  ...                           =  ...
-//     token 15 | 32 bytes |     quad 7 | row 0 | row 1 | ...     token 15 | row 0 | row 1 | ...
+//                                weights: a cell for each two columns of a step
+//                                | rows 0 .. 15 | rows 16 .. 31 |
+//     tokens 0 .. 15  | step |   |    sums      |     sums      |
+//     tokens 16 .. 31 | step |   |    sums      |     sums      |
 //
-// A stage's cells are already the rows of such a tile. Every group has scales of its own, so its dots go through memory
-// to the vector units, which finish them as integer_tile does. The dots are exact, so the two kernels give the same
-// bits. Bound by the vector units and their loads: 3 or 4 operations for a group, where VNNI takes 10 or 11.
+// With int8, each group's sums would have to leave the unit for their scales, and that takes as long as VNNI's whole
+// product. So the scales go into the weights, and the sums stay in the unit for a chunk. While it multiplies a step,
+// the vector units decode a later one into a stage. The two overlap only if their instructions alternate closely.
+// Further tokens find the stage filled. Bound by memory and by the decoding, which takes as long as the products of 50
+// tokens.
 //
 // A `Unit` has the instructions, with the registers' numbers as template arguments:
 //
-//     load_config, store_config, zero, load, store, and add_products<dots, activations, codes, whether those are
-//     signed>
+//     load_config, store_config, load, stream (a load that does not stay in level 1), store, add_products
 #pragma once
 
 #include <utility>
 
-#include "cpu/simd/decoders.hpp"
-#include "cpu/simd/micro_kernels.hpp"
+#include "cpu/simd/bf16_stage.hpp"
 
 namespace moeblas::impl::cpu {
 
-template <class Isa, class Unit, CodeForm kForm>
+template <class Isa, class Unit>
 class MatrixKernel {
 public:
     // Another library on this thread may count on the shapes that it has set, as ggml does. So they are put back.
-    static void enter(TileConfig& saved) {
-        static constexpr TileConfig kConfig = [] {
-            TileConfig config{.palette = 1};
-            for (int set = 0; set < 2; ++set) {
-                config.rows[kDots + set] = config.rows[kActivations + set] = kMaxTileTokens;
-                config.rows[kCodeRows + set] = kForm.group / 4;
-                config.row_bytes[kDots + set] = config.row_bytes[kCodeRows + set] = sizeof(U);
-                config.row_bytes[kActivations + set] = kForm.group;
-            }
-            return config;
-        }();
+    static void enter(int tokens, TileConfig& saved) {
+        TileConfig config{.palette = 1};
+        for (int tile = 0; tile < kRegisters; ++tile) {
+            config.rows[tile] = static_cast<uint8_t>(tile < kWeights ? tile_tokens(tokens) : kStep / 2);
+            config.row_bytes[tile] = kRowBytes;
+        }
         Unit::store_config(saved);
-        Unit::load_config(kConfig);
+        Unit::load_config(config);
     }
 
-    // Token counts share a loop in fours. The tokens that are missing have codes and scales of zero.
-    template <int kTokens>
-    static void run(Tile& tile) {
-        run_padded<round_up(kTokens, 4)>(tile, kTokens);
+    // For packed bf16, which is a stage already.
+    static void multiply(MatrixTile& tile) { multiply_staged(tile, 0, tile.weights.data); }
+
+    template <class Stage>
+    static void decode_and_multiply(MatrixTile& tile) {
+        alignas(kCacheLine) std::byte stage[kQuantizedChunkSteps * kStepBytes];
+        const Stage source(tile.weights);
+        const int steps = tile.weights.steps;
+        // Where no tokens follow, a ring of steps is enough, and leaves level 1 to others.
+        const int ring = tile.tokens <= 2 * kUnitTokens ? 2 * kLeadSteps - 1 : kQuantizedChunkSteps - 1;
+        const auto cells = [&](int step) { return stage + (step & ring) * kStepBytes; };
+        const Products products(tile, 0);
+        Prefetch prefetch = tile.prefetch;
+        products.load_sums();
+        for (int step = 0; step < steps; ++step) {
+            prefetch_step<Isa, kStreams>(prefetch);
+            const int ready = step - kLeadSteps;
+            source.write(step, cells(step), [&](int part) MOEBLAS_INLINE_LAMBDA {
+                if (ready >= 0) products.issue(part, ready, cells(ready));
+            });
+        }
+        for (int step = steps > kLeadSteps ? steps - kLeadSteps : 0; step < steps; ++step)
+            products.add(step, cells(step));
+        products.store_sums();
+        tile.prefetch.next = prefetch.next;
+        multiply_staged(tile, products.tokens(), stage);
     }
 
     static constexpr int kRoundProducts = 16;
-    static constexpr int kRoundOperations = 2 * kRoundProducts * kMaxTileTokens * Isa::kLanes * kForm.group;
+    static constexpr int kRoundOperations = 2 * kRoundProducts * kUnitTokens * kPanelRows / 2 * kStep;
 
-    // For the ceiling: the products alone, with no loads and no scales.
+    // For the ceiling: the products alone, with no loads.
     static uint32_t repeat_dot(int64_t rounds) {
-        U bytes[kMaxTileTokens];
-        std::memset(bytes, 77, sizeof(bytes));
+        uint32_t words[kUnitTokens][kRowBytes / 4];
+        std::memset(words, 0x3c, sizeof(words));
         TileConfig saved;
-        enter(saved);
-        Unit::template load<kActivations>(bytes, sizeof(U));
-        Unit::template load<kCodeRows>(bytes, sizeof(U));
-        for (int64_t pair = 0; pair < rounds * kRoundProducts / 2; ++pair) {
-            Unit::template add_products<kDots, kActivations, kCodeRows, false>();
-            Unit::template add_products<kDots + 1, kActivations, kCodeRows, false>();
+        enter(kUnitTokens, saved);
+        Unit::template load<kTokens>(words, kRowBytes);
+        Unit::template load<kWeights>(words, kRowBytes);
+        for (int64_t round = 0; round < rounds * kRoundProducts / 4; ++round) {
+            Unit::template add_products<0, kTokens, kWeights>();
+            Unit::template add_products<1, kTokens, kWeights>();
+            Unit::template add_products<2, kTokens, kWeights>();
+            Unit::template add_products<3, kTokens, kWeights>();
         }
-        Unit::template store<kDots>(bytes, sizeof(U));
+        Unit::template store<0>(words, kRowBytes);
         Unit::load_config(saved);
-        return bytes[0][0];
+        return words[0][0];
     }
 
 private:
-    using F = typename Isa::F;
-    using U = typename Isa::U;
-    using Source = StagedCodes<Isa, kForm>;
-    static constexpr int kGroups = kForm.groups();
-    static constexpr uint32_t kOrigin = dot_origin<Isa>(kForm);
-    // The first of two registers each. They are not renamed, so neighbouring groups take turns.
-    static constexpr int kDots = 0, kActivations = 2, kCodeRows = 4;
-    static constexpr int kCopiedSteps = 8;
+    // Registers 0 to 3 have the sums.
+    static constexpr int kTokens = 4, kWeights = 6, kRegisters = 8;
+    static constexpr int kRowBytes = 64, kStepBytes = kStep / 2 * kWordCell;
+    static constexpr int kLeadSteps = 2;  // a register's load would wait for stores that are still under way
+    static constexpr int64_t kSumsBytes = kSumsStride * sizeof(float);
 
-    struct Room {
-        U dots[2][kMaxTileTokens];
-        TokenStep tokens[kMaxTileTokens][kCopiedSteps];  // a tile's rows must be evenly spaced
+    // A product's time grows with a register's rows, so the tokens are shared out evenly.
+    static int tile_tokens(int tokens) { return ceil_div(tokens, ceil_div(tokens, kUnitTokens)); }
+
+    // Of one or two registers of tokens, from `first` on.
+    class Products {
+    public:
+        MOEBLAS_INLINE Products(const MatrixTile& tile, int first)
+            : each_(tile_tokens(tile.tokens)),
+              has_two_(first + each_ < tile.tokens),
+              stride_(tile.input_stride),
+              inputs_(tile.inputs + first * stride_),
+              sums_(tile.sums + first * kSumsStride) {}
+
+        int tokens() const { return 2 * each_; }
+
+        MOEBLAS_INLINE void load_sums() const {
+            for_each_register([]<int kTile>(const float* sums) { Unit::template load<kTile>(sums, kSumsBytes); });
+        }
+        MOEBLAS_INLINE void store_sums() const {
+            for_each_register([]<int kTile>(float* sums) { Unit::template store<kTile>(sums, kSumsBytes); });
+        }
+
+        // One of a step's kStageParts instructions.
+        MOEBLAS_INLINE void issue(int part, int step, const std::byte* cells) const {
+            const std::byte* const inputs = inputs_ + step * kRowBytes;
+            if (part == 0) Unit::template stream<kTokens>(inputs, stride_);
+            if (part == 1) Unit::template load<kWeights>(cells, kWordCell);
+            if (part == 2) Unit::template add_products<0, kTokens, kWeights>();
+            if (part == 2) Unit::template load<kWeights + 1>(cells + kRowBytes, kWordCell);
+            if (part == 4) Unit::template add_products<1, kTokens, kWeights + 1>();
+            if (part == 4 && has_two_) Unit::template stream<kTokens + 1>(inputs + each_ * stride_, stride_);
+            if (part == 6 && has_two_) Unit::template add_products<2, kTokens + 1, kWeights>();
+            if (part == 7 && has_two_) Unit::template add_products<3, kTokens + 1, kWeights + 1>();
+        }
+        MOEBLAS_INLINE void add(int step, const std::byte* cells) const {
+            MOEBLAS_UNROLL for (int part = 0; part < kStageParts; ++part) issue(part, step, cells);
+        }
+
+    private:
+        template <class Use>
+        MOEBLAS_INLINE void for_each_register(Use use) const {
+            use.template operator()<0>(sums_);
+            use.template operator()<1>(sums_ + kPanelRows / 2);
+            if (!has_two_) return;
+            use.template operator()<2>(sums_ + each_ * kSumsStride);
+            use.template operator()<3>(sums_ + each_ * kSumsStride + kPanelRows / 2);
+        }
+
+        int each_;
+        bool has_two_;
+        int64_t stride_;
+        const std::byte* inputs_;
+        float* sums_;
     };
 
-    template <int kPadded>
-    [[gnu::noinline]] static void run_padded(Tile& tile, int tokens) {
-        alignas(kCacheLine) Room room;
-        std::memset(room.tokens + tokens, 0, (kMaxTileTokens - tokens) * sizeof(room.tokens[0]));
-        for (int first = tile.weights.begin; first < tile.weights.end; first += kCopiedSteps) {
-            const int steps = tile.weights.end - first < kCopiedSteps ? tile.weights.end - first : kCopiedSteps;
-            for (int t = 0; t < tokens; ++t) {
-                const std::byte* from = tile.inputs[t] + tile.input_offset + first * sizeof(TokenStep);
-                if (steps == kCopiedSteps) {
-                    std::memcpy(room.tokens[t], from, sizeof(room.tokens[t]));
-                } else {
-                    std::memcpy(room.tokens[t], from, steps * sizeof(TokenStep));
-                }
+    // The tokens from `first` on.
+    [[gnu::noinline]] static void multiply_staged(MatrixTile& tile, int first, const std::byte* stage) {
+        Prefetch prefetch = tile.prefetch;
+        while (first < tile.tokens) {
+            const Products products(tile, first);
+            products.load_sums();
+            for (int step = 0, steps = tile.weights.steps; step < steps; ++step) {
+                prefetch_step<Isa, kStreams>(prefetch);
+                products.add(step, stage + step * kStepBytes);
             }
-#pragma GCC unroll 1
-            for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
-                F sums[kPadded];
-                MOEBLAS_UNROLL for (int t = 0; t < kPadded; ++t) {
-                    sums[t] = t < tokens ? load<F>(tile.sums + t * kSumsStride + row) : F{};
-                }
-                const Chunk stage{tile.weights.data + Source::at(first, 0, 0) + 4 * row};
-                // Three groups are under way at once: one is multiplied, one stored, and one scaled.
-                for (int next = 0; next < steps * kGroups + 2; next += 2) {
-                    advance<0>(stage, next, steps * kGroups, room, sums, tile.prefetch);
-                    advance<1>(stage, next + 1, steps * kGroups, room, sums, tile.prefetch);
-                }
-                MOEBLAS_UNROLL for (int t = 0; t < kPadded; ++t) {
-                    if (t < tokens) store(tile.sums + t * kSumsStride + row, sums[t]);
-                }
-            }
-        }
-    }
-
-    // `next` counts groups, and kSet is its last bit.
-    template <int kSet, int kPadded>
-    MOEBLAS_INLINE static void advance(const Chunk& stage, int next, int count, Room& room, F (&sums)[kPadded],
-                                       Prefetch& prefetch) {
-        constexpr int kGroup = kSet % kGroups;
-        if (next < count) {
-            const int step = next / kGroups;
-            if (kGroup == 0) prefetch_step<Isa>(prefetch);
-            Unit::template zero<kDots + kSet>();
-            Unit::template load<kActivations + kSet>(room.tokens[0][step].codes + kGroup * kForm.group,
-                                                     sizeof(room.tokens[0]));
-            Unit::template load<kCodeRows + kSet>(stage.data + Source::at(step, kGroup * kForm.group / 4, 0),
-                                                  kWordCell);
-            Unit::template add_products<kDots + kSet, kActivations + kSet, kCodeRows + kSet, kForm.is_signed()>();
-        }
-        if (next >= 1 && next - 1 < count) Unit::template store<kDots + 1 - kSet>(room.dots[1 - kSet], sizeof(U));
-        if (next >= 2 && next - 2 < count) {
-            const int step = (next - 2) / kGroups;
-            const GroupScales<Isa, kForm> scales(Source(stage, 0), step, kGroup, 0);
-            MOEBLAS_UNROLL for (int t = 0; t < kPadded; ++t) {
-                const TokenStep& token = room.tokens[t][step];
-                sums[t] =
-                    scales.add(sums[t], room.dots[kSet][t] + dot_start(kForm, kOrigin, token, kGroup), token, kGroup);
-            }
+            products.store_sums();
+            first += products.tokens();
         }
     }
 };
 
-// A set's table, with the unit in every staged int8 product of more tokens than the set's own largest tile has. The
-// unit takes as long for one token as for 16, which by their counts of cycles is what VNNI takes for about 6.
-template <class Isa, class Unit>
+// Gives a set's table a matrix unit. `GridIsa` decodes the grids whose codes have up to kMostGridBits bits.
+template <class Isa, class Unit, class GridIsa = Isa, int kMostGridBits = 0>
 class MatrixKernelTable {
 public:
     static constexpr Kernels add_to(Kernels kernels) {
-        [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-            (add<kLayouts[kIndex]>(kernels.pipelines[kIndex][static_cast<size_t>(Precision::kAuto)]), ...);
-        }
-        (std::make_index_sequence<kLayouts.size()>());
-        using Peak = MatrixKernel<Isa, Unit, code_form<Isa>(kUint4Direct)>;
-        kernels.repeat_dot = Peak::repeat_dot;
-        kernels.dot_operations = Peak::kRoundOperations;
+        kernels.bf16_pipelines = kPipelines.data();
+        kernels.repeat_dot = Kernel::repeat_dot;
+        kernels.dot_operations = Kernel::kRoundOperations;
         return kernels;
     }
 
 private:
-    // Beyond this, even 8-bit codes are worth staging for the unit.
-    static constexpr int kMostDirectTokens = 12;
+    using Kernel = MatrixKernel<Isa, Unit>;
 
     template <Layout kLayout>
-    static constexpr void add(Pipeline& pipeline) {
-        if constexpr (has_integer_codes(kLayout)) {
-            using Kernel = MatrixKernel<Isa, Unit, code_form<Isa>(kLayout)>;
-            TileKernels& staged = pipeline.staged;
-            [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-                constexpr std::array kRuns = {Kernel::template run<kIndex + 1>...};
-                for (int index = staged.tokens; index < kMaxTileTokens; ++index) {
-                    staged.run[index] = kRuns[index];
-                    staged.passes[index] = kPanelRows / Isa::kLanes;
-                }
-            }
-            (std::make_integer_sequence<int, kMaxTileTokens>());
-            staged.unit = {staged.tokens + 1, Kernel::enter, Unit::load_config};
-            staged.tokens = kMaxTileTokens;
-            if (pipeline.packed.direct_tokens > kMostDirectTokens) pipeline.packed.direct_tokens = kMostDirectTokens;
+    static constexpr Pipeline pipeline() {
+        MatrixUnit unit{Kernel::enter, Kernel::multiply, Unit::load_config};
+        if constexpr (kLayout.codes != Codes::kBf16) {
+            constexpr bool kByGridIsa = kLayout.codes == Codes::kGrid && kLayout.bits <= kMostGridBits;
+            unit.multiply = Kernel::template decode_and_multiply<
+                Bf16Stage<std::conditional_t<kByGridIsa, GridIsa, Isa>, Unit, kLayout>>;
         }
+        return {.input = {.element = Element::kBf16}, .unit = unit};
     }
+
+    static constexpr auto kPipelines = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+        return std::array{pipeline<kLayouts[kIndex]>()...};
+    }
+    (std::make_index_sequence<kLayouts.size()>());
 };
 
 }  // namespace moeblas::impl::cpu

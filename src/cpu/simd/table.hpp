@@ -79,9 +79,6 @@ private:
     using StagedFloats = PackedFloats<Isa, Codes::kF32>;
     template <int kCount>
     using Count = std::make_integer_sequence<int, kCount>;
-    template <Layout kLayout>
-    using Decoder =
-        std::conditional_t<kLayout.codes == Codes::kGrid, PackedGrid<Isa, kLayout>, PackedCodes<Isa, kLayout>>;
 
     // Direct kernels are most of the time to compile, so only the types that most files are made of get them all.
     static constexpr int direct_tokens(const Layout& layout) {
@@ -114,15 +111,14 @@ private:
             constexpr Pipeline kUnstaged{.packed = {INT_MAX, kFloatTiles}, .stage_steps = kFloatChunkSteps};
             return {kUnstaged, kUnstaged};
         } else if constexpr (!has_integer_codes(kLayout)) {
-            using Source =
-                std::conditional_t<kLayout.is_float(), PackedFloats<Isa, kLayout.codes>, PackedE4m3<Isa, kLayout>>;
+            using Source = Decoder<Isa, kLayout>;
             constexpr TileKernels kDirect = float_tiles<Source>(Count<2>());
             constexpr Pipeline kWidened{.packed = {kDirect.tokens, kDirect, stage_floats<Isa, Source>},
                                         .stage_steps = kFloatChunkSteps,
                                         .staged = kFloatTiles};
             return {kWidened, kWidened};
         } else {
-            constexpr Pipeline kDequantized{.packed = {.stage = stage_dequantized<Isa, kLayout, Decoder<kLayout>>},
+            constexpr Pipeline kDequantized{.packed = {.stage = stage_dequantized<Isa, kLayout, Decoder<Isa, kLayout>>},
                                             .stage_steps = kFloatChunkSteps,
                                             .staged = kFloatTiles};
             return {integer_pipeline<kLayout>(), kDequantized};
@@ -142,7 +138,7 @@ private:
         constexpr int kDirectTokens = direct_tokens(kLayout);
         Pipeline pipeline{
             .input = {kForm.group, code_bias<Isa>(kLayout), kForm.has_minimum, dot_origin<Isa>(kForm), kForm.masked},
-            .packed = integer_reader<Decoder<kLayout>, kDirectTokens>(),
+            .packed = integer_reader<Decoder<Isa, kLayout>, kDirectTokens>(),
             .stage_steps = kQuantizedChunkSteps,
             .staged = integer_tiles<StagedCodes<Isa, kForm>>(Count<Isa::tile_tokens(kForm)>())};
         if constexpr (kLayout.codes == Codes::kGrid && Isa::kDirectTileTokens > 0)
