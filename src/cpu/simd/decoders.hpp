@@ -213,7 +213,7 @@ public:
         const U bits = load<U>(cells_ + cell * kWordCell + vector * sizeof(U));
         if constexpr (kType == Codes::kF32) return as<F>(bits);
         if constexpr (kType == Codes::kBf16) return as<F>(odd != 0 ? bits & 0xffff0000U : bits << 16);
-        if constexpr (kType == Codes::kF16) return Isa::from_halves(odd != 0 ? bits >> 16 : bits);
+        if constexpr (kType == Codes::kF16) return Isa::widen_halves(Isa::separate_halves(bits), odd);
     }
 
 private:
