@@ -29,7 +29,7 @@ struct Phase {
     Phase(const Pass& of, const Team& team, Scheduler::Run* room, int64_t first_index)
         : pass(of),
           scheduler(of.pairs.offsets, of.pairs.experts, ceil_div(of.rows, kPanelRows), of.combiner != nullptr,
-                    team.size(), room),
+                    team.size(), room, of.least_matrix_pairs),
           first(first_index),
           end(first + scheduler.size()) {}
 

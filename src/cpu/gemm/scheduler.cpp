@@ -6,7 +6,8 @@
 
 namespace moeblas::impl::cpu {
 
-Scheduler::Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bool banded, int threads, Run* room)
+Scheduler::Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bool banded, int threads, Run* room,
+                     int32_t least_matrix_pairs)
     : runs_(room),
       runs_end_(room),
       panels_(panels),
@@ -25,9 +26,11 @@ Scheduler::Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bo
     int64_t remaining = total;
     for (Run* run = runs_; run != runs_end_; ++run) {
         remaining -= panel_cost(run->pairs) * panels;
-        const int64_t target = ((banded ? 0 : remaining / 4) + total / 32) / threads;
+        // A matrix unit is so fast that it waits for the inputs of each new item, so its items are larger.
+        const int size = run->pairs >= least_matrix_pairs ? 4 : 1;
+        const int64_t target = ((banded ? 0 : remaining / 4) + size * total / 32) / threads;
         const int64_t cost = panel_cost(run->pairs / run->batches);
-        run->grain = kBandPanels;
+        run->grain = banded ? kBandPanels : size * kBandPanels;
         while (run->grain > 1 && run->grain * cost > target) run->grain /= 2;
         run->first_item = items_per_band_;
         items_per_band_ += ceil_div(std::min(band_panels_, panels), run->grain) * run->batches;

@@ -36,8 +36,10 @@ public:
     };
 
     // `room` holds a Run for each expert that has pairs. With `banded`, all experts finish a band of panels before any
-    // starts the next, so that partial results are combined while a cache still holds them.
-    Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bool banded, int threads, Run* room);
+    // starts the next, so that partial results are combined while a cache still holds them. A matrix unit takes the
+    // experts that have `least_matrix_pairs`.
+    Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bool banded, int threads, Run* room,
+              int32_t least_matrix_pairs = INT32_MAX);
 
     int64_t size() const { return items_per_band_ * bands_; }
     WorkTile operator[](int64_t index) const;
