@@ -110,7 +110,7 @@ void CachedBlocks::rebuild() {
     cache_.reset();
     std::vector<const moeblas_layer_desc*> layers;
     for (const Entry& entry : entries_) layers.push_back(&entry.desc);
-    const moeblas::Device threads("cpu", {.threads = host_threads, .batch_dependent = 1});
+    const moeblas::Device threads("cpu", {.threads = host_threads});
     cache_.emplace(card_.device.value(), moeblas_cache_desc{.host = threads.get(),
                                                             .layer_count = std::ssize(layers),
                                                             .layers = layers.data(),
