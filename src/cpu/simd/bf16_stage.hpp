@@ -5,7 +5,7 @@
 //     weights             |  scale * that + offset          |  ...                 a multiply-add each
 //     a lane of a cell    | weight 0 | weight 1 |                                  a byte shuffle: their upper halves
 //
-// No instruction converts, since those take two or three times as long. Bound by the shuffles' one port.
+// That is five instructions for a vector of bf16, and no conversion. Bound by the shuffles' one port.
 #pragma once
 
 #include "cpu/simd/grids.hpp"
