@@ -23,7 +23,6 @@ CHANGES = [
     (r"^cmake .*--preset (\S+).*", IN_CHECKOUT + r"cmake --list-presets | grep -w \1", "builds the project"),
     (r"^(cmake (?!--install)|pip )", None, "builds the project"),
     (r"build-sanitize|bin/fuzz_", None, "needs the sanitized build"),
-    (r"\bamx\b", None, "needs AMX"),
     (r"\b(PEER|GGML)\b", None, "needs a peer's benchmark"),
     (r"^(bench/python_(transformers|quality)|examples/train_lora)\.py", None, "needs a trained model"),
     (r"^bench/(cuda_table|python_gpu)\.py|moeblas_conformance .*(cuda|vulkan)", None, "needs a GPU"),
