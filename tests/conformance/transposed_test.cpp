@@ -19,7 +19,7 @@ protected:
         GTEST_SKIP() << "the device has no transposed product in this precision";
     }
 
-    // The CPU never rounds a gradient.
+    // In `auto`, the CPU does not round a gradient.
     static double bar() {
         return gemm_bar(on_cpu() && precision() == MOEBLAS_PRECISION_AUTO ? MOEBLAS_PRECISION_F32 : precision());
     }

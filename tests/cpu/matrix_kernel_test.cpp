@@ -84,7 +84,7 @@ TEST(MatrixUnit, TakesAutoOnlyWhereResultsMayDependOnTheBatch) {
     const auto uses_unit = [&](const char* type, bool batch_dependent, Precision precision, int64_t tokens,
                                bool borrow = false) {
         PlainTiles::products = 0;
-        const Format& format = *std::ranges::find(formats(), std::string_view(type), &Format::name);
+        const Format& format = *find_format(type);
         gemm({with_plain_tiles(), 1, batch_dependent}, {format, {1, 32, 256}}, std::span(x).first(tokens * 256),
              precision, borrow);
         return PlainTiles::products > 0;
@@ -105,8 +105,7 @@ TEST(MatrixUnit, IsChosenForEachExpertByItsPairs) {
     constexpr int32_t kExperts = 4, kTopK = 2;
     constexpr int64_t kTokens = 40, kSize = 256;
     const auto stack = [](std::string_view type) {
-        return Matrices(*std::ranges::find(formats(), type, &Format::name), {kExperts, kSize, kSize})
-            .pack(with_plain_tiles());
+        return Matrices(*find_format(type), {kExperts, kSize, kSize}).pack(with_plain_tiles());
     };
     const auto gate = stack("q4_k"), up = stack("q4_0"), down = stack("q6_k");
     const std::vector<float> x = gaussian(kTokens * kSize);

@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 
+#include "base/small_floats.hpp"
 #include "cpu/simd/vectors.hpp"
 
 namespace moeblas::impl::cpu {
@@ -72,7 +73,7 @@ private:
         }
     }
 
-    static float bf16_at(const std::byte* at) { return as<float>(uint32_t{cpu::load<uint16_t>(at)} << 16); }
+    static float bf16_at(const std::byte* at) { return bf16_to_float(cpu::load<uint16_t>(at)); }
 };
 
 // The best set that runs here, with the stand-in for a matrix unit.

@@ -22,10 +22,6 @@ constexpr uint32_t dot_origin(const CodeForm& form) {
     return Isa::kFusedMultiplyAdd && !form.extreme_scales ? kIntegerOriginBits : 0;
 }
 
-MOEBLAS_INLINE uint32_t dot_start(const CodeForm& form, uint32_t origin, const TokenStep& token, int group) {
-    return form.has_minimum ? origin : token.terms[group];
-}
-
 template <class Source>
 constexpr int streams_of() {
     if constexpr (requires { Source::kWaitsForMemory; }) return Source::kWaitsForMemory ? kStreams : 1;
@@ -54,7 +50,7 @@ struct DotOperands {
     MOEBLAS_INLINE const TokenStep* record(int token) const { return tokens[token] + step * step_records(kForm); }
     MOEBLAS_INLINE uint32_t start(int token) const { return raised() != 0 ? 0 : true_start(token); }
     MOEBLAS_INLINE uint32_t true_start(int token) const {
-        return kForm.masked ? record(token)[1].terms[0] : dot_start(kForm, kOrigin, *record(token), group);
+        return kForm.masked ? record(token)[1].terms[0] : kForm.has_minimum ? kOrigin : record(token)->terms[group];
     }
     // A source may leave a step's codes this many bits up, since lowering their sum takes one shift and not eight.
     MOEBLAS_INLINE int raised() const {
