@@ -186,7 +186,7 @@ struct BlockKernels {
     Layout layout;
     int chunk_row_bytes;    // that a whole chunk takes of a row in the file
     ChunkReader reader;     // for int8 products; absent unless it has a `stage`
-    Packer pack = nullptr;  // for the packed order; may be absent
+    Packer pack = nullptr;  // for the packed order
 };
 
 inline constexpr size_t kBlockOrders = 28;  // in simd/block_orders.hpp

@@ -89,7 +89,7 @@ TEST_P(KernelsTest, TheFastPackerAgreesWithThePlainOneOnRandomBits) {
     Matrices matrix(format_, {2, 45, awkward_columns()});
     matrix.randomize_bits();
     const FastPaths found = find_fast_paths(format_.layout, format_.codec, *set_.kernels);
-    ASSERT_TRUE(found.transposition || (found.blocks != nullptr && found.blocks->pack != nullptr));
+    ASSERT_TRUE(found.transposition || found.blocks != nullptr);
     const auto fast = matrix.pack(set_);
     const FastPaths none;
     const CpuWeights plain(matrix.tensor(), {}, none, *set_.kernels, 1);
@@ -105,10 +105,8 @@ TEST_P(KernelsTest, TheFastPackerAgreesWithThePlainOneOnRandomBits) {
 // The example has the layout and the size of Q4_0, in another order.
 TEST_P(KernelsTest, BlockKernelsServeTheFormatsThatHaveTheirOrder) {
     const bool is_example = std::string_view(format_.name) == "q4_pairs";
-    const bool only_packs = std::string_view(set_.name) == "portable";
-    const bool must_be_packed = format_.layout.codes == Codes::kGrid || format_.type == MOEBLAS_TQ1_0;
     EXPECT_EQ(find_fast_paths(format_.layout, format_.codec, *set_.kernels).blocks != nullptr,
-              has_integer_codes(format_.layout) && !is_example && (must_be_packed || !only_packs));
+              has_integer_codes(format_.layout) && !is_example);
 }
 
 // A second term multiplies one step, from the middle of a block.

@@ -8,7 +8,7 @@ namespace moeblas::impl::cpu {
 namespace {
 
 // Each row is a trial of its own.
-bool has_the_same_order(const BlockKernels& blocks, const RowCodec& codec, const Kernels& kernels) {
+bool has_the_same_order(const BlockKernels& blocks, const RowCodec& codec) {
     const Layout& layout = blocks.layout;
     const int steps = chunk_steps(layout);
     const int64_t row_bytes = codec.bytes(steps * kStep);
@@ -22,22 +22,10 @@ bool has_the_same_order(const BlockKernels& blocks, const RowCodec& codec, const
     for (int row = 0; row < kPanelRows; ++row)
         pack_row(layout, codec, rows.row(row), steps * kStep, packed.data(), row);
 
-    const Chunk chunk{packed.data(), steps, rows};
-    if (blocks.pack != nullptr) {
-        std::vector<std::byte> result(packed.size());
-        Prefetch nothing;
-        blocks.pack(chunk, result.data(), nothing);
-        return result == packed;
-    }
-    const auto staged_by = [&](const ChunkReader& reader) {
-        std::vector<std::byte> stage(kStageBytes);
-        Staging job{chunk, 0, steps, stage.data()};
-        reader.stage(job);
-        return stage;
-    };
-    if (blocks.reader.stage == nullptr) return false;
-    const Pipeline& pipeline = kernels.pipelines[layout_index(layout)][static_cast<size_t>(Precision::kAuto)];
-    return staged_by(blocks.reader) == staged_by(pipeline.packed);
+    std::vector<std::byte> result(packed.size());
+    Prefetch nothing;
+    blocks.pack({nullptr, steps, rows}, result.data(), nothing);
+    return result == packed;
 }
 
 }  // namespace
@@ -45,10 +33,9 @@ bool has_the_same_order(const BlockKernels& blocks, const RowCodec& codec, const
 FastPaths find_fast_paths(const Layout& layout, const RowCodec& codec, const Kernels& kernels) {
     FastPaths paths;
     for (const BlockKernels& blocks : kernels.blocks) {
-        if (blocks.layout == layout && has_the_same_order(blocks, codec, kernels)) paths.blocks = &blocks;
+        if (blocks.layout == layout && has_the_same_order(blocks, codec)) paths.blocks = &blocks;
     }
-    if (paths.blocks == nullptr || paths.blocks->pack == nullptr)
-        paths.transposition = find_transposition(layout, codec);
+    if (paths.blocks == nullptr) paths.transposition = find_transposition(layout, codec);
     return paths;
 }
 

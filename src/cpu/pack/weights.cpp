@@ -79,7 +79,7 @@ Chunk CpuWeights::pack_chunk(int64_t expert, int64_t panel, int64_t chunk, std::
         return {to, steps(chunk)};
     }
     const FileRows rows = file_rows(expert, panel, chunk);
-    if (paths_.blocks != nullptr && paths_.blocks->pack != nullptr) {
+    if (paths_.blocks != nullptr) {
         Prefetch prefetch = pace(ahead, steps(chunk));
         paths_.blocks->pack({nullptr, steps(chunk), rows}, to, prefetch);
         return {to, steps(chunk)};

@@ -9,7 +9,8 @@
 //     cell(in, plane, index)    what a packed chunk has in that cell (panel.hpp). A byte comes with its sign,
 //                               but bits that the decoder or the packer masks may hold anything
 //
-// One with `codes` is multiplied where it lies. One with kPacks has the cells of every plane, and packs chunks.
+// Every order can pack a chunk, and one with `codes` is also multiplied where it lies. A grid has none, so its `cell`
+// covers the plane of codes too.
 #pragma once
 
 #include <tuple>
@@ -18,12 +19,11 @@
 
 namespace moeblas::impl::cpu::block_orders {
 
-template <Layout kIs, int kBlockBytes, bool kHasAllCells = false>
+template <Layout kIs, int kBlockBytes>
 struct Order {
     static constexpr Layout kLayout = kIs;
     static constexpr int kBytes = kBlockBytes;
     static constexpr int kSteps = kLayout.scales == Scales::kTwoLevel ? kSuperblockSteps : stored_steps(kLayout, 1);
-    static constexpr bool kPacks = kHasAllCells;
     static constexpr int kLoneHalf = -1;  // where the block's only f16 is, if nothing else needs the words around it
     static constexpr bool kHasBitPairs = false;   // whether `codes` takes the bit that they are to start at
     static constexpr bool kHasFractions = false;  // whether its codes are the digits in base 3 of `fractions`
@@ -179,7 +179,7 @@ struct Tq2 : Order<kUint2Direct, 66> {
 };
 
 // A byte is a fraction of 256. Tripling it drops its first digit in base 3, and two comparisons find that digit.
-struct Tq1 : Order<kUint2Direct, 54, true> {
+struct Tq1 : Order<kUint2Direct, 54> {
     static constexpr int kLoneHalf = 52;
     static constexpr bool kHasFractions = true;
 
@@ -200,14 +200,7 @@ struct Tq1 : Order<kUint2Direct, 54, true> {
         const auto fraction = as<typename VectorOf<int8_t, sizeof(U)>::Type>(fractions(in, step, quad, 0, 0x80808080U));
         return as<U>(((fraction > 85 - 128) & 1) - (fraction > 170 - 128));
     }
-    MOEBLAS_INLINE static auto cell(auto in, int plane, int index) {
-        if (plane == kScales) return in.from(50, 2);
-        decltype(in(0, 0)) pairs{};
-        MOEBLAS_UNROLL for (int pair = 0; pair < 4; ++pair) {
-            pairs |= codes(in, index / 2, 2 * pair + index % 2) << 2 * pair;
-        }
-        return pairs;
-    }
+    MOEBLAS_INLINE static auto cell(auto in, int /*plane*/, int /*index*/) { return in.from(50, 2); }
 
 private:
     template <class Bytes>
@@ -227,13 +220,13 @@ MOEBLAS_INLINE U pack_signs(U word) {
     return spread_bits(GridOrder(kLayout).tops_with_signs ? bits(word, 1, 7) | bits(word, 0, 1, 7) : word);
 }
 
-struct Iq2Xxs : Order<kGridIq2Xxs, 66, true> {
+struct Iq2Xxs : Order<kGridIq2Xxs, 66> {
     MOEBLAS_INLINE static auto cell(auto in, int plane, int index) {
         return plane == kSuperScales ? in(0, 0) : in(2, index);
     }
 };
 
-struct Iq2Xs : Order<kGridIq2Xs, 74, true> {
+struct Iq2Xs : Order<kGridIq2Xs, 74> {
     MOEBLAS_INLINE static auto cell(auto in, int plane, int index) {
         if (plane != kCodes) return plane == kScales ? in.from(66, 2 * index) : in(0, 0);
         return alternate_bytes(in(2, index & ~1), in(2, index | 1), index % 2);
@@ -257,34 +250,34 @@ private:
     }
 };
 
-struct Iq2S : Order<kGridIq2S, 82, true> {
+struct Iq2S : Order<kGridIq2S, 82> {
     MOEBLAS_INLINE static auto cell(auto in, int plane, int index) {
         if (plane == kCodes) return index % 2 == 0 ? in(2, index / 2) : in(34, index / 2);
         return plane == kScales ? in.from(66, 8 + 2 * index) : plane == kTops ? in.from(66, index) : in(0, 0);
     }
 };
 
-struct Iq3Xxs : Order<kGridIq3Xxs, 98, true> {
+struct Iq3Xxs : Order<kGridIq3Xxs, 98> {
     MOEBLAS_INLINE static auto cell(auto in, int plane, int index) {
         if (plane == kSuperScales) return in(0, 0);
         return index % 3 < 2 ? in(2, index / 3 * 2 + index % 3) : in(66, index / 3);
     }
 };
 
-struct Iq3S : Order<kGridIq3S, 110, true> {
+struct Iq3S : Order<kGridIq3S, 110> {
     MOEBLAS_INLINE static auto cell(auto in, int plane, int index) {
         if (plane == kCodes) return index % 3 < 2 ? in(2, index / 3 * 2 + index % 3) : in(66, 2 + index / 3);
         return plane == kScales ? in.from(66, 40 + 2 * index) : plane == kTops ? in.from(66, index) : in(0, 0);
     }
 };
 
-struct Iq1S : Order<kGridIq1S, 50, true> {
+struct Iq1S : Order<kGridIq1S, 50> {
     MOEBLAS_INLINE static auto cell(auto in, int plane, int index) {
         return plane == kCodes ? in(2, index) : plane == kTops ? in.from(34, 2 * index) : in(0, 0);
     }
 };
 
-struct Iq1M : Order<kGridIq1M, 56, true> {
+struct Iq1M : Order<kGridIq1M, 56> {
     MOEBLAS_INLINE static auto cell(auto in, int plane, int index) {
         if (plane == kCodes) return in(0, index);
         if (plane == kTops) return in.from(32, 2 * index);

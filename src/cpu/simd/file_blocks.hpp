@@ -68,13 +68,14 @@ public:
     static void stage(Staging& job) { stage_to(job, job.stage); }
     template <SignOrder kSigns = SignOrder::kPacked>
     [[gnu::noinline]] static void pack(const Chunk& file, std::byte* __restrict chunk, Prefetch& ahead) {
+        constexpr int kPasses = kPanelRows / Isa::kLanes;
         Prefetch prefetch = ahead;
-        const int steps = file.steps;
+        const int steps = round_up(file.steps, kSteps);
 #pragma GCC unroll 1
         for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
             const Rows rows(file, row);
             for (int block = 0; block < steps / kSteps; ++block) {
-                prefetch_step<Isa>(prefetch, kSteps * Isa::kLanes / kPanelRows);
+                if (block % ceil_div(kPasses, kSteps) == 0) prefetch_step<Isa>(prefetch, ceil_div(kSteps, kPasses));
                 [&]<int... kPlane>(std::integer_sequence<int, kPlane...>) MOEBLAS_INLINE_LAMBDA {
                     (pack_plane<kPlane, kSigns>(rows.block(block), block, steps, row, chunk), ...);
                 }
@@ -191,12 +192,31 @@ private:
         job.prefetch.next = prefetch.next;
     }
 
+    MOEBLAS_INLINE static U cell_of_codes(Words words, int step, int cell) {
+        constexpr CodeField kLow = low_field(kLayout), kHigh = high_field(kLayout);
+        const CodeField field = cell < kLow.width ? kLow : kHigh;
+        U bits{};
+        MOEBLAS_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+            if (field.cell(quad) != cell) continue;
+            bits |= block_orders::bits(Order::codes(words, step, quad), field.position + kLayout.code_shift(),
+                                       field.width, field.shift(quad));
+        }
+        return bits;
+    }
+
     template <int kPlane, SignOrder kSigns>
     MOEBLAS_INLINE static void pack_plane(Words words, int block, int steps, int row, std::byte* chunk) {
         constexpr int kWidth = cell_width(kLayout, kPlane);
         constexpr int kCells = cell_count(kLayout, kPlane, kSteps);
         constexpr int kOffset = plane_step_offset(kLayout, kPlane);
         std::byte* const to = chunk + kOffset * steps + (block * kCells * kPanelRows + row) * kWidth;
+        if constexpr (kPlane == kCodes && kLayout.codes != Codes::kGrid) {
+            MOEBLAS_UNROLL for (int step = 0; step < kSteps; ++step) {
+                MOEBLAS_UNROLL for (int cell = 0; cell < kLayout.bits; ++cell)
+                    store(to + (step * kLayout.bits + cell) * kWordCell, cell_of_codes(words, step, cell));
+            }
+            return;
+        }
         MOEBLAS_UNROLL for (int cell = 0; cell < kCells; ++cell) {
             U bits = Order::cell(words, kPlane, cell);
             if constexpr (kPlane == kCodes && kSigns == SignOrder::kPacked && has_signs(kLayout)) {

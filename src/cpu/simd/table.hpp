@@ -159,7 +159,7 @@ private:
         if constexpr (Order::kLayout.codes != Codes::kGrid && Isa::kDirectTileTokens > 0) {
             blocks.reader = {1, {1, {Blocks::multiply}, {kPasses}, streams_of<Blocks>()}, Blocks::stage, kPasses};
         }
-        if constexpr (Order::kPacks) blocks.pack = Blocks::template pack<>;
+        blocks.pack = Blocks::template pack<>;
         return blocks;
     }
 
