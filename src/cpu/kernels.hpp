@@ -140,6 +140,16 @@ struct alignas(kCacheLine) TileConfig {
 static_assert(sizeof(TileConfig) == 64);
 
 inline constexpr int kUnitTokens = 16;  // the most in one register
+// With no padding, so that the stack has room for its many tokens.
+inline constexpr int kUnitSumsStride = kBatchPanels * kPanelRows;
+
+// Where the results of a panel will be copied: up to two cache lines of each row.
+struct OutputPrefetch {
+    std::byte *const *next = nullptr, *const *end = nullptr;
+    int64_t offset = 0;
+    int bytes = 0;
+    int rows_per_step = 0;
+};
 
 // sums[token][0..32) += a batch of tokens times a chunk. The unit also reads the inputs, and spoils the sums, of
 // further tokens, up to a multiple of kUnitTokens.
@@ -150,6 +160,7 @@ struct MatrixTile {
     int tokens;
     float* sums;
     Prefetch prefetch;  // of kStreams streams, for a pass over the steps for every two registers of tokens
+    OutputPrefetch outputs;
 };
 
 // `multiply` may run only between the other two.

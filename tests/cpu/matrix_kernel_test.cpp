@@ -38,9 +38,9 @@ INSTANTIATE_TEST_SUITE_P(Cpu, MatrixKernelTest, testing::Combine(testing::Bool()
                                     std::string(std::get<Format>(info.param).name);
                          });
 
-// 17, 33 and 49 tokens take one more register each, and 71 are two batches.
+// 17, 33 and 49 tokens take one more register each, and 135 are two batches, or three if borrowed.
 TEST_P(MatrixKernelTest, GivesATokenTheSameBitsInAnyBatch) {
-    constexpr int64_t kRows = 37, kMostTokens = 71;
+    constexpr int64_t kRows = 37, kMostTokens = 135;
     const int64_t columns = 512 + (format_.block_values == kSuperblock ? 1 : 3) * format_.block_values;
     const Matrices matrix(format_, {1, kRows, columns});
     const std::vector<float> x = gaussian(kMostTokens * columns);
@@ -49,7 +49,8 @@ TEST_P(MatrixKernelTest, GivesATokenTheSameBitsInAnyBatch) {
 
     // As if another library had left its shapes behind.
     const TileConfig others{.palette = 1, .row_bytes = {8}, .rows = {3}};
-    for (const auto& [tokens, borrow] : {std::pair{1, false}, {16, true}, {17, false}, {33, true}, {49, false}}) {
+    for (const auto& [tokens, borrow] :
+         {std::pair{1, false}, {16, true}, {17, false}, {33, true}, {49, false}, {128, false}, {135, true}}) {
         SCOPED_TRACE(tokens);
         PlainTiles::config = others;
         const std::vector<float> some =
@@ -98,6 +99,39 @@ TEST(MatrixUnit, TakesAutoOnlyWhereResultsMayDependOnTheBatch) {
     EXPECT_FALSE(uses_unit("q4_k", true, Precision::kInt8, 64));
     EXPECT_FALSE(uses_unit("q4_k", true, Precision::kF32, 64));
     EXPECT_FALSE(uses_unit("f16", true, Precision::kAuto, 64));
+}
+
+// Gate and up share the rows of sums for up to 64 pairs, and their columns beyond. The output is more than one band.
+TEST(MatrixUnit, GivesALayersTokenTheSameBitsInAnyBatch) {
+    constexpr int64_t kHidden = 544, kWidth = 160, kMostTokens = 135;
+    const Format& format = *find_format("q4_0");
+    const auto inward = Matrices(format, {1, kWidth, kHidden}).pack(with_plain_tiles());
+    const auto down = Matrices(format, {1, kHidden, kWidth}).pack(with_plain_tiles());
+    const auto plan = make_plan({with_plain_tiles(), 1}, MoeProblem{1,
+                                                                    1,
+                                                                    kHidden,
+                                                                    kWidth,
+                                                                    format.layout,
+                                                                    format.layout,
+                                                                    format.layout,
+                                                                    {Activation::kSilu},
+                                                                    false,
+                                                                    Precision::kBf16});
+    const std::vector<float> x = gaussian(kMostTokens * kHidden);
+    const auto layer = [&](int64_t tokens) {
+        std::vector<float> y(tokens * kHidden);
+        plan->run({.tokens = tokens,
+                   .gate = {inward.get()},
+                   .up = {inward.get()},
+                   .down = {down.get()},
+                   .x = view(x.data(), kHidden),
+                   .y = view(y.data(), kHidden)},
+                  Workspace(plan->workspace_bytes(tokens)).address(), nullptr);
+        return y;
+    };
+    const std::vector<float> all = layer(kMostTokens);
+    for (const int64_t tokens : {1, 64, 65, 128})
+        EXPECT_TRUE(std::ranges::equal(layer(tokens), std::span(all).first(tokens * kHidden))) << tokens;
 }
 
 // Experts 0 and 2 are busy, 1 and 3 have a few pairs, and -1 is absent. Gate and up differ in their int8 inputs.

@@ -10,8 +10,9 @@
 namespace moeblas::impl::cpu {
 namespace {
 
-// Inputs beyond this do not stay in level 2 from one panel to the next, so the panels take turns on each chunk.
-constexpr int64_t kResidentInputBytes = 160 << 10;
+// Inputs beyond this do not stay in level 2 from one panel to the next, so the panels take turns on each chunk. The
+// processors with a matrix unit have a larger one.
+constexpr int64_t kResidentInputBytes = 160 << 10, kResidentUnitInputBytes = 600 << 10;
 
 // How far ahead one stream of packed weights is prefetched. Borrowed weights are a whole panel ahead.
 constexpr int64_t kLeadChunks = 2;
@@ -55,7 +56,8 @@ public:
         const int64_t chunks = weights_.chunks();
         const int64_t input_bytes =
             weights_.first_step(chunks) * step_bytes(params_.pipeline.input) * params_.batch.tokens;
-        in_turns_ = input_bytes > kResidentInputBytes && !weights_.borrowed();
+        in_turns_ =
+            input_bytes > (unit_ != nullptr ? kResidentUnitInputBytes : kResidentInputBytes) && !weights_.borrowed();
         Cursor now{params_.first};
         Cursor ahead = now;
         if (streams_ > 1 && !in_turns_ && !packs_chunks()) rounds_.emplace(weights_, params_.panels);
@@ -179,13 +181,16 @@ private:
 
     void run_on_unit(const Tile& tile, int64_t chunk, int64_t panel) const {
         const TokenBatch& batch = params_.batch;
-        if (chunk + 1 == weights_.chunks() && params_.outputs != nullptr) prefetch_outputs(0, batch.tokens, panel);
         MatrixTile all{tile.weights,
                        batch.inputs->at(batch.indices[0], weights_.first_step(chunk) * kStep),
                        batch.inputs->stride(),
                        batch.tokens,
                        sums_ + panel * kPanelRows,
                        tile.prefetch};
+        if (chunk + 1 == weights_.chunks() && params_.outputs != nullptr) {
+            all.outputs = {params_.outputs, params_.outputs + batch.tokens, panel * params_.output_panel_bytes,
+                           params_.output_panel_bytes, ceil_div(batch.tokens, tile.weights.steps * tiling_.passes)};
+        }
         unit_->multiply(all);
     }
 
@@ -249,7 +254,7 @@ void TokenBatch::assign(const Inputs& from, std::span<const int32_t> of_rows) {
     indices = of_rows.data();
     tokens = static_cast<int>(of_rows.size());
     with_outliers = 0;
-    for (int token = 0; token < tokens; ++token) {
+    for (int token = 0; token < std::min(tokens, kBatchTokens); ++token) {
         rows[token] = from.row(indices[token]);
         with_outliers |= static_cast<uint64_t>(from.has_outliers(indices[token])) << token;
     }
@@ -257,7 +262,7 @@ void TokenBatch::assign(const Inputs& from, std::span<const int32_t> of_rows) {
 
 void multiply(const GemmParams& params, float* sums) {
     for (int token = 0; token < params.batch.tokens; ++token) {
-        std::memset(sums + token * kSumsStride, 0, params.panels * kPanelRows * sizeof(float));
+        std::memset(sums + token * sums_stride(params.pipeline), 0, params.panels * kPanelRows * sizeof(float));
     }
     if (params.first.weights->borrowed()) return run_on_borrowed(params, sums);
     MacroKernel(params, sums, nullptr).run();

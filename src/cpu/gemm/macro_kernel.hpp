@@ -1,4 +1,4 @@
-// The main loop: one thread's GEMM of up to 64 tokens by a few panels, as loops around the micro-kernels.
+// The main loop: one thread's GEMM of a batch of tokens by a few panels, as loops around the micro-kernels.
 //
 //     for each panel, and each of its chunks              16 KiB at most, which leaves half of L1 to the tokens
 //         if the weights are borrowed, pack the chunk     on the stack, unless it can be read where it lies
@@ -21,13 +21,20 @@ namespace moeblas::impl::cpu {
 
 // The most tokens that meet a panel at once. Their sums live on the stack.
 inline constexpr int kBatchTokens = 64;
+// A matrix unit takes as long to decode a panel as to multiply it by 30 tokens, so it takes more where there is room.
+inline constexpr int kTallBatchTokens = 128;
+
+inline int sums_stride(const Pipeline& pipeline) {
+    return pipeline.unit.multiply != nullptr ? kUnitSumsStride : kSumsStride;
+}
 
 struct PanelRef {
     const CpuWeights* weights = nullptr;  // null: none
     int64_t expert = 0, panel = 0;
 };
 
-// The prepared rows of the tokens that meet a panel at once. For a matrix unit, they are neighbours.
+// The prepared rows of the tokens that meet a panel at once. For a matrix unit they are neighbours, and it reads
+// neither of the last two members.
 struct TokenBatch {
     void assign(const Inputs& from, std::span<const int32_t> of_rows);  // which must outlive its use
 
@@ -49,7 +56,7 @@ struct GemmParams {
     int output_panel_bytes;
 };
 
-// Writes sums[token * kSumsStride + row].
+// Writes sums[token * sums_stride + row].
 void multiply(const GemmParams& params, float* sums);
 
 }  // namespace moeblas::impl::cpu

@@ -8,7 +8,10 @@ namespace {
 
 // So many pairs of an expert take the vector units as long as they take the matrix unit, which must first decode the
 // weights, and before that pack borrowed ones.
-constexpr int32_t kLeastMatrixPairs = 14, kLeastBorrowedMatrixPairs = 40;
+constexpr int32_t kLeastMatrixPairs = 14;
+int32_t least_borrowed_matrix_pairs(const Layout& layout) {
+    return layout.bits <= 4 || layout.codes == Codes::kGrid ? 24 : 40;
+}
 
 std::string describe_product(const char* set, const std::array<const Pipeline*, 2>& pipelines, const Layout& layout) {
     const Pipeline* vectors = pipelines[kVectorUnits];
@@ -73,8 +76,9 @@ Pass& Operands::bind(const Pairs& pairs, int64_t rows, const Projection& main, c
     pass_.rows = rows;
     pass_.main.projection = main;
     pass_.gate.projection = gate;
-    if (pass_.least_matrix_pairs == kLeastMatrixPairs && static_cast<const CpuWeights*>(main.weights)->borrowed())
-        pass_.least_matrix_pairs = kLeastBorrowedMatrixPairs;
+    const auto& weights = *static_cast<const CpuWeights*>(main.weights);
+    if (pass_.least_matrix_pairs == kLeastMatrixPairs && weights.borrowed())
+        pass_.least_matrix_pairs = least_borrowed_matrix_pairs(weights.layout());
     for (const Units units : {kVectorUnits, kMatrixUnit}) {
         const Inputs& inputs = pass_.main.paths[units].inputs;
         Inputs& of_gate = pass_.gate.paths[units].inputs;

@@ -19,6 +19,12 @@ PanelRef read_first(const Pass& pass, int32_t expert, int64_t panel) {
     return at(pass.is_gated() ? pass.gate : pass.main, expert, panel);
 }
 
+// Borrowed weights and grids take room on the stack, which the sums then lack.
+bool spares_stack(const Operand& operand) {
+    const auto* weights = static_cast<const CpuWeights*>(operand.projection.weights);
+    return weights == nullptr || (!weights->borrowed() && weights->layout().codes != Codes::kGrid);
+}
+
 // A line of its own: every thread writes this, and reads its neighbours on the stack.
 struct alignas(kCacheLine) Counter {
     std::atomic<int64_t> value = 0;
@@ -28,8 +34,9 @@ struct alignas(kCacheLine) Counter {
 struct Phase {
     Phase(const Pass& of, const Team& team, Scheduler::Run* room, int64_t first_index)
         : pass(of),
+          has_room(spares_stack(of.main) && spares_stack(of.gate)),
           scheduler(of.pairs.offsets, of.pairs.experts, ceil_div(of.rows, kPanelRows), of.combiner != nullptr,
-                    team.size(), room, of.least_matrix_pairs),
+                    team.size(), room, of.least_matrix_pairs, has_room ? kTallBatchTokens : kBatchTokens),
           first(first_index),
           end(first + scheduler.size()) {}
 
@@ -41,6 +48,7 @@ struct Phase {
     }
 
     const Pass& pass;
+    bool has_room;  // for twice the sums
     Scheduler scheduler;
     int64_t first, end;
     const Phase* next = nullptr;
@@ -79,9 +87,7 @@ void fetch_panel(const PanelRef& at) {
 }
 
 // What one thread needs for its items. It lives on that thread's stack, so that no workspace depends on the threads,
-// and with the MacroKernel below it, it must fit the 128 KiB that musl gives a thread. Borrowed weights, grids and a
-// matrix unit need room there, so with them a gate has no sums of its own, and takes half of the others.
-template <bool kGateHasOwnSums>
+// and with the MacroKernel below it, it must fit the 128 KiB that musl gives a thread.
 class Worker {
 public:
     Worker(const Kernels& kernels, const Phase& phase) : kernels_(kernels), phase_(phase), pass_(phase.pass) {}
@@ -89,6 +95,21 @@ public:
     void run(Ticket& ticket) {
         const WorkTile item = phase_.scheduler[ticket.index() - phase_.first];
         if (item.panels == 0) return;
+        if (!phase_.has_room) return run_with_sums<kBatchTokens, kSumsStride>(item, ticket);
+        if (pass_.units_for(item.expert) == kMatrixUnit)
+            return run_with_sums<kTallBatchTokens, kUnitSumsStride>(item, ticket);
+        run_with_sums<2 * kBatchTokens, kSumsStride>(item, ticket);
+    }
+
+private:
+    // Out of line, so that only one size is on the stack.
+    template <int kRows, int kStride>
+    [[gnu::noinline]] void run_with_sums(const WorkTile& item, Ticket& ticket) {
+        alignas(kCacheLine) float sums[kRows * kStride];
+        run_tile(item, ticket, sums, kRows);
+    }
+
+    void run_tile(const WorkTile& item, Ticket& ticket, float* sums, int sum_rows) {
         const bool gated = pass_.is_gated();
         const Units units = pass_.units_for(item.expert);
         const Operand::Path &main_path = pass_.main.paths[units], &gate_path = pass_.gate.paths[units];
@@ -96,7 +117,7 @@ public:
         if (pass_.next != nullptr) next_inputs_ = &pass_.next->main.paths[pass_.next->units_for(item.expert)].inputs;
         if (!has_worked_ && item.pairs <= Scheduler::kFewPairs)
             fetch_panel(read_first(pass_, item.expert, item.first_panel));
-        int32_t rows[kBatchTokens];
+        int32_t rows[kTallBatchTokens];
         for (int pair = 0; pair < item.pairs; ++pair) {
             const int32_t sorted = item.first_pair + pair;
             const int32_t position = pass_.pairs.positions != nullptr ? pass_.pairs.positions[sorted] : sorted;
@@ -108,9 +129,11 @@ public:
         batch_.assign(main_path.inputs, std::span(rows, item.pairs));
         if (gated) gate_batch_.assign(gate_path.inputs, std::span(rows, item.pairs));
 
-        const bool few = item.pairs <= kBatchTokens / 2;
-        const int batch_panels = kGateHasOwnSums || !gated || few ? kBatchPanels : kBatchPanels / 2;
-        gate_sums_ = sums_ + (kGateHasOwnSums ? kSums : few ? kSums / 2 : batch_panels * kPanelRows);
+        // A gate takes the second half of the rows of sums, or for many pairs of their columns.
+        const int stride = sums_stride(*main_path.pipeline);
+        const bool few = 2 * item.pairs <= sum_rows;
+        const int batch_panels = !gated || few ? kBatchPanels : kBatchPanels / 2;
+        float* const gate_sums = sums + (few ? sum_rows / 2 * stride : batch_panels * kPanelRows);
 
         const int64_t end = item.first_panel + item.panels;
         for (int64_t panel = item.first_panel; panel < end; panel += batch_panels) {
@@ -118,23 +141,21 @@ public:
             const PanelRef main = at(pass_.main, item.expert, panel);
             if (gated) {
                 const PanelRef gate = at(pass_.gate, item.expert, panel);
-                multiply({*gate_path.pipeline, gate, panels, gate_batch_, main}, gate_sums_);
+                multiply({*gate_path.pipeline, gate, panels, gate_batch_, main}, gate_sums);
             }
             const PanelRef after = panel + panels < end ? read_first(pass_, item.expert, panel + panels)
                                                         : ticket.look_ahead(phase_, item, gated || has_worked_);
             has_worked_ = true;
             for (int pair = 0; pair < item.pairs; ++pair) outputs_[pair] = output(item, pair, panel);
-            multiply({*main_path.pipeline, main, panels, batch_, after, outputs_, output_panel_bytes()}, sums_);
-            for (int pair = 0; pair < item.pairs; ++pair) finish(item, pair, panel, panels);
+            multiply({*main_path.pipeline, main, panels, batch_, after, outputs_, output_panel_bytes()}, sums);
+            for (int pair = 0; pair < item.pairs; ++pair)
+                finish(item, pair, panel, panels, sums + pair * stride, gate_sums + pair * stride);
         }
         if (pass_.combiner == nullptr) return;
         for (int pair = 0; pair < item.pairs; ++pair) {
             pass_.combiner->deliver(positions_[pair], item.first_panel, item.panels);
         }
     }
-
-private:
-    static constexpr int kSums = kBatchTokens * kSumsStride;
 
     std::byte* output(const WorkTile& item, int pair, int64_t panel) const {
         if (next_inputs_ != nullptr) return next_inputs_->at(item.first_pair + pair, panel * kPanelRows);
@@ -148,7 +169,7 @@ private:
         return kPanelRows * element_bytes(pass_.combiner != nullptr ? Element::kF32 : pass_.y.element);
     }
 
-    void finish(const WorkTile& item, int pair, int64_t panel, int panels) {
+    void finish(const WorkTile& item, int pair, int64_t panel, int panels, float* main_sums, float* gate_sums) {
         const int32_t position = positions_[pair];
         const int64_t column = panel * kPanelRows;
         const auto count = static_cast<int>(std::min<int64_t>(panels * kPanelRows, pass_.rows - column));
@@ -165,8 +186,8 @@ private:
             return sums;
         };
 
-        float* values = scale_and_bias(pass_.main, sums_ + pair * kSumsStride);
-        const float* gate = pass_.is_gated() ? scale_and_bias(pass_.gate, gate_sums_ + pair * kSumsStride) : nullptr;
+        float* values = scale_and_bias(pass_.main, main_sums);
+        const float* gate = pass_.is_gated() ? scale_and_bias(pass_.gate, gate_sums) : nullptr;
         if (gate != nullptr || pass_.activation.function != Activation::kIdentity) {
             kernels_.activate(pass_.activation, gate, count, values);
         }
@@ -185,32 +206,18 @@ private:
     const Phase& phase_;
     const Pass& pass_;
     bool has_worked_ = phase_.first > 0;
-    int32_t positions_[kBatchTokens];
+    int32_t positions_[kTallBatchTokens];
     TokenBatch batch_, gate_batch_;
-    std::byte* outputs_[kBatchTokens];
+    std::byte* outputs_[kTallBatchTokens];
     const Inputs* next_inputs_ = nullptr;
-    float* gate_sums_;
-    alignas(kCacheLine) float sums_[kGateHasOwnSums ? 2 * kSums : kSums];
 };
 
-// Out of line, so that only one Worker is on the stack. Returns how many tiles it ran.
-template <bool kGateHasOwnSums>
-[[gnu::noinline]] int64_t run_tiles(const Kernels& kernels, const Phase& phase, Ticket& ticket) {
-    Worker<kGateHasOwnSums> worker(kernels, phase);
+// Returns how many tiles it ran.
+int64_t run_phase(const Kernels& kernels, const Phase& phase, Ticket& ticket) {
+    Worker worker(kernels, phase);
     int64_t count = 0;
     for (; ticket.index() < phase.end; ticket.advance(), ++count) worker.run(ticket);
     return count;
-}
-
-bool spares_stack(const Operand& operand) {
-    const auto* weights = static_cast<const CpuWeights*>(operand.projection.weights);
-    return weights != nullptr && !weights->borrowed() && weights->layout().codes != Codes::kGrid &&
-           operand.paths[kMatrixUnit].pipeline == nullptr;
-}
-
-int64_t run_phase(const Kernels& kernels, const Phase& phase, Ticket& ticket) {
-    const bool spares = spares_stack(phase.pass.main) && spares_stack(phase.pass.gate);
-    return (spares ? run_tiles<true> : run_tiles<false>)(kernels, phase, ticket);
 }
 
 }  // namespace

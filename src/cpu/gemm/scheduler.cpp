@@ -7,7 +7,7 @@
 namespace moeblas::impl::cpu {
 
 Scheduler::Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bool banded, int threads, Run* room,
-                     int32_t least_matrix_pairs)
+                     int32_t least_matrix_pairs, int32_t matrix_batch)
     : runs_(room),
       runs_end_(room),
       panels_(panels),
@@ -18,11 +18,13 @@ Scheduler::Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bo
     for (int32_t expert = 0; expert < experts; ++expert) {
         const int32_t pairs = offsets[expert + 1] - offsets[expert];
         if (pairs == 0) continue;
-        *runs_end_++ = {expert, offsets[expert], pairs, static_cast<int32_t>(ceil_div(int64_t{pairs}, kBatchTokens))};
+        const int32_t batch = pairs >= least_matrix_pairs ? matrix_batch : kBatchTokens;
+        *runs_end_++ = {expert, offsets[expert], pairs, static_cast<int32_t>(ceil_div(int64_t{pairs}, batch))};
         total += panel_cost(pairs) * panels;
     }
 
     // Large items reuse their inputs, and small ones end together. So they shrink towards the end, where that is known.
+    constexpr int kMostPanels = 8;
     int64_t remaining = total;
     for (Run* run = runs_; run != runs_end_; ++run) {
         remaining -= panel_cost(run->pairs) * panels;
@@ -30,7 +32,7 @@ Scheduler::Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bo
         const int size = run->pairs >= least_matrix_pairs ? 4 : 1;
         const int64_t target = ((banded ? 0 : remaining / 4) + size * total / 32) / threads;
         const int64_t cost = panel_cost(run->pairs / run->batches);
-        run->grain = banded ? kBandPanels : size * kBandPanels;
+        run->grain = banded ? std::min(size * kMostPanels, kBandPanels) : size * kMostPanels;
         while (run->grain > 1 && run->grain * cost > target) run->grain /= 2;
         run->first_item = items_per_band_;
         items_per_band_ += ceil_div(std::min(band_panels_, panels), run->grain) * run->batches;

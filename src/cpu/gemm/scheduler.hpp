@@ -2,7 +2,7 @@
 // changes no result.
 //
 //                  panels ->
-//     expert 3    [    0    ][    2    ]     more than 64 pairs: neighbouring tiles share their weights
+//     expert 3    [    0    ][    2    ]     more pairs than a batch: neighbouring tiles share their weights
 //                 [    1    ][    3    ]
 //     expert 7    [  4 ][  5 ][  6 ][  7 ]
 //     expert 9    [8][9][.][.][.][.][.][.]   tiles shrink towards the end, so that threads finish together
@@ -16,7 +16,7 @@
 namespace moeblas::impl::cpu {
 
 // A combine waits for this many panels of each of a token's experts.
-inline constexpr int kBandPanels = 8;
+inline constexpr int kBandPanels = 16;
 
 // Some sorted pairs of one expert, times some of its panels.
 struct WorkTile {
@@ -30,16 +30,16 @@ public:
     // An expert that has pairs.
     struct Run {
         int32_t expert, first_pair, pairs;
-        int32_t batches;  // of kBatchTokens pairs at most
+        int32_t batches;  // of pairs
         int32_t grain;    // panels an item
         int64_t first_item;
     };
 
     // `room` holds a Run for each expert that has pairs. With `banded`, all experts finish a band of panels before any
     // starts the next, so that partial results are combined while a cache still holds them. A matrix unit takes the
-    // experts that have `least_matrix_pairs`.
+    // experts that have `least_matrix_pairs`, in batches of up to `matrix_batch`.
     Scheduler(const int32_t* offsets, int32_t experts, int64_t panels, bool banded, int threads, Run* room,
-              int32_t least_matrix_pairs = INT32_MAX);
+              int32_t least_matrix_pairs = INT32_MAX, int32_t matrix_batch = 0);
 
     int64_t size() const { return items_per_band_ * bands_; }
     WorkTile operator[](int64_t index) const;

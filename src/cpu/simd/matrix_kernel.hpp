@@ -52,6 +52,7 @@ public:
         products.load_sums();
         for (int step = 0; step < steps; ++step) {
             prefetch_step<Isa, kStreams>(prefetch);
+            prefetch_outputs(tile.outputs);
             const int ready = step - kLeadSteps;
             source.write(step, cells(step), [&](int part) MOEBLAS_INLINE_LAMBDA {
                 if (ready >= 0) products.issue(part, ready, cells(ready));
@@ -91,7 +92,15 @@ private:
     static constexpr int kTokens = 4, kWeights = 6, kRegisters = 8;
     static constexpr int kRowBytes = 64, kStepBytes = kStep / 2 * kWordCell;
     static constexpr int kLeadSteps = 2;  // a register's load would wait for stores that are still under way
-    static constexpr int64_t kSumsBytes = kSumsStride * sizeof(float);
+    static constexpr int64_t kSumsBytes = kUnitSumsStride * sizeof(float);
+
+    // All at once, they would stall the core for longer than the unit has work.
+    MOEBLAS_INLINE static void prefetch_outputs(OutputPrefetch& outputs) {
+        for (int row = 0; outputs.next != outputs.end && row < outputs.rows_per_step; ++row, ++outputs.next) {
+            prefetch_line(*outputs.next + outputs.offset);
+            prefetch_line(*outputs.next + outputs.offset + outputs.bytes - 1);
+        }
+    }
 
     // A product's time grows with a register's rows, so the tokens are shared out evenly.
     static int tile_tokens(int tokens) { return ceil_div(tokens, ceil_div(tokens, kUnitTokens)); }
@@ -104,7 +113,7 @@ private:
               has_two_(first + each_ < tile.tokens),
               stride_(tile.input_stride),
               inputs_(tile.inputs + first * stride_),
-              sums_(tile.sums + first * kSumsStride) {}
+              sums_(tile.sums + first * kUnitSumsStride) {}
 
         int tokens() const { return 2 * each_; }
 
@@ -137,8 +146,8 @@ private:
             use.template operator()<0>(sums_);
             use.template operator()<1>(sums_ + kPanelRows / 2);
             if (!has_two_) return;
-            use.template operator()<2>(sums_ + each_ * kSumsStride);
-            use.template operator()<3>(sums_ + each_ * kSumsStride + kPanelRows / 2);
+            use.template operator()<2>(sums_ + each_ * kUnitSumsStride);
+            use.template operator()<3>(sums_ + each_ * kUnitSumsStride + kPanelRows / 2);
         }
 
         int each_;
@@ -156,6 +165,7 @@ private:
             products.load_sums();
             for (int step = 0, steps = tile.weights.steps; step < steps; ++step) {
                 prefetch_step<Isa, kStreams>(prefetch);
+                prefetch_outputs(tile.outputs);
                 products.add(step, stage + step * kStepBytes);
             }
             products.store_sums();
