@@ -213,7 +213,10 @@ Input GemmLauncher::prepare_input(const Queue& queue, const View& x, const Input
 Input GemmLauncher::prepare_tokens(const Queue& queue, const View& x, const Input& spare, const Work& work) const {
     const int64_t tokens = shape_of(work).tokens;
     constexpr int64_t kLongestStride = UINT32_MAX / sizeof(float) / kFewTokens;
-    if (!serves_few(tokens) || !is_readable(x, Element::kF32) || x.stride > kLongestStride || size_k_ % 4 != 0)
+    // Every block converts for itself, which for several long rows takes longer than a launch does.
+    constexpr int kMostK = 4096;
+    const bool pays = serves_few(tokens) && (tokens == 1 || size_k_ <= kMostK);
+    if (!pays || !is_readable(x, Element::kF32) || x.stride > kLongestStride || size_k_ % 4 != 0)
         return prepare_input(queue, x, spare, tokens);
     return as_input(x, InputForm::kF32);
 }
