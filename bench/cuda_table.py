@@ -39,7 +39,7 @@ GGML_TYPES = read_peers("cuda_h100_ggml_types.csv")
 CASES = cases_of(PEERS)
 SWEEP = "1-130,254-258,510-514"
 # Those that ggml cannot run here come last.
-OTHER_TYPES = "q1_0,q2_0,tq1_0,tq2_0,int4_g32,int4_g128,int8_g32,f8_e4m3,fp8,fp8_g32,f16,bf16,f32"
+OTHER_TYPES = "tq1_0,tq2_0,int4_g32,int4_g128,int8_g32,f8_e4m3,fp8,fp8_g32,f32"
 TYPES = ",".join([*(kind for _, kind in cases_of(GGML_TYPES)), OTHER_TYPES])
 PYTORCH_US = {"cuBLAS, dense, 512 tokens": 96.8, "grouped_mm, the two products of qwen3-30b-a3b, 512 tokens": 481.2}
 
