@@ -104,25 +104,26 @@ TEST(MatrixUnit, TakesAutoOnlyWhereResultsMayDependOnTheBatch) {
 // Gate and up share the rows of sums for up to 64 pairs, and their columns beyond. The output is more than one band.
 TEST(MatrixUnit, GivesALayersTokenTheSameBitsInAnyBatch) {
     constexpr int64_t kHidden = 544, kWidth = 160, kMostTokens = 135;
-    const Format& format = *find_format("q4_0");
-    const auto inward = Matrices(format, {1, kWidth, kHidden}).pack(with_plain_tiles());
-    const auto down = Matrices(format, {1, kHidden, kWidth}).pack(with_plain_tiles());
-    const auto plan = make_plan({with_plain_tiles(), 1}, MoeProblem{1,
-                                                                    1,
-                                                                    kHidden,
-                                                                    kWidth,
-                                                                    format.layout,
-                                                                    format.layout,
-                                                                    format.layout,
-                                                                    {Activation::kSilu},
-                                                                    false,
-                                                                    Precision::kBf16});
+    const auto gate = Matrices(*find_format("q8_0"), {1, kWidth, kHidden}).pack(with_plain_tiles());
+    const auto up = Matrices(*find_format("q4_0"), {1, kWidth, kHidden}).pack(with_plain_tiles());
+    const auto down = Matrices(*find_format("q4_0"), {1, kHidden, kWidth}).pack(with_plain_tiles());
+    const MoeProblem problem{1,
+                             1,
+                             kHidden,
+                             kWidth,
+                             gate->layout(),
+                             up->layout(),
+                             down->layout(),
+                             {Activation::kSilu},
+                             false,
+                             Precision::kBf16};
+    const auto plan = make_plan({with_plain_tiles(), 1}, problem);
     const std::vector<float> x = gaussian(kMostTokens * kHidden);
     const auto layer = [&](int64_t tokens) {
         std::vector<float> y(tokens * kHidden);
         plan->run({.tokens = tokens,
-                   .gate = {inward.get()},
-                   .up = {inward.get()},
+                   .gate = {gate.get()},
+                   .up = {up.get()},
                    .down = {down.get()},
                    .x = view(x.data(), kHidden),
                    .y = view(y.data(), kHidden)},

@@ -21,7 +21,7 @@ namespace moeblas::impl::cpu {
 
 // The most tokens that meet a panel at once. Their sums live on the stack.
 inline constexpr int kBatchTokens = 64;
-// A matrix unit takes as long to decode a panel as to multiply it by 30 tokens, so it takes more where there is room.
+// A matrix unit decodes a panel anew for each batch, which is a large share of its time, so it takes more if they fit.
 inline constexpr int kTallBatchTokens = 128;
 
 inline int sums_stride(const Pipeline& pipeline) {

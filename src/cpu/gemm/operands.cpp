@@ -1,5 +1,7 @@
 #include "cpu/gemm/operands.hpp"
 
+#include <algorithm>
+
 #include "base/error.hpp"
 #include "cpu/pack/weights.hpp"
 
@@ -7,10 +9,10 @@ namespace moeblas::impl::cpu {
 namespace {
 
 // So many pairs of an expert take the vector units as long as they take the matrix unit, which must first decode the
-// weights, and before that pack borrowed ones.
+// weights, and before that pack borrowed ones, which takes longer the more bits they have.
 constexpr int32_t kLeastMatrixPairs = 14;
 int32_t least_borrowed_matrix_pairs(const Layout& layout) {
-    return layout.bits <= 4 || layout.codes == Codes::kGrid ? 24 : 40;
+    return layout.codes == Codes::kGrid ? 24 : std::max(24, 8 * (layout.bits - 1));
 }
 
 std::string describe_product(const char* set, const std::array<const Pipeline*, 2>& pipelines, const Layout& layout) {
