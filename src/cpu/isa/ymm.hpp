@@ -55,14 +55,35 @@ struct Ymm {
     // vpgatherdd is microcode on most of these processors.
     template <class Index>
     MOEBLAS_INLINE static U gather(const uint32_t* table, const void* words, int part) {
-        const auto entry = [&](int lane) { return static_cast<int>(gather_one<Index>(table, words, part, lane)); };
-        __m128i halves[2];
-        MOEBLAS_UNROLL for (int half = 0; half < 2; ++half) {
-            halves[half] = _mm_insert_epi32(_mm_cvtsi32_si128(entry(4 * half)), entry(4 * half + 1), 1);
-            halves[half] = _mm_insert_epi32(halves[half], entry(4 * half + 2), 2);
-            halves[half] = _mm_insert_epi32(halves[half], entry(4 * half + 3), 3);
+        __m128i halves[2] = {};
+        MOEBLAS_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+            insert(halves, lane, gather_one<Index>(table, words, part, lane));
         }
         return as<U>(_mm256_set_m128i(halves[1], halves[0]));
+    }
+    // The calls for two neighbouring parts make the same two vectors, which the compiler computes once.
+    template <class Index>
+    MOEBLAS_INLINE static U gather_paired(const uint32_t* table, const void* words, int part) {
+        using Pair = std::conditional_t<sizeof(Index) == 1, uint16_t, uint32_t>;
+        __m128i even[2] = {}, odd[2] = {};
+        MOEBLAS_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+            size_t pair = load<Pair>(static_cast<const std::byte*>(words) + 4 * lane + part / 2 * sizeof(Pair));
+            asm("" : "+r"(pair));  // or the compiler would split the load again
+            insert(even, lane, table[static_cast<Index>(pair)]);
+            insert(odd, lane, table[pair >> 8 * sizeof(Index)]);
+        }
+        __m256i first = _mm256_set_m128i(even[1], even[0]), second = _mm256_set_m128i(odd[1], odd[0]);
+        asm("" : "+x"(first), "+x"(second));  // or the second's indices would wait in registers until it is wanted
+        return as<U>(part % 2 == 0 ? first : second);
+    }
+    // Lanes must come in their order.
+    MOEBLAS_INLINE static void insert(__m128i (&halves)[2], int lane, uint32_t entry) {
+        const auto word = static_cast<int>(entry);
+        __m128i& half = halves[lane / 4];
+        if (lane % 4 == 0) half = _mm_cvtsi32_si128(word);
+        if (lane % 4 == 1) half = _mm_insert_epi32(half, word, 1);
+        if (lane % 4 == 2) half = _mm_insert_epi32(half, word, 2);
+        if (lane % 4 == 3) half = _mm_insert_epi32(half, word, 3);
     }
 
     static U look_up(const void* table, U indices) {

@@ -86,10 +86,11 @@ private:
 
     MOEBLAS_INLINE U signs(size_t step, int vector) const {
         if constexpr (kGrid.signs != Grid::kSeven) return last_cell(step, vector);
-        const U seven = last_cell(step, vector) & 0x0fffffffU;
-        U parity = seven ^ seven << 16;
+        // The eighth signs are the parity of the others. What lies in their nibble enters twice, and so drops out.
+        const U cell = last_cell(step, vector);
+        U parity = cell ^ cell << 16;
         parity ^= parity << 8;
-        return seven | ((parity ^ parity << 4) & 0xf0000000U);
+        return cell ^ ((parity ^ parity << 4) & 0xf0000000U);
     }
 
     // The signs, `right` bits further down. A book without signs has one flag for a whole eight, which fills the lane.
@@ -158,28 +159,37 @@ private:
     }
 
     MOEBLAS_INLINE U digits(size_t step, int index, int vector) const {
-        if constexpr (kOrder.top_bits == 0) {
-            using Index = std::conditional_t<kVectors == 1, PairedByte, uint8_t>;
-            return Isa::template gather<Index>(tables_.digits.data(),
-                                               codes_.at(step * kOrder.cells + index / 4, vector), index % 4);
+        if constexpr (kPrepares) {
+            return gather<uint16_t>(&prepared_[step][vector][index / 4 * 2 + index % 2], index / 2 % 2);
         } else {
-            return Isa::template gather<uint16_t>(tables_.digits.data(),
-                                                  &prepared_[step][vector][index / 4 * 2 + index % 2], index / 2 % 2);
+            return gather<uint8_t>(codes_.at(step * kOrder.cells + index / 4, vector), index % 4);
+        }
+    }
+
+    template <class Index>
+    MOEBLAS_INLINE U gather(const void* words, int part) const {
+        // A product with two groups a step has no registers to spare for pairs. A stage has.
+        constexpr bool kHasRoom = kForm.groups() == 1 || kVectors * Isa::kLanes == kPanelRows;
+        if constexpr (kHasRoom && requires { Isa::template gather_paired<Index>(nullptr, words, part); }) {
+            return Isa::template gather_paired<Index>(tables_.digits.data(), words, part);
+        } else {
+            return Isa::template gather<Index>(tables_.digits.data(), words, part);
         }
     }
 
     MOEBLAS_INLINE U small_scale(size_t step, int group, int vector) const {
         if constexpr (kOrder.scale_with_signs) return last_cell(step, vector) >> 28;
         if constexpr (kOrder.scale_with_tops) return tops(step, vector) >> 12 & 7;
-        constexpr size_t kGroups = kSuperblock / kLayout.group;
-        const size_t index = step * kForm.groups() + group;
-        const auto bits_from = [&](size_t bit) {
-            return scales_.integers(bit / 16, vector) >> static_cast<uint32_t>(bit % 16);
+        // A step's groups share a cell, so one shift by a variable count serves them all.
+        const auto field = [&](size_t first_bit, int width) {
+            const size_t bit = first_bit + step % kSuperblockSteps * kForm.groups() * width;
+            const U bits = scales_.integers(bit / 16, vector) >> static_cast<uint32_t>(bit % 16);
+            return bits >> group * width & ((1U << width) - 1);
         };
-        if constexpr (kOrder.scale_bits == 4) return bits_from(4 * index) & 15;
-        const size_t first = index / kGroups * kGroups * 3;
-        return (bits_from(first + index % kGroups * 2) & 3) | (bits_from(first + 2 * kGroups + index % kGroups) & 1)
-                                                                  << 2;
+        constexpr size_t kGroups = kSuperblock / kLayout.group;
+        const size_t first = step / kSuperblockSteps * kGroups * kOrder.scale_bits;
+        if constexpr (kOrder.scale_bits == 4) return field(first, 4);
+        return field(first, 2) | field(first + 2 * kGroups, 1) << 2;
     }
 
     Cells<Isa, kLayout, kCodes> codes_;

@@ -21,9 +21,7 @@ template <class Isa>
 struct GridReaders {
     template <Layout kLayout, SignOrder kSigns = SignOrder::kPacked>
     static constexpr ChunkReader reader() {
-        // More rows at once would not fit the registers. Entries of four values take twice the look-ups, so there the
-        // registers are better spent on pairs of indices.
-        constexpr int kVectors = kLayout == kGridIq3Xxs && Isa::kLanes == 8 ? 1 : 2;
+        constexpr int kVectors = 2;  // more would not fit the registers
         constexpr int kAll = kPanelRows / Isa::kLanes;
         return {1,
                 {1, {integer_tile<Isa, PackedGrid<Isa, kLayout, kVectors, kSigns>, 1, kVectors>}, {kAll / kVectors}},

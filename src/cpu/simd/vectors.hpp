@@ -19,6 +19,7 @@
 //     kAddsStart                 that start costs `dot` an addition
 //     kMasksBytes                that `dot` takes 8-bit codes in a masked form
 //     kMayPrefetchToLevel1       that kernels prefetch one stream, and heed Prefetch::to_level_1
+//     gather_paired              `gather` with one load for two indices, which takes more registers and arithmetic
 //     gather_halves              the f16 at one offset in each of kLanes rows
 //     look_up_wide, look_up_64   replace each byte by its entry in a table of 256 or more, and in one of 64
 //     pick_bytes                 gives each byte the eight bits of its lane from a place of its own
@@ -98,19 +99,9 @@ MOEBLAS_INLINE void store_cell(std::byte* to, typename Isa::U values) {
     if constexpr (kWidth == 1) Isa::store_bytes(to, values);
 }
 
-// An index of one byte that shares its load with its neighbour: fewer loads, for more registers and arithmetic.
-enum class PairedByte : uint8_t {};
-
 template <class Index>
 MOEBLAS_INLINE uint32_t gather_one(const uint32_t* table, const void* words, int part, int lane) {
-    const std::byte* const word = static_cast<const std::byte*>(words) + 4 * lane;
-    if constexpr (std::is_same_v<Index, PairedByte>) {
-        uint32_t pair = load<uint16_t>(word + (part & 2));
-        asm("" : "+r"(pair));  // or the compiler would split the load again
-        return table[part % 2 == 0 ? pair & 255 : pair >> 8];
-    } else {
-        return table[load<Index>(word + sizeof(Index) * part)];
-    }
+    return table[load<Index>(static_cast<const std::byte*>(words) + 4 * lane + sizeof(Index) * part)];
 }
 
 // Adding n to the bits of this float adds n to its value, for |n| up to 2^22.
